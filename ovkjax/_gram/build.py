@@ -1,0 +1,102 @@
+"""From a kernel and data to their Gram operator."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jaxtyping import Bool, Float
+
+from .. import _checks as checks
+from .._data import Dataset
+from .._device import default_budget
+from .._kernels.operator import Kernel, Separable
+from .._layout import Tasks
+from .._pytree import Node, cast
+from .matrix import KernelMatrix
+from .operators import Gram, PerTaskGram, SeparableGram, SumGram
+
+
+def build(kernel: Kernel, X: Float[Array, "n d"], tasks: Tasks, memory: int | None) -> Gram:
+    """The operator, in X's precision, storing what fits in `memory` bytes."""
+    share = (default_budget() if memory is None else memory) // len(kernel.terms)
+    terms = tuple(_term(term, X, tasks, share) for term in cast(kernel, X.dtype).terms)
+    return terms[0] if len(terms) == 1 else SumGram(tasks, terms)
+
+
+def _term(kernel: Kernel, X: Array, tasks: Tasks, memory: int) -> Gram:
+    assert isinstance(kernel, Separable)
+    K = KernelMatrix(kernel.input, kernel.input._embed(X))
+    B = kernel.output._resolve(X.dtype)
+    if tasks.ids is None:
+        return SeparableGram(tasks, K.stored_within(memory, X.dtype.itemsize), B)
+    return PerTaskGram.build(tasks, K, B, memory)
+
+
+def check_pair(kernel: Any, data: Any) -> None:
+    """Raise unless this kernel can be used on these data."""
+    if not isinstance(data, Dataset):
+        raise ValueError(f"data must come from ovk.dataset(X, Y); got {type(data).__name__}.")
+    if not isinstance(kernel, Kernel):
+        raise ValueError(
+            "kernel must be operator-valued, such as ovk.Separable(ovk.RBF(1.0), "
+            f"ovk.OutputKernel.identity({data.num_tasks})); got {type(kernel).__name__}."
+        )
+    m = kernel._num_tasks(data.X.shape[1])
+    if m != data.num_tasks:
+        hint = "" if data.task is None else " If the last tasks have no rows, pass num_tasks=."
+        raise ValueError(f"kernel has {m} tasks, but data has {data.num_tasks}.{hint}")
+    checks.require(kernel._conditions())
+    checks.require(kernel._input_conditions(data.X))
+
+
+def pair_conditions(kernel: Kernel, data: Dataset) -> Iterator[checks.Condition]:
+    yield from kernel._conditions()
+    yield from data._conditions()
+
+
+class GramOperator(Node):
+    """The kernel between the observed entries of a data set, as made by `gram`."""
+
+    _gram: Gram
+    _mask: Float[Array, "n k"]
+
+    @jax.jit
+    def matvec(self, C: Any) -> Array:
+        """G applied to C, which is (n, m), or (n,) if each row has one target.
+
+        Entries that are not observed count as zero, and are zero in the result.
+        """
+        C = jnp.asarray(C, self._mask.dtype)
+        if C.shape != self._mask.shape and (*C.shape, 1) != self._mask.shape:
+            raise ValueError(f"C must have the shape of Y, {self._mask.shape}; got {C.shape}.")
+        kept = jnp.where(self._mask == 0, 0, C.reshape(self._mask.shape))
+        return (self._mask * self._gram.matvec(kept)).reshape(C.shape)
+
+    @jax.jit
+    def dense(self) -> Float[Array, "e e"]:
+        """The matrix for which `dense() @ C.ravel()` is `matvec(C).ravel()`."""
+        mask = self._mask.ravel()
+        return mask[:, None] * self._gram.submatrix(None, jnp.arange(len(mask))) * mask[None]
+
+
+def gram(kernel: Kernel, data: Dataset, *, memory: int | None = None) -> GramOperator:
+    """The Gram operator, with `.matvec(C)` and `.dense()`. Row weights play no part in it.
+
+    Args:
+        kernel: an operator-valued kernel.
+        data: from `dataset`.
+        memory: the bytes that the n × n kernel matrix may take. A larger one is recomputed, a
+            tile at a time, in each product.
+
+    Example:
+        >>> kernel = ovk.Separable(ovk.RBF(1.0), ovk.OutputKernel.identity(2))
+        >>> ovk.gram(kernel, ovk.dataset(np.zeros(3), np.zeros((3, 2)))).dense().shape
+        (6, 6)
+    """
+    check_pair(kernel, data)
+    observed: Bool[Array, "n k"] | bool = True if data.mask is None else data.mask
+    mask = jnp.broadcast_to(observed, data.Y.shape).astype(data.Y.dtype)
+    mask = checks.poison(mask, pair_conditions(kernel, data._replace(Y=mask)))
+    return GramOperator(build(kernel, data.X, data._tasks, memory), mask)

@@ -1,0 +1,84 @@
+"""The n × n matrix of a scalar kernel: stored, tiled, or held as features."""
+
+import jax.numpy as jnp
+from jax import Array
+from jaxtyping import Float, Int
+
+from .._device import tile_size
+from .._kernels.scalar import Rows, ScalarKernel
+from .._linalg import mm
+from .._pytree import Node, take
+from .._tiling import length, map_blocks, sum_blocks
+
+
+class KernelMatrix(Node):
+    kernel: ScalarKernel
+    rows: Rows
+    values: Float[Array, "n n"] | None = None
+
+    @property
+    def size(self) -> int:
+        return length(self.rows)
+
+    @property
+    def features(self) -> Float[Array, "n p"] | None:
+        """Φ with K = ΦΦᵀ, if it is narrower than K."""
+        features = self.kernel._features(self.rows)
+        return features if features is not None and features.shape[1] < self.size else None
+
+    def stored_within(self, memory: int, itemsize: int) -> "KernelMatrix":
+        if self.size**2 * itemsize > memory or self.features is not None:
+            return self
+        return self._replace(values=self.dense())
+
+    def dense(self) -> Float[Array, "n n"]:
+        if self.values is not None:
+            return self.values
+        height = max(4 * tile_size() ** 2 // self.size, 64)
+        return map_blocks(lambda a: self.kernel._block(a, self.rows), self.rows, height)
+
+    def diagonal(self) -> Float[Array, " n"]:
+        return self.kernel._diagonal(self.rows)
+
+    def submatrix(self, i: Int[Array, " a"] | None, j: Int[Array, " b"]) -> Float[Array, "a b"]:
+        """The columns j, at the rows i or at all."""
+        if self.values is not None:
+            columns = self.values[j].T
+            return columns if i is None else columns[i]
+        return self.kernel._block(
+            self.rows if i is None else take(self.rows, i), take(self.rows, j)
+        )
+
+    def matmul(self, V: Float[Array, "n k"]) -> Float[Array, "n k"]:
+        return self.cross(self.rows, V) if self.values is None else mm(self.values, V)
+
+    def cross(self, rows: Rows, V: Float[Array, "n k"]) -> Float[Array, "a k"]:
+        """k(rows, training rows) V, a tile at a time."""
+        if (features := self.features) is not None:
+            return mm(self.kernel._features(rows), mm(features.T, V))
+        size = tile_size()
+
+        def strip(a: Rows) -> Array:
+            return sum_blocks(lambda b, v: mm(self.kernel._block(a, b), v), self.rows, V, size)
+
+        return map_blocks(strip, rows, size)
+
+
+class DiagonalMatrix(Node):
+    """A kernel matrix in its own eigenbasis."""
+
+    values: Float[Array, " n"]
+    features = None
+
+    @property
+    def size(self) -> int:
+        return len(self.values)
+
+    def diagonal(self) -> Float[Array, " n"]:
+        return self.values
+
+    def dense(self) -> Float[Array, "n n"]:
+        return jnp.diag(self.values)
+
+    def matmul(self, V: Float[Array, "n k"]) -> Float[Array, "n k"]:
+        return self.values[:, None] * V

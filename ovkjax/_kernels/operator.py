@@ -1,0 +1,85 @@
+"""Operator-valued kernels."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from jax import Array
+from jaxtyping import Float
+
+from .. import _checks as checks
+from .base import Parametric
+from .output import OutputKernel
+from .scalar import ScalarKernel, check_kernel
+
+
+class Kernel(Parametric):
+    """A kernel whose values K(x, z) are m × m matrices. Kernels add: `k1 + k2`."""
+
+    def __add__(self, other: "Kernel") -> "Kernel":
+        if not isinstance(other, Kernel):
+            return NotImplemented
+        return KernelSum((*self.terms, *other.terms))
+
+    @property
+    def terms(self) -> tuple["Kernel", ...]:
+        """The kernels that this one is the sum of, which may be only itself."""
+        return (self,)
+
+    def _num_tasks(self, num_inputs: int) -> int:
+        raise NotImplementedError
+
+    def _input_conditions(self, X: Float[Array, "n d"]) -> Iterator[checks.Condition]:
+        yield from ()
+
+
+class Separable(Kernel):
+    """K(x, z) = k(x, z)·B.
+
+    Args:
+        input: the scalar kernel k.
+        output: the `OutputKernel` B.
+
+    Example:
+        >>> kernel = ovk.Separable(ovk.RBF(lengthscale=2.0), ovk.OutputKernel.identity(3))
+        >>> kernel.output.num_tasks
+        3
+    """
+
+    input: ScalarKernel
+    output: OutputKernel
+
+    def _check_structure(self) -> None:
+        check_kernel(self.input, "input")
+        check_output(self.output)
+
+    def _num_tasks(self, num_inputs: int) -> int:
+        return self.output.num_tasks
+
+    def _input_conditions(self, X: Array) -> Iterator[checks.Condition]:
+        return self.input._input_conditions(X)
+
+
+class KernelSum(Kernel):
+    _terms: tuple[Kernel, ...]
+
+    @property
+    def terms(self) -> tuple[Kernel, ...]:
+        return self._terms
+
+    def _num_tasks(self, num_inputs: int) -> int:
+        sizes = [term._num_tasks(num_inputs) for term in self.terms]
+        if len(set(sizes)) > 1:
+            raise ValueError(f"The kernel's terms have different numbers of tasks: {sizes}.")
+        return sizes[0]
+
+    def _input_conditions(self, X: Array) -> Iterator[checks.Condition]:
+        for term in self.terms:
+            yield from term._input_conditions(X)
+
+
+def check_output(output: Any) -> None:
+    if not isinstance(output, OutputKernel):
+        raise ValueError(
+            "output must be an OutputKernel, which says whether the matrix is B or A = B⁻¹: "
+            f"OutputKernel(B) or OutputKernel.from_coupling(A). Got {type(output).__name__}."
+        )

@@ -1,0 +1,140 @@
+"""Scalar kernels on the inputs: the interface, and sums, products and scalings."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jaxtyping import Float, PyTree
+
+from .. import _checks as checks
+from .._data import precision, read_inputs
+from .._pytree import cast, parameter
+from .base import Parameter, Parametric, check_scalar
+
+# What a kernel keeps of each row: arrays whose leading axis runs over the rows.
+Rows = PyTree[Array]
+
+
+class ScalarKernel(Parametric):
+    """A positive semidefinite function k(x, z).
+
+    Kernels combine as `k1 + k2`, `k1 * k2` and `2.0 * k`. `k(X, Z)` is the matrix of values.
+    """
+
+    __array_ufunc__ = None  # so that a NumPy scalar on the left defers to __rmul__
+
+    def __call__(self, X: Any, Z: Any = None) -> Float[Array, "n p"]:
+        """k(X[i], Z[j]) for all i and j. Z is X by default."""
+        X = checks.read(X, "X")
+        Z = X if Z is None else checks.read(Z, "Z")
+        dtype = precision(X, Z)
+        X, Z = read_inputs(X, dtype), read_inputs(Z, dtype, "Z")
+        if X.shape[1] != Z.shape[1]:
+            raise ValueError(f"X has {X.shape[1]} columns, but Z has {Z.shape[1]}.")
+        checks.require([*self._input_conditions(X), *self._input_conditions(Z)])
+        return _evaluate(self, X, Z)
+
+    def __add__(self, other: "ScalarKernel") -> "ScalarKernel":
+        return Sum(self, other) if isinstance(other, ScalarKernel) else NotImplemented
+
+    def __mul__(self, other: Any) -> "ScalarKernel":
+        return Product(self, other) if isinstance(other, ScalarKernel) else Scaled(self, other)
+
+    __rmul__ = __mul__
+
+    def _input_conditions(self, X: Float[Array, "n d"]) -> Iterator[checks.Condition]:
+        """What the inputs must satisfy, beyond being finite."""
+        yield from ()
+
+    def _embed(self, X: Float[Array, "n d"]) -> Rows:
+        """The work that is done once a row, and not once a tile."""
+        return X
+
+    def _block(self, a: Rows, b: Rows) -> Float[Array, "a b"]:
+        raise NotImplementedError
+
+    def _diagonal(self, a: Rows) -> Float[Array, " a"]:
+        def one(row: Rows) -> Array:
+            row = jax.tree.map(lambda leaf: leaf[None], row)
+            return self._block(row, row)[0, 0]
+
+        return jax.vmap(one)(a)
+
+    def _features(self, a: Rows) -> Float[Array, "a p"] | None:
+        """Φ with K = ΦΦᵀ, if the kernel has finitely many features."""
+        return None
+
+
+@jax.jit
+def _evaluate(kernel: ScalarKernel, X: Array, Z: Array) -> Array:
+    kernel = cast(kernel, X.dtype)
+    return checks.poison(kernel._block(kernel._embed(X), kernel._embed(Z)), kernel._conditions())
+
+
+def check_kernel(value: Any, name: str) -> None:
+    if not isinstance(value, ScalarKernel):
+        raise ValueError(
+            f"{name} must be a scalar kernel such as ovk.RBF(1.0); got {value!r}. "
+            "Wrap a function of your own in ovk.Custom."
+        )
+
+
+class _Pair(ScalarKernel):
+    left: ScalarKernel
+    right: ScalarKernel
+
+    def _input_conditions(self, X: Array) -> Iterator[checks.Condition]:
+        yield from self.left._input_conditions(X)
+        yield from self.right._input_conditions(X)
+
+    def _embed(self, X: Array) -> Rows:
+        return self.left._embed(X), self.right._embed(X)
+
+
+class Sum(_Pair):
+    def _block(self, a: Rows, b: Rows) -> Array:
+        return self.left._block(a[0], b[0]) + self.right._block(a[1], b[1])
+
+    def _features(self, a: Rows) -> Array | None:
+        left, right = self.left._features(a[0]), self.right._features(a[1])
+        return None if left is None or right is None else jnp.hstack([left, right])
+
+
+class Product(_Pair):
+    def _block(self, a: Rows, b: Rows) -> Array:
+        return self.left._block(a[0], b[0]) * self.right._block(a[1], b[1])
+
+
+class Scaled(ScalarKernel):
+    base: ScalarKernel
+    scale: Parameter = parameter("positive")
+
+    def _check_structure(self) -> None:
+        check_scalar(self.scale, "A kernel's scale")
+
+    def _input_conditions(self, X: Array) -> Iterator[checks.Condition]:
+        return self.base._input_conditions(X)
+
+    def _embed(self, X: Array) -> Rows:
+        return self.base._embed(X)
+
+    def _block(self, a: Rows, b: Rows) -> Array:
+        return self.scale * self.base._block(a, b)
+
+    def _features(self, a: Rows) -> Array | None:
+        features = self.base._features(a)
+        return None if features is None else jnp.sqrt(self.scale) * features
+
+
+def check_per_input(value: Any, name: str) -> None:
+    if value is not None and (value.ndim > 1 or value.size == 0):
+        raise ValueError(f"{name} must be a scalar or one value an input; got shape {value.shape}.")
+
+
+def per_input(value: Array, X: Float[Array, "n d"], name: str) -> Float[Array, "1 d"]:
+    """A scalar or per-input parameter, as a row that broadcasts against X."""
+    if value.shape not in ((), (1,), X.shape[1:]):
+        raise ValueError(f"{name} has shape {value.shape}, but there are {X.shape[1]} inputs.")
+    return jnp.broadcast_to(value, (1, X.shape[1]))

@@ -1,0 +1,55 @@
+"""Products at full precision, and small numerical helpers."""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jaxtyping import Float
+
+# NVIDIA GPUs round float32 operands to ten bits unless a product asks for more.
+mm = partial(jnp.matmul, precision=lax.Precision.HIGHEST)
+einsum = partial(jnp.einsum, precision=lax.Precision.HIGHEST)
+
+
+def full_precision() -> Any:
+    """A context for code that we did not write: users' functions and optimisers."""
+    return jax.default_matmul_precision("highest")
+
+
+def epsilon(array: Any) -> float:
+    return float(jnp.finfo(array.dtype).eps)
+
+
+def divide(a: Any, b: Array) -> Array:
+    """a / b, and zero, with a finite gradient, where b is zero."""
+    return jnp.where(b == 0, 0, a / jnp.where(b == 0, 1, b))
+
+
+def sqrt(x: Array) -> Array:
+    """√x, with rounding below zero clipped, and a zero gradient there."""
+    return jnp.where(x <= 0, 0, jnp.sqrt(jnp.where(x <= 0, 1, x)))
+
+
+def magnitude(x: Array) -> Array:
+    """A constant to divide `x` by, so that its squares neither overflow nor vanish."""
+    largest = lax.stop_gradient(jnp.max(jnp.abs(x)))
+    return jnp.where(largest == 0, 1, largest)
+
+
+def symmetrize(matrix: Any) -> Any:
+    return (matrix + matrix.T) / 2
+
+
+def psd_eigh(matrix: Float[Array, "*b n n"]) -> tuple[Float[Array, "*b n"], Float[Array, "*b n n"]]:
+    """Eigenvalues, with rounding below zero clipped, and eigenvectors. Not for differentiation."""
+    values, vectors = jnp.linalg.eigh(matrix)
+    return jnp.maximum(values, 0), vectors
+
+
+def spd_inverse(matrix: Float[Array, "m m"]) -> Float[Array, "m m"]:
+    """The inverse of a positive definite matrix, and NaN for any other."""
+    identity = jnp.eye(len(matrix), dtype=matrix.dtype)
+    root = jax.scipy.linalg.solve_triangular(jnp.linalg.cholesky(matrix), identity, lower=True)
+    return mm(root.T, root)

@@ -1,0 +1,80 @@
+"""The arguments that `fit` and its relatives share, and their warning for a failed solve."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jaxtyping import Float
+
+from .. import _checks as checks
+from .._data import Dataset
+from .._gram.build import pair_conditions
+from .._kernels.operator import Kernel
+from .._solvers.choice import CG, Solver
+from .._solvers.iterate import SolveInfo
+from .._solvers.system import Intercept
+
+
+def read_intercept(intercept: Any) -> Intercept:
+    if isinstance(intercept, bool | np.bool_):
+        return "task" if intercept else "none"
+    if isinstance(intercept, str) and intercept == "shared":
+        return "shared"
+    raise ValueError(f'intercept must be False, True or "shared"; got {intercept!r}.')
+
+
+def read_lams(lams: Any, data: Dataset, name: str) -> Any:
+    """Positive values in the data's precision."""
+    lams = checks.read_floats(lams, name)
+    checks.require([checks.positive(lams, name)])
+    with np.errstate(over="ignore"):
+        lams = lams.astype(data.X.dtype)
+    holds = (lams >= np.finfo(lams.dtype).tiny) & (lams < np.inf)
+    checks.require([(holds, f"{name} is outside the range of {lams.dtype}.")])
+    return lams
+
+
+def read_lam(lam: Any, data: Dataset, *, scalar: bool = False) -> Any:
+    lam = read_lams(lam, data, "lam")
+    if lam.shape != () and (scalar or lam.shape != (data.num_tasks,)):
+        allowed = "a scalar" if scalar else f"a scalar, or one a task, ({data.num_tasks},)"
+        raise ValueError(
+            f"lam must be {allowed}; got shape {lam.shape}. For a grid, use ovk.sweep or jax.vmap."
+        )
+    return lam
+
+
+def total_weight(kernel: Kernel, data: Dataset) -> Float[Array, ""]:
+    """n, the sum of the row weights. It is NaN if traced input is invalid, and so is all else."""
+    return checks.poison(jnp.sum(data.weights), pair_conditions(kernel, data))
+
+
+def shift_of(n: Float[Array, ""], lam: Array) -> Array:
+    """nλ."""
+    return checks.poison(n * lam, [checks.positive(lam, "lam")])
+
+
+def explain_failure(info: SolveInfo, solver: Solver) -> str:
+    """Why a concrete solve, or the worst of several, did not converge, and what to do."""
+    failed = ~np.asarray(info.converged)
+    residual, steps = (np.asarray(v)[failed].max() for v in (info.residual, info.iterations))
+    single = residual.dtype == np.float32
+    wider = ", or use float64 data with jax_enable_x64" if single else ""
+    if steps >= (solver if isinstance(solver, CG) else CG()).max_iter:
+        hint = f" If the residual stops falling, float32 precision is the limit: raise lam{wider}."
+        return (
+            f"the residual was {residual:.1e} after all {steps} iterations. "
+            f"Raise lam, or CG's max_iter or rank.{hint if single else ''}"
+        )
+    return (
+        f"the residual stalled at {residual:.1e}. The system is too ill-conditioned for "
+        f"{residual.dtype} precision, or the kernel is not finite and positive semidefinite. "
+        f"Raise lam or CG's tol{wider}."
+    )
+
+
+def warn_if_failed(info: SolveInfo, solver: Solver) -> None:
+    if not checks.is_traced(info) and not np.all(info.converged):
+        message = f"The solve did not converge: {explain_failure(info, solver)}"
+        checks.warn(message, checks.ConvergenceWarning)

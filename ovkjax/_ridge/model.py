@@ -1,0 +1,174 @@
+"""A fitted model."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jaxtyping import Float, Int
+
+from .. import _checks as checks
+from .._data import Dataset, read_inputs, read_task, task_condition
+from .._device import tile_size
+from .._gram.build import build
+from .._gram.operators import Gram
+from .._kernels.operator import Kernel
+from .._layout import Tasks
+from .._linalg import magnitude, mm, sqrt, symmetrize
+from .._pytree import Node, cast, static
+from .._solvers.iterate import SolveInfo
+from .._tiling import map_blocks
+from .problem import Solution
+
+
+class Model(Node):
+    """f(x) = Σᵢ K(x, xᵢ)cᵢ + intercept, as returned by `fit`.
+
+    Attributes:
+        kernel: the kernel, in the data's precision.
+        lam: the λ it was fitted with.
+        X: the training inputs.
+        task: their task ids in the per-task layout, else None.
+        coef: C, (n, m), or (n,) in the per-task layout. It is zero where nothing was observed.
+        intercept: (m,), zeros if none was fitted.
+        info: how the solve ended.
+    """
+
+    kernel: Kernel
+    lam: Float[Array, " *m"]
+    X: Float[Array, "n d"]
+    task: Int[Array, " n"] | None
+    coef: Float[Array, "n *m"]
+    intercept: Float[Array, " m"]
+    info: SolveInfo
+    _primal: Float[Array, "p m"] | None
+    _flat: bool = static()
+
+    @classmethod
+    def _of(cls, kernel: Kernel, data: Dataset, lam: Array, solution: Solution) -> "Model":
+        coef = solution.coef if data.task is None else solution.coef[:, 0]
+        return cls(
+            kernel=cast(kernel, data.X.dtype),
+            lam=lam,
+            X=data.X,
+            task=data.task,
+            coef=coef,
+            intercept=solution.intercept,
+            info=solution.info,
+            _primal=solution.primal,
+            _flat=data._flat and data.task is None,
+        )
+
+    def predict(self, X: Any, task: Any = None) -> Float[Array, "p *m"]:
+        """f at new inputs, a tile at a time.
+
+        Args:
+            X: inputs, (p, d).
+            task: a task id for each row, (p,), or one id for all.
+
+        Returns:
+            Every task's value, (p, m). With `task`, or if Y was fitted as one vector, (p,).
+        """
+        X = self._read(X)
+        if task is not None:
+            if not isinstance(task, list | tuple) and jnp.ndim(task) == 0:
+                task = checks.namespace(task).broadcast_to(task, (len(X),))
+            task = read_task(task, len(X), len(self.intercept))
+        return _predict(self, X, task)
+
+    def _read(self, X: Any) -> Any:
+        if self.intercept.ndim != 1:
+            raise ValueError("This is a batch of models: use jax.vmap(lambda m: m.predict(X)).")
+        X = read_inputs(X, self.X.dtype)
+        if X.shape[1] != self.X.shape[1]:
+            hint = " Pass a single point as X[None]." if X.shape == (self.X.shape[1], 1) else ""
+            raise ValueError(
+                f"X has {X.shape[1]} columns, but the model was fitted on {self.X.shape[1]}.{hint}"
+            )
+        checks.require(self.kernel._input_conditions(X))
+        return X
+
+    @property
+    def rkhs_norm(self) -> Float[Array, ""]:
+        """‖f‖, whose square λ multiplies. For a separable kernel it is ‖A^{1/2}V‖₂."""
+        return _rkhs_norm(self)
+
+    @property
+    def singular_values(self) -> Float[Array, " m"]:
+        """Those of V, the operator that stacks the tasks' functions, largest first.
+
+        They come from VVᵀ, so those below √eps times the largest are rounding.
+        """
+        if self._gram().separable is None:
+            raise ValueError("Only a separable kernel has a V, and so singular values.")
+        return _singular_values(self)
+
+    def _gram(self) -> Gram:
+        return build(self.kernel, self.X, Tasks(self.task, len(self.intercept)), memory=0)
+
+    @property
+    def _entries(self) -> Float[Array, "n k"]:
+        return self.coef.reshape(len(self.X), -1)
+
+
+@jax.jit
+def _predict(model: Model, X: Array, task: Array | None) -> Array:
+    gram, m = model._gram(), len(model.intercept)
+
+    def block(rows: tuple[Array, Array | None]) -> Array:
+        X, task = rows
+        tasks = Tasks(task, m)
+        if model._primal is not None:
+            assert gram.separable is not None
+            kernel = gram.separable.input.kernel
+            values = tasks.expand(kernel._features(kernel._embed(X)), model._primal)
+        elif task is None:
+            values = gram.cross(X, model._entries)
+        else:
+            values = gram.cross_at(X, task, model._entries)
+        valid = jnp.all(jnp.isfinite(X), 1)
+        if task is not None:
+            valid &= task_condition(task, m)[0]
+        return jnp.where(valid[:, None], values + tasks.spread(model.intercept), jnp.nan)
+
+    if len(X) == 0:
+        values = jnp.zeros((0, m), X.dtype)
+    else:
+        values = map_blocks(block, (X, task), tile_size())
+    return values[:, 0] if task is not None or model._flat else values
+
+
+def task_products(model: Model) -> tuple[Float[Array, "m m"], Float[Array, ""]]:
+    """VVᵀ = B CᵀKC B over a unit squared, and that unit."""
+    if model._primal is not None:
+        unit = magnitude(model._primal)
+        return mm(model._primal.T / unit, model._primal / unit), unit
+    gram = model._gram().separable
+    assert gram is not None
+    weights = gram.output.apply(gram.tasks.scatter(model._entries))
+    unit = magnitude(weights)
+    return symmetrize(mm(weights.T / unit, gram.input.matmul(weights / unit))), unit
+
+
+@jax.jit
+def _singular_values(model: Model) -> Array:
+    products, unit = task_products(model)
+    return unit * sqrt(jnp.linalg.eigvalsh(products)[::-1])
+
+
+@jax.jit
+def _rkhs_norm(model: Model) -> Array:
+    gram, unit = model._gram(), magnitude(model.coef)
+    C = model._entries / unit
+    if model._primal is None:
+        return unit * sqrt(jnp.sum(C * gram.matvec(C)))
+    assert gram.separable is not None
+    features, B = gram.separable.input.features, gram.separable.output
+    b, basis = jax.lax.stop_gradient(B).eigh(jnp.ones_like(model.intercept))
+    # ‖f‖² = max over Z of 2⟨V, Z⟩ - ⟨Z, ZB⟩. The maximiser ΦᵀC cancels at small λ, so it is
+    # corrected from V wherever B can be inverted.
+    V, Z = model._primal / unit, gram.tasks.contract(features, C)
+    kept = b > 1e-4 * jnp.max(b)
+    gains = jnp.where(kept, 1 / jnp.where(kept, b, 1), 0)
+    Z += jax.lax.stop_gradient(basis.back(basis.into(V - B.apply(Z)) * gains[None]))
+    return unit * sqrt(jnp.sum(Z * (2 * V - B.apply(Z))))

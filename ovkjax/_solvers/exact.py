@@ -1,0 +1,52 @@
+"""What an exact factorisation offers beyond solving. H is M⁻¹ on the root's subspace."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+from jaxtyping import Bool, Float
+
+from .._gram.operators import Gram
+from .._pytree import Node
+from .iterate import Inverse
+
+
+class Factor(Node):
+    """The part of a solver's work that serves every λ."""
+
+    # Whether it also serves every output kernel.
+    ignores_output = True
+
+    def inverse(self, system: Any, root: Any) -> Inverse:
+        raise NotImplementedError
+
+    def footprint(self, system: Any) -> int:
+        """How many numbers one λ's inverse holds, beyond a few copies of Y."""
+        return 0
+
+
+class ExactInverse(Inverse):
+    def log_determinant(self) -> Float[Array, ""]:
+        """Of M, on the subspace."""
+        raise NotImplementedError
+
+    def diagonal(self) -> Float[Array, "n k"]:
+        """Of H."""
+        raise NotImplementedError
+
+    def trace_with(self, gram: Gram) -> Float[Array, ""]:
+        """A function of G whose derivative, at the factored G, is that of tr(LHLᵀG)."""
+        raise NotImplementedError
+
+    def row_solver(self, used: Bool[Array, "n k"]) -> Callable[[Array], Array]:
+        """Solves with each row's block of H, restricted to the entries used."""
+        raise NotImplementedError
+
+
+def block_solver(
+    blocks: Float[Array, "n k k"], used: Bool[Array, "n k"]
+) -> Callable[[Array], Array]:
+    identity = jnp.eye(used.shape[1], dtype=blocks.dtype)[None]
+    blocks = jnp.where(used[:, :, None] & used[:, None, :], blocks, identity)
+    return lambda z: jnp.linalg.solve(blocks, jnp.where(used, z, 0)[..., None])[..., 0]

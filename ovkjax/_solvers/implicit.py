@@ -1,0 +1,69 @@
+"""The derivative of a solve, the same for every solver."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from .._autodiff import tangent_of, zero_tangent
+from .._linalg import epsilon
+from .iterate import Inverter, SolveInfo
+from .system import System
+
+
+def solve(
+    system: System, y: Array, inverter: Inverter, start: Array | None = None
+) -> tuple[Array, Array, SolveInfo]:
+    """x with (I + ΩG)x = Ωy, and Gx. Differentiable in `system` and `y`, to any order."""
+    x, product, (info, _) = _solve(system, y, inverter, lax.stop_gradient(start))
+    return x, product, lax.stop_gradient(info)
+
+
+@jax.custom_jvp
+def _solve(system: System, y: Array, inverter: Inverter, start: Array | None) -> Any:
+    root = inverter.root
+    z, product, info, worst = inverter.solve(
+        root.lower(y), None if start is None else root.split(start)[0]
+    )
+    return root.lift(z), product, (info, worst)
+
+
+def _trusted(value: Array, worst: Array, inverter: Inverter) -> Array:
+    """A derivative has no status to report, so one from a failed solve is NaN."""
+    limit = max(10 * inverter.rule.tol, 1e-3 if epsilon(value) > 1e-10 else 1e-6)
+    return value * jnp.where(worst <= min(limit, 0.1), 1, jnp.nan).astype(value.dtype)
+
+
+def _solve_jvp(primals: Any, tangents: Any) -> Any:
+    system, y, inverter, _ = primals
+    x, product, status = result = _solve(*primals)
+    root = inverter.root
+    misfit = system.center(y - product)
+    misfit += lax.stop_gradient(root.misfit(x, misfit) - misfit)
+
+    # (I + ΩG)dx = dΩ(y - Gx) + Ω(dy - dG·x)
+    moved = tangent_of(lambda s: s.product(x), system, tangents[0])
+    dy = tangent_of(lambda v: v, y, tangents[1])
+    b = tangent_of(lambda s: s.weigh(misfit), system, tangents[0]) + system.weigh(dy - moved)
+
+    def forward(_: Any, b: Array) -> Array:
+        a, rest = root.split(b)
+        solved = inverter.solve(a - root.lower(inverter.system.product(rest)))
+        return _trusted(rest + root.lift(solved.z), solved.worst, inverter)
+
+    def backward(_: Any, g: Array) -> Array:
+        solved = inverter.solve(root.lower(g))
+        (u,) = jax.linear_transpose(root.split, g)((solved.z, g - solved.product))
+        return _trusted(u, solved.worst, inverter)
+
+    dx = lax.custom_linear_solve(
+        lambda v: v + system.weigh(system.product(v)),
+        _trusted(b, lax.stop_gradient(status[1]), inverter),
+        forward,
+        backward,
+    )
+    return result, (dx, moved + system.product(dx), zero_tangent(status))
+
+
+_solve.defjvp(_solve_jvp, symbolic_zeros=True)

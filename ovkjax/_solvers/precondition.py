@@ -1,0 +1,175 @@
+"""Preconditioners from a low-rank factor, which is found once and serves every λ."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jaxtyping import Float
+
+from .._kernels.output import Basis
+from .._linalg import divide, einsum, epsilon, mm, psd_eigh
+from .._pytree import Node
+from .exact import Factor
+from .iterate import Inverse
+from .system import DualSystem, EntryRoot
+
+_BLOCK = 32
+# With this many coupled tasks or fewer, one factor of the joint Gram beats a factor a task.
+_FEW_TASKS = 4
+
+
+def pivoted_cholesky(
+    diagonal: Float[Array, " n"],
+    columns: Callable[[Array], Float[Array, "n b"]],
+    weights: Float[Array, " n"],
+    rank: int,
+    key: Array,
+) -> tuple[Float[Array, "r n"], Float[Array, ""]]:
+    """F with FᵀF ≈ √w K √w, and the mean of the diagonal that it leaves.
+
+    Pivots are drawn a block at a time, in proportion to the diagonal that is left.
+    """
+    n, root = len(diagonal), jnp.sqrt(weights)
+    diagonal = diagonal * weights
+    block = min(_BLOCK if rank < 512 else 2 * _BLOCK, rank, n)
+    steps = -(-min(rank, n) // block)
+    noise = 100 * epsilon(diagonal)
+
+    def extend(i: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        F, left = state
+        draw = jax.random.exponential(jax.random.fold_in(key, i), (n,), jnp.float32)
+        _, pivots = lax.top_k(left.astype(jnp.float32) / (draw + 1e-9), block)
+        new = root[pivots, None] * columns(pivots).T * root[None] - mm(F[:, pivots].T, F)
+        unit = divide(1, jnp.sqrt(diagonal[pivots]))
+        values, vectors = jnp.linalg.eigh(unit[:, None] * new[:, pivots] * unit[None])
+        gain = jnp.where(values > noise, lax.rsqrt(jnp.maximum(values, noise)), 0)
+        new = mm(gain[:, None] * vectors.T * unit[None], new)
+        left = jnp.maximum(left - jnp.sum(new**2, 0), 0)
+        return lax.dynamic_update_slice_in_dim(F, new, i * block, 0), left
+
+    start = jnp.zeros((steps * block, n), diagonal.dtype), diagonal
+    F, left = lax.fori_loop(0, steps, extend, start)
+    return F, divide(left.sum(), jnp.sum(weights > 0).astype(left.dtype))
+
+
+class Eigen(Node):
+    """Eigendecompositions of small matrices: one for all columns, or one for each."""
+
+    values: Float[Array, "#m r"]
+    vectors: Float[Array, "#m r r"]
+
+    def filter(self, gains: Float[Array, "m r"], t: Float[Array, "r m"]) -> Float[Array, "r m"]:
+        """Scale each column's components along its eigenvectors."""
+        if len(self.vectors) == 1:
+            return mm(self.vectors[0], gains.T * mm(self.vectors[0].T, t))
+        return einsum("mab,mb->am", self.vectors, gains * einsum("mab,am->mb", self.vectors, t))
+
+
+class Woodbury(Inverse):
+    """For each column j, the inverse of (1 + bⱼ·rest)I + bⱼFⱼᵀFⱼ, where Fⱼ is F times `mask`."""
+
+    factor: "LowRank"
+    b: Float[Array, " m"]
+    basis: Basis
+
+    def __call__(self, r: Array) -> Array:
+        F, eigen, mask = self.factor.F, self.factor.eigen, self.factor.mask
+        R = self.basis.into(r.reshape(F.shape[1], -1))
+        floor = 1 + self.b * self.factor.rest
+        gains = self.b[:, None] / (floor[:, None] + self.b[:, None] * eigen.values)
+        t = eigen.filter(gains, mm(F, R if mask is None else mask * R))
+        fitted = mm(t.T, F).T
+        R -= fitted if mask is None else mask * fitted
+        return self.basis.back(R / floor[None]).reshape(r.shape)
+
+
+class LowRank(Factor):
+    F: Float[Array, "r n"]
+    eigen: Eigen
+    rest: Float[Array, " #m"]
+    mask: Float[Array, "n m"] | None = None
+
+    def inverse(self, system: DualSystem, root: EntryRoot) -> Woodbury:
+        assert system.gram.kronecker is not None
+        B, scale = system.gram.kronecker.output, system.precision.task_scale
+        if self.mask is None:
+            return Woodbury(self, *B.eigh(jnp.sqrt(scale)))
+        return Woodbury(self, B.diagonal() * scale, Basis(None))
+
+
+class JointLowRank(LowRank):
+    ignores_output = False
+
+    def inverse(self, system: DualSystem, root: EntryRoot) -> Woodbury:
+        return Woodbury(self, 1 / jnp.min(system.precision.shift)[None], Basis(None))
+
+
+def _capacitance(inner: Array, total: Array, rest: Array) -> tuple[Eigen, Array]:
+    """Woodbury's formula cancels: keep the floor above the rounding of the largest term."""
+    values, vectors = psd_eigh(inner)
+    largest = values[:, -1] + jnp.maximum(total - values.sum(1), 0)
+    return Eigen(values, vectors), rest + 10 * epsilon(inner) * largest
+
+
+def _of_inputs(system: DualSystem, rank: int, key: Array) -> LowRank:
+    """One factor of K. Complete outputs share it in B's eigenbasis; otherwise each task masks it."""
+    assert system.gram.kronecker is not None
+    K, weights = system.gram.kronecker.input, system.precision.weights
+    F, rest = pivoted_cholesky(
+        K.diagonal(), lambda j: K.submatrix(None, j), weights.rows, rank, key
+    )
+
+    def moments(entries: Array | None) -> tuple[Array, Array]:
+        masked = F if entries is None else F * jnp.sqrt(entries)[None]
+        inner = mm(masked, masked.T)
+        total = jnp.trace(inner)
+        if system.precision.intercept == "task":
+            w = weights.rows if entries is None else weights.rows * entries
+            along = mm(masked, jnp.sqrt(divide(w, w.sum())))
+            inner -= jnp.outer(along, along)
+        return inner, total
+
+    if weights.entries is None:
+        inner, total = moments(None)
+        return LowRank(F, *_capacitance(inner[None], total[None], rest))
+    entries = weights.entries
+    typical = divide(entries.sum(0), jnp.sum(entries > 0, 0).astype(entries.dtype))
+    eigen, rest = _capacitance(*lax.map(moments, entries.T), rest * typical)
+    return LowRank(F, eigen, rest, jnp.sqrt(entries))
+
+
+def _of_entries(system: DualSystem, rank: int, key: Array) -> JointLowRank:
+    """One factor of the whole of G, which any operator allows."""
+    gram, precision = system.gram, system.precision
+    # Only the ratios between the tasks' λ enter, so one scalar λ does not at all.
+    shift = precision.shift
+    ratios: Any = shift / jnp.min(shift) if shift.ndim else jnp.ones((), shift.dtype)
+    precision = precision._replace(shift=ratios)
+    scale = precision.scale
+    F, rest = pivoted_cholesky(
+        gram.diagonal().ravel(), lambda j: gram.submatrix(None, j), scale.ravel(), rank, key
+    )
+    total = jnp.sum(F**2)
+    root = EntryRoot(precision, jnp.sqrt(scale), scale > 0)
+    F = jax.vmap(lambda f: root.project(f.reshape(scale.shape)).ravel())(F)
+    return JointLowRank(F, *_capacitance(mm(F, F.T)[None], total[None], rest))
+
+
+def preconditioner(system: DualSystem, rank: int | None, memory: int, key: Array) -> LowRank:
+    """The preconditioner that suits the system's layout."""
+    gram, weights = system.gram, system.precision.weights
+    n, m = len(weights.rows), gram.tasks.width
+    room = max(memory, 2**28) // (4 * weights.rows.dtype.itemsize)
+    # The defaults make the set-up cost about as much as twenty passes.
+    if gram.kronecker is not None and weights.entries is None:
+        return _of_inputs(system, rank or _rank(8 * n**0.5, room / n), key)
+    if gram.kronecker is not None and (gram.independent or m > _FEW_TASKS):
+        limits = 5 * n**0.5, 1.1 * n ** (2 / 3), room / n, (room / m) ** 0.5
+        return _of_inputs(system, rank or _rank(*limits), key)
+    return _of_entries(system, rank or _rank(6 * (n * m) ** 0.5, room / (n * m)), key)
+
+
+def _rank(*limits: float) -> int:
+    return max(int(min(*limits, 2048)) // _BLOCK * _BLOCK, _BLOCK)

@@ -1,0 +1,181 @@
+"""The system in feature space, for kernels with fewer features than rows.
+
+With K = ΦΦᵀ the model is ΦV, and V solves (I + B·ΦᵀΩΦ)V = B·ΦᵀΩy. That is the one system again,
+with B in the place of Ω. It is smaller, and at small λ far better conditioned.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.scipy.linalg import cho_solve
+from jaxtyping import Bool, Float
+
+from .._kernels.output import Basis, TaskMatrix
+from .._layout import Tasks, Weights
+from .._linalg import divide, einsum, mm, psd_eigh
+from .._pytree import Node, static
+from .._tiling import sum_blocks
+from .exact import Factor
+from .iterate import Inverse
+from .precondition import Eigen
+from .system import NEGLIGIBLE, Intercept, Root, System
+
+
+class Moments(Node):
+    """Each task's total weight, and the weighted mean and covariance of its features."""
+
+    mass: Float[Array, " m"]
+    mean: Float[Array, "p #m"]
+    covariance: Float[Array, "#m p p"]
+
+    @classmethod
+    def of(cls, features: Float[Array, "n p"], weights: Weights, tasks: Tasks) -> "Moments":
+        def summary(w: Float[Array, " n"]) -> tuple[Array, Array]:
+            w = divide(w, w.sum())
+            mean = mm(w, features)
+            centered = features - mean[None]
+            return mean, mm(centered.T * w[None], centered)
+
+        W = weights.dense(tasks.width)
+        mass = tasks.total(W)
+        if tasks.ids is None:
+            each = weights.rows[None] if weights.entries is None else W.T
+            mean, covariance = lax.map(jax.checkpoint(summary), each)
+            return cls(mass, mean.T, covariance)
+
+        def scatter(rows: tuple[Array, Array], w: Array) -> Array:
+            x, ids = rows
+            return jax.ops.segment_sum((x * w)[:, :, None] * x[:, None, :], ids, tasks.count)
+
+        share = divide(W, tasks.spread(mass))
+        mean = tasks.contract(features, share)
+        rows = features - mean.T[tasks.ids], tasks.ids
+        height = max(2**20 // features.shape[1] ** 2, tasks.count)
+        return cls(mass, mean, sum_blocks(scatter, rows, share, height))
+
+    def second(self, intercept: Intercept) -> Float[Array, "#m p p"]:
+        """ΦᵀWΦ over the mass, less what an intercept per task takes."""
+        if intercept == "task":
+            return self.covariance
+        return self.covariance + self.mean.T[:, :, None] * self.mean.T[:, None, :]
+
+
+class OutputRoot(Root):
+    """L = Q√b/d, from the eigendecomposition of d·B·d, where d² is each task's weight in G."""
+
+    b: Float[Array, " m"]
+    basis: Basis
+    d: Float[Array, " m"]
+    variance: Float[Array, "p #m"]
+
+    def lift(self, z: Array) -> Array:
+        return self.basis.back(z * jnp.sqrt(self.b)[None]) / self.d[None]
+
+    def lower(self, x: Array) -> Array:
+        return self.basis.into(x / self.d[None]) * jnp.sqrt(self.b)[None]
+
+    def _large(self) -> tuple[Bool[Array, "p m"], Float[Array, "p m"]]:
+        large = self.b[None] * self.variance > NEGLIGIBLE
+        return large, jnp.where(large, self.b[None], 1)
+
+    def split(self, b: Array) -> tuple[Array, Array]:
+        (large, values), rotated = self._large(), self.basis.into(b * self.d[None])
+        rest = self.basis.back(jnp.where(large, 0, rotated)) / self.d[None]
+        return jnp.where(large, rotated / jnp.sqrt(values), 0), rest
+
+    def misfit(self, x: Array, estimate: Array) -> Array:
+        large, values = self._large()
+        exact = self.basis.into(x * self.d[None]) / values
+        mixed = jnp.where(large, exact, self.basis.into(estimate / self.d[None]))
+        return self.basis.back(mixed) * self.d[None]
+
+    def metric(self) -> Array:
+        # About 1/diag(M), so that a feature in large units cannot hide the others' residuals.
+        return 1 / (1 + self.b[None] * self.variance)
+
+
+class PrimalSystem(System):
+    """Here Ω is B over the least shift, and G is ΦᵀWΦ with the ratios between the shifts."""
+
+    moments: Moments
+    output: TaskMatrix
+    shift: Float[Array, ""]
+    mass: Float[Array, " m"]
+    intercept: Intercept = static()
+
+    def weigh(self, v: Array) -> Array:
+        return self.output.apply(v) / self.shift
+
+    def product(self, x: Array) -> Array:
+        covariance, mean = self.moments.covariance, self.moments.mean
+        out = mm(covariance[0], x) if len(covariance) == 1 else einsum("mab,bm->am", covariance, x)
+        if self.intercept != "task":
+            level = jnp.sum(mean * x, 0)
+            if self.intercept == "shared":
+                level -= jnp.sum(self.mass * level) / jnp.sum(self.mass)
+            out += mean * level[None]
+        return out * self.mass[None]
+
+    def root(self) -> OutputRoot:
+        d = jnp.sqrt(jnp.where(self.mass > 0, self.mass, jnp.max(self.mass) * 1e-2))
+        b, basis = self.output.eigh(d)
+        variance = jnp.diagonal(self.moments.second(self.intercept), axis1=1, axis2=2).T
+        if not self.output.is_diagonal:
+            variance = variance.mean(1, keepdims=True)
+        return OutputRoot(b / self.shift, basis, d, variance)
+
+    def groups(self) -> Tasks | None:
+        apart = self.output.is_diagonal and self.intercept != "shared"
+        return Tasks(None, len(self.mass)) if apart else None
+
+
+class FeatureEigen(Factor):
+    """A preconditioner that gives coupled tasks their mean second moment.
+
+    It is exact for complete outputs, and for independent tasks.
+    """
+
+    eigen: Eigen
+
+    @classmethod
+    def of(cls, system: PrimalSystem) -> "FeatureEigen":
+        second = system.moments.second(system.intercept)
+        if not system.output.is_diagonal:
+            second = second.mean(0, keepdims=True)
+        return cls(Eigen(*psd_eigh(second)))
+
+    def inverse(self, system: PrimalSystem, root: OutputRoot) -> Inverse:
+        return _Filter(self.eigen, 1 / (1 + root.b[:, None] * self.eigen.values))
+
+
+class _Filter(Inverse):
+    eigen: Eigen
+    gains: Float[Array, "m p"]
+
+    def __call__(self, r: Array) -> Array:
+        return self.eigen.filter(self.gains, r)
+
+
+class FeatureCholesky(Factor):
+    """The exact inverse, from the whole of M."""
+
+    def footprint(self, system: PrimalSystem) -> int:
+        return 4 * (len(system.moments.mean) * len(system.mass)) ** 2
+
+    def inverse(self, system: PrimalSystem, root: OutputRoot) -> Inverse:
+        shape = len(system.moments.mean), len(system.mass)
+
+        def column(e: Array) -> Any:
+            return e + root.lower(system.product(root.lift(e.reshape(shape)))).ravel()
+
+        identity = jnp.eye(shape[0] * shape[1], dtype=root.b.dtype)
+        return _Cholesky(jnp.linalg.cholesky(jax.vmap(column)(identity)))
+
+
+class _Cholesky(Inverse):
+    factor: Float[Array, "e e"]
+
+    def __call__(self, r: Array) -> Array:
+        return cho_solve((self.factor, True), r.ravel()).reshape(r.shape)

@@ -1,0 +1,55 @@
+"""Loops over blocks of rows, whose memory is one block in both modes of differentiation."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+
+def length(rows: Any) -> int:
+    return len(jax.tree.leaves(rows)[0])
+
+
+def split(rows: Any, size: int, mode: str = "edge") -> Any:
+    """Stack equal blocks of at most `size` rows, padding the last by `mode`."""
+    n = length(rows)
+    blocks = -(-n // size)
+    size = -(-n // blocks)
+
+    def stack(leaf: Array) -> Array:
+        padding = [(0, blocks * size - n)] + [(0, 0)] * (leaf.ndim - 1)
+        return jnp.pad(leaf, padding, mode).reshape(blocks, size, *leaf.shape[1:])
+
+    return jax.tree.map(stack, rows)
+
+
+def map_blocks(function: Callable[[Any], Any], rows: Any, size: int) -> Any:
+    """`function(rows)`, for a function that treats each row on its own."""
+    n = length(rows)
+    if n <= size:
+        return function(rows)
+    stacked = lax.map(jax.checkpoint(function, prevent_cse=False), split(rows, size))
+    return jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:])[:n], stacked)
+
+
+def sum_blocks(function: Callable[[Any, Any], Any], rows: Any, values: Any, size: int) -> Any:
+    """`function(rows, values)`, for a sum over rows to which zero values add nothing."""
+    if length(rows) <= size:
+        return function(rows, values)
+    blocks = split(rows, size), split(values, size, "constant")
+    term = jax.checkpoint(function, prevent_cse=False)
+
+    def add(total: Any, block: Any) -> tuple[Any, None]:
+        return jax.tree.map(jnp.add, total, term(*block)), None
+
+    shapes = jax.eval_shape(term, *jax.tree.map(lambda leaf: leaf[0], blocks))
+    return lax.scan(add, jax.tree.map(jnp.zeros_like, shapes), blocks)[0]
+
+
+def map_batched(function: Callable[[Any], Any], items: Any, size: int) -> Any:
+    """`vmap(function)(items)`, at most `size` items at a time."""
+    if size <= 1:
+        return lax.map(function, items)
+    return map_blocks(jax.vmap(function), items, size)

@@ -1,0 +1,22 @@
+import os
+
+# Compilation dominates these tests, and their arrays are tiny.
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+
+import jax
+import pytest
+
+jax.config.update("jax_enable_x64", True)
+jax.config.update("jax_numpy_rank_promotion", "raise")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _forget_compilations():
+    yield
+    jax.clear_caches()
+
+
+@pytest.fixture
+def real_data():
+    if not os.path.isdir(os.environ.get("OVKJAX_DATA", "")):
+        pytest.skip("OVKJAX_DATA does not point at the folder of public data sets")
