@@ -1,5 +1,6 @@
 """Multi-task and vector-valued kernel regression in JAX."""
 
+from . import objectives, penalties
 from ._checks import ConvergenceWarning
 from ._data import Dataset, dataset
 from ._gram.build import gram
@@ -9,6 +10,40 @@ from ._kernels.operator import Kernel, Separable
 from ._kernels.output import OutputKernel
 from ._kernels.scalar import ScalarKernel
 from ._kernels.stationary import RBF, Matern, Periodic, RationalQuadratic
+from ._learning.output import learn_output_kernel
+from ._learning.transforms import unconstrain
+from ._learning.tune import tune
 from ._ridge.fit import fit
 from ._ridge.model import Model
+from ._selection.sweep import sweep
 from ._solvers.choice import CG, Direct
+
+__all__ = [
+    "CG",
+    "RBF",
+    "ConvergenceWarning",
+    "Custom",
+    "Dataset",
+    "Direct",
+    "Features",
+    "Kernel",
+    "Linear",
+    "Matern",
+    "Model",
+    "OutputKernel",
+    "Periodic",
+    "Polynomial",
+    "Precomputed",
+    "RationalQuadratic",
+    "ScalarKernel",
+    "Separable",
+    "dataset",
+    "fit",
+    "gram",
+    "learn_output_kernel",
+    "objectives",
+    "penalties",
+    "sweep",
+    "tune",
+    "unconstrain",
+]

@@ -12,7 +12,7 @@ from jaxtyping import Bool, Float, Int
 from . import _checks as checks
 from ._layout import Counts, Tasks, Weights
 from ._linalg import divide
-from ._pytree import Node, static
+from ._pytree import Node, static, take
 
 
 class Dataset(Node):
@@ -53,6 +53,13 @@ class Dataset(Node):
         if self.mask is None:
             return weights
         return weights.times(self.mask.astype(self.Y.dtype), self._counts)
+
+    def _rows(self, index: Int[Array, " a"], copies: Float[Array, " a"]) -> "Dataset":
+        """These rows, with their weights multiplied by `copies`."""
+        X, Y, mask, task, weights = take(
+            (self.X, self.Y, self.mask, self.task, self.weights), index
+        )
+        return self._replace(X=X, Y=Y, mask=mask, task=task, weights=weights * copies)
 
     def _conditions(self) -> Iterator[checks.Condition]:
         yield checks.finite(self.X, "X")

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+import jax
 from jax import Array
 from jaxtyping import Float
 
@@ -27,6 +28,10 @@ class Kernel(Parametric):
 
     def _num_tasks(self, num_inputs: int) -> int:
         raise NotImplementedError
+
+    def _is_diagonal(self) -> Any:
+        """Whether the tasks are independent. The answer is traced if it depends on traced values."""
+        return False
 
     def _input_conditions(self, X: Float[Array, "n d"]) -> Iterator[checks.Condition]:
         yield from ()
@@ -54,6 +59,12 @@ class Separable(Kernel):
 
     def _num_tasks(self, num_inputs: int) -> int:
         return self.output.num_tasks
+
+    def _is_diagonal(self) -> Any:
+        with jax.ensure_compile_time_eval():
+            B = checks.concrete(self.output._resolve(self.output._dtype).values)
+        xp = checks.namespace(B)
+        return B.ndim == 1 or xp.all(xp.diag(B.diagonal()) == B)
 
     def _input_conditions(self, X: Array) -> Iterator[checks.Condition]:
         return self.input._input_conditions(X)

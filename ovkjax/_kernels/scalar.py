@@ -6,15 +6,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jaxtyping import Float, PyTree
+from jaxtyping import Float
 
 from .. import _checks as checks
 from .._data import precision, read_inputs
 from .._pytree import cast, parameter
 from .base import Parameter, Parametric, check_scalar
 
-# What a kernel keeps of each row: arrays whose leading axis runs over the rows.
-Rows = PyTree[Array]
+# What a kernel keeps of each row: a pytree of arrays whose leading axis runs over the rows.
+Rows = Any
 
 
 class ScalarKernel(Parametric):

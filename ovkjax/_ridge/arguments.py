@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -10,13 +11,50 @@ from jaxtyping import Float
 from .. import _checks as checks
 from .._data import Dataset
 from .._gram.build import pair_conditions
+from .._gram.operators import Gram
 from .._kernels.operator import Kernel
-from .._solvers.choice import CG, Solver
+from .._layout import Weights
+from .._pytree import Node, static
+from .._solvers.choice import CG, Solver, read_solver
 from .._solvers.iterate import SolveInfo
 from .._solvers.system import Intercept
+from .losses import MARGINS, check_labels
+from .problem import Problem
 
 
-def read_intercept(intercept: Any) -> Intercept:
+class Settings(Node):
+    solver: Solver
+    intercept: Intercept = static()
+    loss: str = static()
+    key: Array | None
+
+    def pose(
+        self, gram: Gram, weights: Weights, shift: Array, *, solves: int = 1, primal: bool = True
+    ) -> Problem:
+        return Problem.pose(
+            gram,
+            weights,
+            shift,
+            self.intercept,
+            self.solver,
+            self.key,
+            solves=solves,
+            primal=primal,
+        )
+
+
+def read_settings(data: Dataset, solver: Any, intercept: Any, loss: Any, key: Any) -> Settings:
+    if not isinstance(loss, str) or loss not in ("squared", *MARGINS):
+        raise ValueError(f'loss must be "squared", "hinge" or "logistic"; got {loss!r}.')
+    if key is not None and not isinstance(key, jax.Array):
+        raise ValueError(f"key must come from jax.random.key(seed); got {key!r}.")
+    settings = Settings(read_solver(solver), _read_intercept(intercept), loss, key)
+    if loss != "squared":
+        check_labels(data, loss, settings.intercept)
+    return settings
+
+
+def _read_intercept(intercept: Any) -> Intercept:
     if isinstance(intercept, bool | np.bool_):
         return "task" if intercept else "none"
     if isinstance(intercept, str) and intercept == "shared":
@@ -55,13 +93,18 @@ def shift_of(n: Float[Array, ""], lam: Array) -> Array:
     return checks.poison(n * lam, [checks.positive(lam, "lam")])
 
 
-def explain_failure(info: SolveInfo, solver: Solver) -> str:
+def explain_failure(info: SolveInfo, settings: Settings) -> str:
     """Why a concrete solve, or the worst of several, did not converge, and what to do."""
     failed = ~np.asarray(info.converged)
     residual, steps = (np.asarray(v)[failed].max() for v in (info.residual, info.iterations))
     single = residual.dtype == np.float32
     wider = ", or use float64 data with jax_enable_x64" if single else ""
-    if steps >= (solver if isinstance(solver, CG) else CG()).max_iter:
+    if settings.loss != "squared":
+        return (
+            f"Newton's method for the {settings.loss} loss ended with a residual of "
+            f"{residual:.1e}, in {residual.dtype} precision. Raise lam{wider}."
+        )
+    if steps >= (settings.solver if isinstance(settings.solver, CG) else CG()).max_iter:
         hint = f" If the residual stops falling, float32 precision is the limit: raise lam{wider}."
         return (
             f"the residual was {residual:.1e} after all {steps} iterations. "
@@ -74,7 +117,7 @@ def explain_failure(info: SolveInfo, solver: Solver) -> str:
     )
 
 
-def warn_if_failed(info: SolveInfo, solver: Solver) -> None:
+def warn_if_failed(info: SolveInfo, settings: Settings) -> None:
     if not checks.is_traced(info) and not np.all(info.converged):
-        message = f"The solve did not converge: {explain_failure(info, solver)}"
+        message = f"The solve did not converge: {explain_failure(info, settings)}"
         checks.warn(message, checks.ConvergenceWarning)

@@ -1,5 +1,6 @@
 """Fitting."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any, Literal
 
@@ -9,11 +10,11 @@ from jax import Array
 from .._data import Dataset
 from .._gram.build import build, check_pair
 from .._kernels.operator import Kernel
-from .._solvers.choice import Solver, read_solver
-from .._solvers.system import Intercept
-from .arguments import read_intercept, read_lam, shift_of, total_weight, warn_if_failed
+from .._solvers.choice import Solver
+from .arguments import Settings, read_lam, read_settings, shift_of, total_weight, warn_if_failed
+from .classifier import Classifier
 from .model import Model
-from .problem import Problem
+from .problem import Solution
 
 
 def fit(
@@ -23,6 +24,7 @@ def fit(
     *,
     solver: Solver | None = None,
     intercept: bool | Literal["shared"] = False,
+    loss: Literal["squared", "hinge", "logistic"] = "squared",
     key: Array | None = None,
 ) -> Model:
     """Minimise (1/n) Σᵢ wᵢ‖f(xᵢ) - yᵢ‖² + λ‖f‖² over the observed entries, where n = Σᵢ wᵢ.
@@ -37,6 +39,8 @@ def fit(
         lam: λ, a scalar or one per task. scikit-learn's `alpha` is nλ.
         solver: `CG(...)` or `Direct()`. The default picks by shape.
         intercept: True for an unpenalised constant per task, or "shared" for one in all.
+        loss: "hinge", max(0, 1 - yf), or "logistic", log(1 + exp(-yf)), replaces the squared
+            error. Both need labels of ±1, and have first derivatives only.
         key: seeds the preconditioner. Without it the call is deterministic.
 
     Example:
@@ -47,22 +51,25 @@ def fit(
         [[0.84 0.54]]
     """
     check_pair(kernel, data)
-    solver = read_solver(solver)
-    model = fit_checked(kernel, data, read_lam(lam, data), solver, read_intercept(intercept), key)
-    warn_if_failed(model.info, solver)
+    settings = read_settings(data, solver, intercept, loss, key)
+    model = fit_checked(kernel, data, read_lam(lam, data), settings)
+    warn_if_failed(model.info, settings)
     return model
 
 
-@partial(jax.jit, static_argnames="intercept")
-def fit_checked(
-    kernel: Kernel,
-    data: Dataset,
-    lam: Array,
-    solver: Solver,
-    intercept: Intercept,
-    key: Array | None,
-) -> Model:
+@jax.jit
+def fit_checked(kernel: Kernel, data: Dataset, lam: Array, settings: Settings) -> Model:
     shift = shift_of(total_weight(kernel, data), lam)
-    gram = build(kernel, data.X, data._tasks, solver._memory)
-    problem = Problem.pose(gram, data._weights, shift, intercept, solver, key)
-    return Model._of(kernel, data, lam, problem.solve(data.Y, shift))
+    solve, _ = prepare(kernel, data, shift, settings)
+    return Model._of(kernel, data, lam, solve(shift), settings.loss)
+
+
+def prepare(
+    kernel: Kernel, data: Dataset, shift: Array, settings: Settings, solves: int = 1
+) -> tuple[Callable[[Array], Solution], int]:
+    """A function from the shift nλ to the solution, and how many shifts it can take at once."""
+    gram = build(kernel, data.X, data._tasks, settings.solver._memory)
+    if settings.loss != "squared":
+        return Classifier(gram, data._weights, data.Y, settings).solve, 1
+    problem = settings.pose(gram, data._weights, shift, solves=solves)
+    return partial(problem.solve, data.Y), problem.batch_size(shift)

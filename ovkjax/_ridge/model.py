@@ -32,6 +32,7 @@ class Model(Node):
         coef: C, (n, m), or (n,) in the per-task layout. It is zero where nothing was observed.
         intercept: (m,), zeros if none was fitted.
         info: how the solve ended.
+        loss: the name of the loss.
     """
 
     kernel: Kernel
@@ -41,11 +42,14 @@ class Model(Node):
     coef: Float[Array, "n *m"]
     intercept: Float[Array, " m"]
     info: SolveInfo
+    loss: str = static()
     _primal: Float[Array, "p m"] | None
     _flat: bool = static()
 
     @classmethod
-    def _of(cls, kernel: Kernel, data: Dataset, lam: Array, solution: Solution) -> "Model":
+    def _of(
+        cls, kernel: Kernel, data: Dataset, lam: Array, solution: Solution, loss: str = "squared"
+    ) -> "Model":
         coef = solution.coef if data.task is None else solution.coef[:, 0]
         return cls(
             kernel=cast(kernel, data.X.dtype),
@@ -55,6 +59,7 @@ class Model(Node):
             coef=coef,
             intercept=solution.intercept,
             info=solution.info,
+            loss=loss,
             _primal=solution.primal,
             _flat=data._flat and data.task is None,
         )
@@ -87,6 +92,10 @@ class Model(Node):
             )
         checks.require(self.kernel._input_conditions(X))
         return X
+
+    def _at(self, data: Dataset) -> Float[Array, "n k"]:
+        """f at the entries of another data set."""
+        return _predict(self, data.X, data.task).reshape(data.Y.shape)
 
     @property
     def rkhs_norm(self) -> Float[Array, ""]:

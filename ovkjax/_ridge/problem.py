@@ -5,13 +5,15 @@ from jax import Array, lax
 from jaxtyping import Float
 
 from .._device import default_budget
+from .._gram.matrix import DiagonalMatrix
 from .._gram.operators import Gram
 from .._kernels.output import TaskMatrix
 from .._layout import Weights
 from .._pytree import Node, assemble, static
 from .._solvers import implicit
-from .._solvers.choice import Plan, Solver
-from .._solvers.iterate import SolveInfo
+from .._solvers.choice import Direct, Plan, Solver
+from .._solvers.iterate import Inverter, SolveInfo
+from .._solvers.kronecker import Spectrum
 from .._solvers.primal import Moments, PrimalSystem
 from .._solvers.system import DualSystem, Intercept, Precision, System
 
@@ -54,7 +56,7 @@ class Problem(Node):
         primal: bool = True,
     ) -> "Problem":
         """Prepare for about this many `solves`, at shifts that are multiples of `shift`."""
-        features = _features(gram, weights) if primal else None
+        features = feature_space(gram, weights) if primal else None
         moments = None if features is None else Moments.of(features, weights, gram.tasks)
         fields = {"gram": gram, "weights": weights, "intercept": intercept, "moments": moments}
         problem = assemble(cls, fields)
@@ -68,7 +70,14 @@ class Problem(Node):
         problem = self._replace(gram=self.gram.separable.with_output(output))
         if self.plan.factor.ignores_output:
             return problem
-        return problem._replace(plan=self.solver._plan(problem.system(shift), self.key))
+        factor = self.solver._plan(problem.system(shift), self.key).factor
+        return problem._replace(plan=self.plan._replace(factor=factor))
+
+    def aiming_at(self, aim: float) -> "Problem":
+        """The same problem, solved no more accurately than this."""
+        rule = self.plan.rule
+        rule = rule._replace(aim=max(rule.aim, aim), tol=max(rule.tol, 2 * aim))
+        return self._replace(plan=self.plan._replace(rule=rule))
 
     def precision(self, shift: Array) -> Precision:
         return Precision(self.weights, self.gram.tasks, shift, self.intercept)
@@ -89,9 +98,33 @@ class Problem(Node):
         entries = len(self.weights.rows) * self.gram.tasks.width
         return max(default_budget() // ((12 * entries + extra) * shift.dtype.itemsize), 1)
 
-    def solve(self, y: Float[Array, "n k"], shift: Array, start: Array | None = None) -> Solution:
+    def reduced(self, y: Float[Array, "n k"], shift: Array) -> tuple["Problem", Array]:
+        """An equivalent problem in K's eigenbasis, where a solve costs nm², if there is one."""
+        spectrum, weights = self.plan.factor, self.weights
+        if not isinstance(spectrum, Spectrum) or not self.is_rotatable:
+            return self, y
+        gram = self.gram._replace(input=DiagonalMatrix(spectrum.values))
+        y = spectrum.into(jnp.sqrt(weights.rows)[:, None] * self.precision(shift).center(y))
+        return Problem.pose(gram, Weights(spectrum.live, weights.tasks), shift, "none", Direct()), y
+
+    @property
+    def is_rotatable(self) -> bool:
+        """Whether one change of basis on the rows serves every task."""
+        shared = self.gram.kronecker is not None and self.weights.entries is None
+        return shared and self.moments is None and self.intercept != "shared"
+
+    def inverter(self, shift: Array) -> Inverter:
+        return self.plan.at(self.system(shift))
+
+    def solve(
+        self,
+        y: Float[Array, "n k"],
+        shift: Array,
+        start: Array | None = None,
+        inverter: Inverter | None = None,
+    ) -> Solution:
         tasks, system, precision = self.gram.tasks, self.system(shift), self.precision(shift)
-        inverter = self.plan.at(system)
+        inverter = inverter or self.inverter(shift)
         # Take a large mean out first, before it can drown anything in rounding.
         offset = lax.stop_gradient(self.precision(_relative(shift)[1]).mean(y))
         y = y - tasks.spread(offset)
@@ -115,7 +148,7 @@ def _relative(shift: Array) -> tuple[Array, Array]:
     return jnp.min(shift), shift / jnp.min(shift)
 
 
-def _features(gram: Gram, weights: Weights) -> Float[Array, "n p"] | None:
+def feature_space(gram: Gram, weights: Weights) -> Float[Array, "n p"] | None:
     """The kernel's features, if the problem is better solved on them."""
     features = None if gram.separable is None else gram.separable.input.features
     if features is None:

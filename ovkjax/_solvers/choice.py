@@ -36,6 +36,9 @@ class Solver(Node):
     def _memory(self) -> int:
         return default_budget()
 
+    def _rule(self, itemsize: int) -> Rule:
+        return default_rule(itemsize)
+
     def _for(self, system: System, solves: int) -> "Solver":
         """The solver to use, if about this many systems will share one factor."""
         return self
@@ -120,7 +123,7 @@ class Direct(Solver):
     def _plan(self, system: System, key: Array | None) -> Plan:
         if refusal := _refusal(system):
             raise ValueError(refusal)
-        system, rule = lax.stop_gradient(system), default_rule(_itemsize(system))
+        system, rule = lax.stop_gradient(system), self._rule(_itemsize(system))
         if isinstance(system, PrimalSystem):
             return Plan(FeatureCholesky(), rule)
         assert isinstance(system, DualSystem)

@@ -19,7 +19,7 @@ def dense_size(precision: Precision) -> int:
     weights = precision.weights
     if weights.entries is None or weights.counts is None:
         return len(weights.rows) * precision.tasks.width
-    return weights.counts.observed
+    return min(weights.counts.observed, weights.entries.size)
 
 
 class DenseGram(Factor):
@@ -32,11 +32,9 @@ class DenseGram(Factor):
 
     @classmethod
     def of(cls, system: DualSystem) -> "DenseGram":
-        size, entries = dense_size(system.precision), system.precision.weights.entries
-        if entries is None or size == entries.size:
-            index = jnp.arange(size)
-        else:
-            index = jnp.argsort(entries.ravel() == 0)[:size]
+        size = dense_size(system.precision)
+        weights = system.precision.weights.dense(system.gram.tasks.width).ravel()
+        index = jnp.arange(size) if size == len(weights) else jnp.argsort(weights == 0)[:size]
         return cls(index, system.gram.submatrix(index, index))
 
     def footprint(self, system: DualSystem) -> int:

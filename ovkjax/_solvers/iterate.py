@@ -21,8 +21,10 @@ class SolveInfo(Node):
         converged: whether it met its tolerance. Independent tasks must each meet it.
         residual: ‖y - f - nλc‖/‖y‖ over the observed entries, from a real product with the
             solution. The norms are weighted, and an intercept's mean is taken out of y. A solve
-            in feature space reports the residual of its normal equations.
+            in feature space reports the residual of its normal equations, and a classifier that
+            of its optimality conditions.
         iterations: steps of conjugate gradients, each one pass over the kernel. Zero if direct.
+            For a classifier, Newton steps.
     """
 
     converged: Bool[Array, ""]

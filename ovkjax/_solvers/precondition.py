@@ -136,7 +136,8 @@ def _of_inputs(system: DualSystem, rank: int, key: Array) -> LowRank:
         return LowRank(F, *_capacitance(inner[None], total[None], rest))
     entries = weights.entries
     typical = divide(entries.sum(0), jnp.sum(entries > 0, 0).astype(entries.dtype))
-    eigen, rest = _capacitance(*lax.map(moments, entries.T), rest * typical)
+    inner, total = lax.map(moments, entries.T)
+    eigen, rest = _capacitance(inner, total, rest * typical)
     return LowRank(F, eigen, rest, jnp.sqrt(entries))
 
 

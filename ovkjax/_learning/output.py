@@ -1,0 +1,223 @@
+"""Learning the output kernel under a penalty."""
+
+from functools import partial
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jaxtyping import Bool, Float, Int
+
+from .. import _checks as checks
+from .._autodiff import forbid_derivative
+from .._data import Dataset
+from .._gram.build import build, check_pair
+from .._kernels.operator import Kernel, Separable
+from .._kernels.output import Full, OutputKernel
+from .._linalg import mm, psd_eigh
+from .._pytree import Node, assemble
+from .._ridge.arguments import Settings, read_lam, read_settings, shift_of, total_weight
+from .._ridge.classifier import Classifier
+from .._ridge.model import Model
+from .._solvers.choice import Solver
+from ..penalties import Penalty, TraceInverse
+from . import loop
+from .profiles import MarginProfile, Profile, SquaredProfile
+
+# About how many solves one run takes, for the choice of solver.
+_SOLVES = 20
+
+
+class Learned(Node):
+    """The result of `learn_output_kernel`.
+
+    Attributes:
+        kernel: the kernel with the learned B, scaled to ρ(B) = 1.
+        model: its fit.
+        objective: J(B), the regularised loss of that fit.
+        gap: a bound on how far `objective` is above the least there is. NaN for `Rank`.
+        converged: whether the tolerance was met, and the final solve converged.
+        history: the best objective after each step. Traced, it is padded with NaN to `max_steps`.
+        steps: the number of steps.
+    """
+
+    kernel: Separable
+    model: Model
+    objective: Float[Array, ""]
+    gap: Float[Array, ""]
+    converged: Bool[Array, ""]
+    history: Float[Array, " steps"]
+    steps: Int[Array, ""]
+
+
+class Goal(Node):
+    penalty: Penalty
+    schedule: loop.Schedule
+
+
+def learn_output_kernel(
+    kernel: Kernel,
+    data: Dataset,
+    lam: Any,
+    *,
+    penalty: Penalty | None = None,
+    tol: float = 1e-3,
+    optimizer: Any = None,
+    max_steps: int = 200,
+    progress: bool = True,
+    solver: Solver | None = None,
+    intercept: bool | Literal["shared"] = False,
+    loss: Literal["squared", "hinge", "logistic"] = "squared",
+    key: Array | None = None,
+) -> Learned:
+    """Minimise loss(f) + λ‖A^{1/2}V‖₂²·ρ(A⁻¹) over the function f and the coupling A.
+
+    The scale of A cancels, so B = A⁻¹ is kept at ρ(B) = 1, which B = I meets. The learned B
+    usually wants a larger λ than independent tasks do: choose it with `sweep(penalty=)`.
+
+    It works under `jit`, and under `vmap` over `lam`. The result has no derivative.
+
+    Args:
+        kernel: a `Separable` kernel. Its output kernel is only the starting point.
+        data, solver, intercept, loss, key: as in `fit`.
+        lam: λ, a scalar.
+        penalty: `TraceInverse()`, the default, `Schatten(q)` or `Rank(d)`, from `ovk.penalties`.
+        tol: stop once the duality gap is this fraction of the objective. `Rank` has no gap, and
+            stops once the gradient is that small, relative to the objective.
+        optimizer: any optax optimiser. It minimises log J over a factor of B. The default is
+            L-BFGS, at one solve a step.
+        max_steps: the most steps. A run that ends short of `tol` keeps its best B, and warns.
+        progress: whether a long eager run shows a progress bar.
+
+    Example:
+        >>> X = np.linspace(0, 6, 40)
+        >>> data = ovk.dataset(X, np.c_[np.sin(X), -np.sin(X)])
+        >>> kernel = ovk.Separable(ovk.RBF(1.0), ovk.OutputKernel.identity(2))
+        >>> learned = ovk.learn_output_kernel(kernel, data, lam=1e-2)
+        >>> print(np.round(learned.kernel.output.matrix, 1))
+        [[ 1. -1.]
+         [-1.  1.]]
+    """
+    check_pair(kernel, data)
+    settings = read_settings(data, solver, intercept, loss, key)
+    goal = read_goal(kernel, penalty or TraceInverse(), tol, optimizer, max_steps)
+    lam = read_lam(lam, data, scalar=True)
+    profile = pose_profile(kernel, data, None, settings, goal)
+    learned = learn(kernel, data, profile, lam, settings, goal, progress)
+    warn_if_unfinished(learned, goal)
+    return learned
+
+
+def read_goal(kernel: Kernel, penalty: Any, tol: Any, optimizer: Any, max_steps: Any) -> Goal:
+    if not isinstance(kernel, Separable):
+        raise ValueError(
+            f"Learning A under a penalty needs one Separable kernel, and a {type(kernel).__name__} "
+            "has no single A. Use ovk.tune, which learns any kernel's parameters."
+        )
+    if not isinstance(penalty, Penalty):
+        raise ValueError(
+            f"penalty must be TraceInverse(), Schatten(q) or Rank(d), from ovk.penalties; "
+            f"got {penalty!r}."
+        )
+    penalty._check(kernel.output.num_tasks)
+    return Goal(penalty, loop.read_schedule(optimizer, tol, max_steps))
+
+
+def warn_if_unfinished(learned: Learned, goal: Goal) -> None:
+    loop.warn_unless_converged(learned, goal.schedule, "Learning the output kernel")
+
+
+_NO_DERIVATIVE = (
+    "A learned output kernel has no derivative. Apply jax.lax.stop_gradient to the arguments, or "
+    "learn B and the other parameters together, with ovk.tune or ovk.objectives."
+)
+
+
+@partial(jax.jit, static_argnames="grid")
+def pose_profile(
+    kernel: Kernel, data: Dataset, n: Array | None, settings: Settings, goal: Goal, grid: int = 1
+) -> Profile:
+    """The work that serves every λ and every B. `n` replaces the data's own total weight."""
+    kernel, data, n = forbid_derivative((kernel, data, n), _NO_DERIVATIVE)
+    assert isinstance(kernel, Separable)
+    n = total_weight(kernel, data) if n is None else n
+    gram = build(kernel, data.X, data._tasks, settings.solver._memory).separable
+    assert gram is not None
+    gram = gram.with_output(gram.output._replace(values=gram.output.dense()))
+    if settings.loss != "squared":
+        return MarginProfile(n, jnp.ones_like(n), Classifier(gram, data._weights, data.Y, settings))
+    problem = settings.pose(gram, data._weights, n, solves=_SOLVES * grid)
+    return SquaredProfile.of(problem, data.Y, n, goal.schedule.tol / 100)
+
+
+class _Objective(loop.Objective):
+    profile: Profile
+    shift: Array
+    penalty: Penalty
+
+    def evaluate(self, factor: Array, extra: tuple[Any, Array]) -> loop.Evaluation:
+        B, pullback = jax.vjp(self.penalty._matrix, factor)
+        upper, slack, gradient, solved, start = self.profile.bracket(B, self.shift, extra[0])
+        # f is optimal for B, so J's gradient is the regulariser's at a fixed f: no second solve.
+        level = jnp.maximum(upper - slack, jnp.finfo(upper.dtype).tiny)
+        (grad,) = pullback(gradient / level)
+        support = self.penalty._support(-gradient)
+        if support is None:
+            gap, distance = jnp.nan * upper, jnp.linalg.norm(grad) * jnp.linalg.norm(factor)
+        else:
+            gap = jnp.maximum(support + jnp.sum(B * gradient), 0) + slack
+            distance = gap / level
+        value, area = jnp.where(solved, jnp.log(level), jnp.nan), self.profile.unit**2
+        return loop.Evaluation(value, grad, distance, upper * area, (start, gap * area))
+
+
+@jax.jit
+def _start(kernel: Separable, profile: Profile, lam: Array, goal: Goal) -> tuple[Array, loop.Run]:
+    lam, kernel = forbid_derivative((lam, kernel), _NO_DERIVATIVE)
+    shift, cold = shift_of(profile.n, lam), profile.cold_start()
+    values, vectors = psd_eigh(kernel.output._resolve(lam.dtype).dense())
+    # No step on a factor can raise its rank, so start from a full one.
+    values = jnp.where(values[-1] > 0, jnp.maximum(values / values.mean(), 1e-2), 1)
+    root = mm(vectors * jnp.sqrt(values)[None], vectors.T)
+
+    def products() -> Array:
+        B = mm(root, root)
+        return -mm(B, mm(profile.bracket(B, shift, cold).gradient, B))
+
+    factor = goal.penalty._start(root, products)
+    run = loop.start(factor, (cold, jnp.full_like(lam, jnp.nan)), goal.schedule, lam.dtype)
+    return shift, run
+
+
+@jax.jit
+def _finish(
+    kernel: Separable,
+    data: Dataset,
+    lam: Array,
+    objective: _Objective,
+    settings: Settings,
+    best: Any,
+) -> Model:
+    factor, start = best
+    B = objective.penalty._matrix(factor)
+    solution = objective.profile.solve(B, objective.shift, start)
+    kernel = kernel._replace(output=OutputKernel._of(assemble(Full, {"matrix": B})))
+    return Model._of(kernel, data, lam, solution, settings.loss)
+
+
+def learn(
+    kernel: Kernel,
+    data: Dataset,
+    profile: Profile,
+    lam: Array,
+    settings: Settings,
+    goal: Goal,
+    progress: bool = False,
+) -> Learned:
+    shift, run = _start(kernel, profile, lam, goal)
+    objective = _Objective(profile, shift, goal.penalty)
+    run = loop.minimize(objective, run, goal.schedule, "Learning A" if progress else None)
+    start, gap = run.at.extra
+    model = _finish(kernel, data, lam, objective, settings, (run.best, start))
+    converged = jnp.asarray(checks.concrete(run.converged) & checks.concrete(model.info.converged))
+    return Learned(model.kernel, model, run.at.objective, gap, converged, run.history, run.steps)

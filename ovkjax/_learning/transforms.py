@@ -1,0 +1,134 @@
+"""Maps between a kernel's parameters and free real numbers."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from .._kernels.base import Parametric
+from .._linalg import mm, psd_eigh, symmetrize
+from .._pytree import fields_of
+
+K = TypeVar("K", bound=Parametric)
+Free = dict[str, Any]
+
+
+def _map_parameters(function: Callable[[str, str, Any], Any], node: Any, path: str = "") -> Any:
+    """Replace each parameter by `function(name, domain, value)`. Names are attribute paths."""
+    if isinstance(node, tuple):
+        return tuple(_map_parameters(function, item, f"{path}{i}.") for i, item in enumerate(node))
+    if not isinstance(node, Parametric):
+        return node
+    changes = {name: function(path + name, kind, value) for name, kind, value in node._parameters()}
+    for field in fields_of(node):
+        if not field.metadata:
+            inner = path if field.name.startswith("_") else f"{path}{field.name}."
+            changes[field.name] = _map_parameters(function, getattr(node, field.name), inner)
+    return node._replace(**changes)
+
+
+def free_names(kernel: Parametric, fixed: Any, also: Iterable[str] = ()) -> tuple[str, ...]:
+    """The parameters, and the names in `also`, that no entry of `fixed` matches."""
+    names: list[str] = []
+    _map_parameters(lambda name, *_: names.append(name), kernel)
+    names += also
+    patterns = [fixed] if isinstance(fixed, str) else list(fixed or ())
+
+    def matches(pattern: Any, name: str) -> bool:
+        return f".{pattern}." in f".{name}."
+
+    for pattern in patterns:
+        # These two name parts of any separable kernel, even parts with no parameters.
+        if pattern not in ("input", "output") and not any(matches(pattern, n) for n in names):
+            raise ValueError(f"fixed names {pattern!r}, but the parameters are {names}.")
+    return tuple(name for name in names if not any(matches(p, name) for p in patterns))
+
+
+def _free_factor(factor: Array, nudge: float) -> Free:
+    """Rows of unit length and their log lengths, so that tasks in any units move alike."""
+    lengths = jnp.linalg.norm(factor, axis=1, keepdims=True)
+    largest = jnp.max(lengths)
+    lengths = jnp.where(lengths > 0, lengths, jnp.where(largest > 0, largest, 1))
+    rows = factor / lengths
+    # A direction that is absent has no gradient, so put a little of it in.
+    _, values, Vt = jnp.linalg.svd(rows, full_matrices=False)
+    draw = jax.random.normal(jax.random.key(0), rows.shape, rows.dtype) / len(values) ** 0.5
+    absent = (values < 1e-3 * nudge + 10 * jnp.finfo(rows.dtype).eps ** 0.5).astype(rows.dtype)
+    rows += nudge * mm(mm(draw, Vt.T) * absent[None], Vt)
+    return {"log_scale": jnp.log(lengths), "rows": rows}
+
+
+def _free(domain: str, value: Any, nudge: float) -> Any:
+    if domain in ("real", "tree"):
+        return value
+    if domain == "positive":
+        return jnp.log(value)
+    if domain == "nonnegative":
+        return jnp.log(jnp.where(value == 0, nudge**2, value))
+    if domain == "graph":
+        return jnp.log(jnp.where(value == 0, 1, value))
+    if domain == "factor":
+        return _free_factor(value, nudge)
+    size = jnp.sqrt(jnp.maximum(jnp.diagonal(value), 0))[:, None]
+    unit = jnp.where(size > 0, size, 1)
+    values, vectors = psd_eigh(value / unit / unit.T)
+    return _free_factor(size * mm(vectors * jnp.sqrt(values)[None], vectors.T), nudge)
+
+
+def _constrained(domain: str, free: Any, original: Any) -> Any:
+    if domain in ("real", "tree"):
+        return free
+    if domain in ("positive", "nonnegative"):
+        return jnp.exp(free)
+    if domain == "graph":
+        return jnp.where(original + original.T > 0, jnp.exp(symmetrize(free)), 0)
+    factor = jnp.exp(free["log_scale"]) * free["rows"]
+    return factor if domain == "factor" else mm(factor, factor.T)
+
+
+def to_free(kernel: Parametric, names: tuple[str, ...], nudge: float) -> Free:
+    params = {}
+
+    def collect(name: str, domain: str, value: Any) -> None:
+        if name in names:
+            params[name] = _free(domain, jax.tree.map(jnp.asarray, value), nudge)
+
+    _map_parameters(collect, kernel)
+    return params
+
+
+def from_free(kernel: K, params: Free) -> K:
+    def replace(name: str, domain: str, value: Any) -> Any:
+        return _constrained(domain, params[name], value) if name in params else value
+
+    return _map_parameters(replace, kernel)
+
+
+def unconstrain(kernel: K, *, fixed: Any = ()) -> tuple[Free, Callable[[Free], K]]:
+    """Free parameters for an optimiser, and the function that makes a valid kernel of them.
+
+    Positive values become logarithms, and matrices factors. An output kernel keeps its form: a
+    graph keeps its edges, and the identity has no parameters. A value on the boundary, such as a
+    zero factor, would never move, so it starts about 1e-8 inside.
+
+    Args:
+        kernel: any kernel: operator-valued, scalar or output.
+        fixed: names to leave out. A name matches any part of a parameter's dotted path, so
+            "lengthscale", "output" and, in a sum, "1.input" all work.
+
+    Returns:
+        A dictionary from paths to free values, and `rebuild(params)`.
+
+    Example:
+        >>> kernel = ovk.Separable(ovk.RBF(2.0), ovk.OutputKernel.mean_coupled(3, 1.0, 0.1))
+        >>> params, rebuild = ovk.unconstrain(kernel, fixed="eta")
+        >>> sorted(params), float(rebuild(params).input.lengthscale)
+        (['input.lengthscale', 'output.c'], 2.0)
+    """
+    if not isinstance(kernel, Parametric):
+        raise ValueError(f"kernel must be one of the library's kernels; got {kernel!r}.")
+    return to_free(kernel, free_names(kernel, fixed), 1e-4), lambda params: from_free(
+        kernel, params
+    )

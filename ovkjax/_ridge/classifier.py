@@ -1,0 +1,203 @@
+"""The hinge and logistic losses, by Newton's method. Each step is one weighted ridge solve.
+
+At the optimum c = w·y·α/(2nλ), with α from the loss at the margins.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jaxtyping import Float
+
+from .. import _checks as checks
+from .._autodiff import forbid_derivative, tangent_of, zero_tangent
+from .._gram.operators import Gram
+from .._layout import Weights
+from .._linalg import divide, epsilon
+from .._pytree import Node, select
+from .._solvers.iterate import SolveInfo
+from .arguments import Settings
+from .losses import MARGINS, Margin
+from .problem import Problem, Solution, feature_space
+
+_MAX_STEPS = 300
+# A run ends once this many steps have not improved a residual that is acceptable already.
+_PATIENCE = 8
+
+
+class _State(NamedTuple):
+    now: Solution
+    best: Solution
+    anchor: Array
+    stiffness: Array
+    steps: Array
+
+
+class Classifier(Node):
+    gram: Gram
+    weights: Weights
+    y: Float[Array, "n k"]
+    settings: Settings
+
+    @property
+    def margin(self) -> Margin:
+        return MARGINS[self.settings.loss]
+
+    def _weights(self, curvature: Array) -> Weights:
+        if self.gram.tasks.ids is not None:
+            return Weights(curvature[:, 0])
+        return Weights(jnp.ones(len(curvature), curvature.dtype), entries=curvature)
+
+    def _features(self) -> Array | None:
+        return feature_space(self.gram, self._weights(self.y))
+
+    def capacity(self, shift: Array) -> Float[Array, "n k"]:
+        """The size of a coefficient whose α is 1."""
+        return self.weights.dense(self.gram.tasks.width) / (2 * self.gram.tasks.spread(shift))
+
+    def alpha(self, coef: Array, shift: Array) -> Float[Array, "n k"]:
+        return divide(coef * self.y, self.capacity(shift))
+
+    def margins(self, solution: Solution) -> Float[Array, "n k"]:
+        return self.y * (solution.values + self.gram.tasks.spread(solution.intercept))
+
+    def zero(self) -> Solution:
+        features, m, dtype = self._features(), self.gram.tasks.count, self.y.dtype
+        V = None if features is None else jnp.zeros((features.shape[1], m), dtype)
+        info = SolveInfo(jnp.asarray(False), jnp.asarray(jnp.inf, dtype), jnp.int32(0))
+        return Solution(
+            jnp.zeros_like(self.y), jnp.zeros(m, dtype), jnp.zeros_like(self.y), V, info
+        )
+
+    def _expanded(self, coef: Array) -> tuple[Array, Array | None]:
+        """The values, and the weights in feature space, that go with these coefficients."""
+        if (features := self._features()) is None:
+            return self.gram.matvec(coef), None
+        assert self.gram.separable is not None
+        V = self.gram.separable.output.apply(self.gram.tasks.contract(features, coef))
+        return self.gram.tasks.expand(features, V), V
+
+    def _newton_problem(self, scale: Array, shift: Array, primal: bool = True) -> Problem:
+        one = jnp.ones((), shift.dtype)
+        return self.settings.pose(self.gram, self._weights(scale), one, solves=2, primal=primal)
+
+    def solve(self, shift: Array, start: Solution | None = None) -> Solution:
+        labels = (jnp.abs(self.y) == 1) | (self.weights.dense(self.gram.tasks.width) == 0)
+        return _solve(self, checks.poison(shift, [(labels, "")]), lax.stop_gradient(start))
+
+    def _minimize(self, shift: Array, start: Solution | None) -> Solution:
+        y, tasks, capacity = self.y, self.gram.tasks, self.capacity(shift)
+        rule = self.settings.solver._rule(y.dtype.itemsize)
+        one, features = jnp.ones((), y.dtype), self._features()
+        # Where the loss is straight, a curvature too small to matter keeps the step defined.
+        floor = 1e-2 / jnp.maximum(jnp.sum(capacity * self.gram.diagonal()), 1)
+
+        def norm(v: Array) -> Array:
+            return jnp.sqrt(jnp.sum(capacity * v**2))
+
+        def step(state: _State) -> _State:
+            now, best, anchor, stiffness, steps = state
+            t = self.margins(now)
+            alpha, curvature = self.margin.slopes(t, anchor, stiffness)
+            scale = capacity * jnp.maximum(curvature, floor)
+            problem = self._newton_problem(scale, shift).aiming_at(1e-4)
+            move = problem.solve(divide(capacity * y * alpha - now.coef, scale), one)
+            dt = self.margins(move)
+
+            def slope(length: Array) -> Array:
+                alpha = self.margin.slopes(t + length * dt, anchor, stiffness)[0]
+                return jnp.sum(dt * (y * (now.coef + length * move.coef) - capacity * alpha))
+
+            length = _line_search(slope, one)
+            coef, intercept, V = jax.tree.map(
+                lambda a, b: a + length * b,
+                (now.coef, now.intercept, now.primal),
+                (move.coef, move.intercept, move.primal),
+            )
+            values = self.gram.matvec(coef) if features is None else tasks.expand(features, V)
+            now = Solution(coef, intercept, values, V, now.info)
+
+            t, own = self.margins(now), self.alpha(coef, shift)
+            optimal = self.margin.slopes(t, own, jnp.max(jnp.abs(own)))[0]
+            residual = divide(norm(own - optimal), jnp.maximum(norm(own), norm(optimal)))
+            now = now._replace(info=SolveInfo(residual <= rule.tol, residual, steps + 1))
+            best = select(residual >= best.info.residual, best, now)
+
+            alpha = self.margin.slopes(t, anchor, stiffness)[0]
+            settled = norm(own - alpha) <= 0.3 * norm(alpha - anchor)
+            stiffer = jnp.minimum(4 * stiffness, 1e-2 / epsilon(y) ** 0.5)
+            anchor, stiffness = select(settled, (alpha, stiffer), (anchor, stiffness))
+            return _State(now, best, anchor, stiffness, steps + 1)
+
+        def unfinished(state: _State) -> Array:
+            info = state.best.info
+            stalled = info.converged & (state.steps - info.iterations >= _PATIENCE)
+            return (info.residual > rule.aim) & (state.steps < _MAX_STEPS) & ~stalled
+
+        now = zero = self.zero()
+        if start is not None:
+            values, V = self._expanded(start.coef)
+            now = Solution(start.coef, start.intercept, values, V, zero.info)
+        anchor = jnp.clip(self.alpha(now.coef, shift), 0, 1)
+        final = lax.while_loop(unfinished, step, _State(now, zero, anchor, one / 2, jnp.int32(0)))
+        best = final.best
+        return best._replace(
+            intercept=self._fill_empty(best.intercept),
+            info=best.info._replace(iterations=final.steps),
+        )
+
+    def _fill_empty(self, intercept: Array) -> Array:
+        present = self.gram.tasks.total(self.weights.dense(self.gram.tasks.width)) > 0
+        return jnp.where(present, intercept, jnp.mean(intercept, where=present))
+
+
+def _line_search(slope: Any, one: Array) -> Array:
+    """A step in (0, 1] along a convex function: the whole one if that is nearly the best."""
+
+    def halve(_: int, bracket: tuple[Array, Array]) -> tuple[Array, Array]:
+        low, high = bracket
+        middle = (low + high) / 2
+        return select(slope(middle) < 0, (middle, high), (low, middle))
+
+    first = slope(0 * one)
+    whole = (first >= 0) | (slope(one) <= -0.1 * first)
+    return jnp.where(whole, one, lax.fori_loop(0, 40, halve, (0 * one, one))[1])
+
+
+@jax.custom_jvp
+def _solve(classifier: Classifier, shift: Array, start: Solution | None) -> Solution:
+    return classifier._minimize(shift, start)
+
+
+def _solve_jvp(primals: Any, tangents: Any) -> tuple[Solution, Solution]:
+    message = "The hinge and logistic fits have no second derivatives."
+    own, shift, start = forbid_derivative(primals, message)
+    solution = own._minimize(shift, start)
+    alpha, t = own.alpha(solution.coef, shift), own.margins(solution)
+    capacity, unit = own.capacity(shift), 1 / jnp.max(own.gram.diagonal())
+    eps = epsilon(t)
+    slope, curvature = own.margin.slopes(t, alpha, jnp.max(alpha))
+    scale = capacity * curvature
+    if own.settings.loss == "hinge":  # entries on the margin stay on it
+        scale = jnp.where(scale > 0, unit / eps**0.7, 0)
+    scale = jnp.maximum(scale, unit * eps**1.5)
+
+    def pull(inputs: tuple[Classifier, Array]) -> Array:
+        moved, shift = inputs
+        return moved.capacity(shift) * own.y * slope / scale - moved.gram.matvec(solution.coef)
+
+    problem, one = own._newton_problem(scale, shift, primal=False), jnp.ones((), t.dtype)
+    source = tangent_of(pull, (own, shift), tangents[:2])
+    source *= jnp.where(solution.info.converged, one, jnp.nan)
+    change = jax.jvp(lambda v: problem.solve(v, one), (jnp.zeros_like(t),), (source,))[1]
+    values, V = tangent_of(
+        lambda inputs: inputs[0]._expanded(inputs[1]),
+        (own, solution.coef),
+        (tangents[0], change.coef),
+    )
+    intercept = own._fill_empty(change.intercept)
+    return solution, Solution(change.coef, intercept, values, V, zero_tangent(solution.info))
+
+
+_solve.defjvp(_solve_jvp, symbolic_zeros=True)

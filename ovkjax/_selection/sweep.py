@@ -1,0 +1,211 @@
+"""Choosing λ by cross-validation."""
+
+from functools import partial
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jaxtyping import Bool, Float
+
+from .. import _checks as checks
+from .._data import Dataset
+from .._gram.build import check_pair
+from .._kernels.operator import Kernel
+from .._learning.output import Goal, learn, pose_profile, read_goal, warn_if_unfinished
+from .._pytree import Node
+from .._ridge.arguments import (
+    Settings,
+    explain_failure,
+    read_lams,
+    read_settings,
+    shift_of,
+    total_weight,
+    warn_if_failed,
+)
+from .._ridge.fit import fit_checked
+from .._ridge.model import Model
+from .._solvers.choice import Solver
+from .._solvers.iterate import SolveInfo
+from .._tiling import map_batched
+from ..penalties import Penalty
+from .scores import Score, check_exact, loo_score, over_splits, pose_exactly, refit_scores
+from .splits import Splits, read_splits
+
+
+class Path(Node):
+    """The result of `sweep`.
+
+    Attributes:
+        lams: the grid, (L,).
+        errors: the weighted mean loss per held-out entry, (L,). It is NaN where a solve failed.
+        task_errors: the same for each task, (L, m). It is NaN for a task with nothing held out.
+        lam: the best λ, or with `per_task` the best for each task. It is NaN if all failed.
+        at_edge: whether a best λ is the least or the greatest of the grid.
+        info: each λ's solves, the worst over the splits.
+        model: the fit to all the data at `lam`, or None without `refit`.
+    """
+
+    lams: Float[Array, " l"]
+    errors: Float[Array, " l"]
+    task_errors: Float[Array, "l m"]
+    lam: Float[Array, " *m"]
+    at_edge: Bool[Array, ""]
+    info: SolveInfo
+    model: Model | None
+
+
+def sweep(
+    kernel: Kernel,
+    data: Dataset,
+    lams: Any,
+    *,
+    cv: Any = 5,
+    per_task: bool = False,
+    refit: bool = True,
+    penalty: Penalty | None = None,
+    tol: float = 1e-2,
+    max_steps: int = 200,
+    solver: Solver | None = None,
+    intercept: bool | Literal["shared"] = False,
+    loss: Literal["squared", "hinge", "logistic"] = "squared",
+    key: Array | None = None,
+) -> Path:
+    """Cross-validate a grid of λ, and fit at the best.
+
+    Every split keeps the shift nλ of the full data. So n folds equal leave-one-out, and both equal
+    scikit-learn's at a fixed `alpha`. That differs from `fit(train, lam)`, whose n is smaller.
+
+    Args:
+        kernel, data, solver, intercept, loss, key: as in `fit`.
+        lams: the grid, (L,).
+        cv: "loo", which leaves out one row at a time, exactly, and needs a direct solve. Or a
+            number of folds: whole rows, shuffled by a fixed seed, each task spread evenly. Or a
+            list of concrete (train, test) pairs, of row indices or of (n, m) masks of entries.
+            Or a scikit-learn splitter that needs no labels.
+        per_task: choose a λ for each task. The tasks must be independent: B is diagonal.
+        refit: whether to fit `model`.
+        penalty: learn the output kernel under this penalty, anew for each split and λ, as
+            `learn_output_kernel` does. The errors then have no derivative.
+        tol, max_steps: for that learning.
+
+    Example:
+        >>> X = np.linspace(0, 6, 40)
+        >>> noise = np.random.default_rng(0).normal(0, 0.2, (40, 2))
+        >>> data = ovk.dataset(X, np.c_[np.sin(X), np.cos(X)] + noise)
+        >>> kernel = ovk.Separable(ovk.RBF(1.0), ovk.OutputKernel.identity(2))
+        >>> path = ovk.sweep(kernel, data, np.logspace(-6, 0, 7), cv="loo")
+        >>> path.errors.shape, bool(path.at_edge)
+        ((7,), False)
+    """
+    check_pair(kernel, data)
+    settings = read_settings(data, solver, intercept, loss, key)
+    lams = read_lams(lams, data, "lams")
+    if lams.ndim != 1 or len(lams) == 0:
+        raise ValueError(f"lams must be a grid of shape (L,); got {lams.shape}.")
+    goal = None if penalty is None else read_goal(kernel, penalty, tol, None, max_steps)
+    if per_task:
+        checks.require(_independence(kernel, settings, goal))
+    splits = None if isinstance(cv, str) and cv == "loo" else read_splits(cv, data)
+    if splits is None:
+        check_exact(settings, "Leave-one-out")
+        if goal is not None:
+            raise ValueError('With a penalty, cv cannot be "loo": A would have seen every row.')
+
+    path = _sweep(kernel, data, lams, splits, settings, goal, bool(per_task), bool(refit))
+    if not checks.is_traced(path):
+        _warn(path, settings, goal)
+    if refit and path.model is None:
+        if goal is None:
+            path = path._replace(model=fit_checked(kernel, data, path.lam, settings))
+        else:
+            profile = pose_profile(kernel, data, None, settings, goal)
+            learned = learn(kernel, data, profile, path.lam, settings, goal)
+            warn_if_unfinished(learned, goal)
+            path = path._replace(model=learned.model)
+    if path.model is not None:
+        warn_if_failed(path.model.info, settings)
+    return path
+
+
+def _independence(kernel: Kernel, settings: Settings, goal: Goal | None) -> list[checks.Condition]:
+    message = (
+        "per_task=True needs independent tasks, or one task's λ would change the others' errors: "
+        "a diagonal B, and no penalty or shared intercept. For coupled tasks, use ovk.tune with "
+        "a lam of shape (m,)."
+    )
+    return [
+        (goal is None and settings.intercept != "shared", message),
+        *((term._is_diagonal(), message) for term in kernel.terms),
+    ]
+
+
+@partial(jax.jit, static_argnames=("per_task", "refit"))
+def _sweep(
+    kernel: Kernel,
+    data: Dataset,
+    lams: Array,
+    splits: Splits | None,
+    settings: Settings,
+    goal: Goal | None,
+    per_task: bool,
+    refit: bool,
+) -> Path:
+    n = total_weight(kernel, data)
+    if per_task:
+        n = checks.poison(n, _independence(kernel, settings, goal))
+    if splits is None:
+        problem = pose_exactly(kernel, data, n, settings)
+        score = map_batched(
+            lambda lam: loo_score(problem, data.Y, shift_of(n, lam)), lams, problem.batch_size(n)
+        )
+        path = _choose(lams, score, per_task)
+        if refit and problem.gram.separable and problem.gram.separable.input.features is not None:
+            return path  # the fit in feature space is more accurate
+        solution = problem.solve(data.Y, shift_of(n, path.lam))
+        return path._replace(model=Model._of(kernel, data, path.lam, solution) if refit else None)
+
+    def score_split(train: Dataset, test: Dataset) -> Score:
+        if goal is None:
+            return refit_scores(kernel, train, test, n, lams, settings)
+        profile = pose_profile(kernel, train, n, settings, goal, len(lams))
+
+        def relearn(lam: Array) -> Score:
+            learned = learn(kernel, train, profile, lam, settings, goal)
+            score = Score.of_model(learned.model, test)
+            return score._replace(info=score.info._replace(converged=learned.converged))
+
+        return lax.map(relearn, lams)
+
+    return _choose(lams, over_splits(score_split, splits, data), per_task)
+
+
+def _choose(lams: Array, score: Score, per_task: bool) -> Path:
+    def best(errors: Array, otherwise: Any) -> Array:
+        index = jnp.argmin(jnp.where(jnp.isnan(errors), jnp.inf, errors), 0)
+        return jnp.where(jnp.isnan(errors).all(0), otherwise, lams[index])
+
+    errors, task_errors = score.mean(), score.task_means()
+    lam = best(errors, jnp.nan)
+    if per_task:
+        lam = best(task_errors, lam)
+    at_edge = jnp.any((lam == lams.min()) | (lam == lams.max())) & (len(lams) > 1)
+    return Path(lams, errors, task_errors, lam, at_edge, score.info, None)
+
+
+def _warn(path: Path, settings: Settings, goal: Goal | None) -> None:
+    failed = np.asarray(path.lams)[~np.asarray(path.info.converged)]
+    if len(failed):
+        cause = "the learning or its solve fell short. Raise tol or max_steps."
+        checks.warn(
+            f"{len(failed)} of {len(path.lams)} values of λ, up to {failed.max():.1e}, did not "
+            f"converge and were left out: {cause if goal else explain_failure(path.info, settings)}",
+            checks.ConvergenceWarning,
+        )
+    elif np.isnan(path.lam).any():
+        raise ValueError("cv holds out no observed entry that can be scored.")
+    if path.at_edge:
+        checks.warn(
+            "The best λ is at an edge of the grid, so a better one may lie beyond: widen lams."
+        )
