@@ -25,7 +25,9 @@ def tangent_of(function: Callable[[Any], T], primal: Any, tangent: Any) -> T:
     }
 
     def restricted(values: dict[int, Any]) -> T:
-        return function(structure.unflatten([values.get(i, x) for i, x in enumerate(leaves)]))
+        return function(
+            jax.tree.unflatten(structure, [values.get(i, x) for i, x in enumerate(leaves)])
+        )
 
     return jax.jvp(restricted, ({i: leaves[i] for i in moving},), (moving,))[1]
 

@@ -143,9 +143,11 @@ def test_gradient_of_the_errors(solver):
 
 def test_a_failed_lam_is_never_chosen_and_an_edge_warns():
     case = make("masked")
-    with pytest.warns(ovk.ConvergenceWarning, match="2 of 3 values"):
-        with pytest.warns(UserWarning, match="edge of the grid"):
-            path = run(case, 3, solver=ovk.CG(max_iter=4, rank=1, tol=1e-4))
+    with (
+        pytest.warns(ovk.ConvergenceWarning, match="2 of 3 values"),
+        pytest.warns(UserWarning, match="edge of the grid"),
+    ):
+        path = run(case, 3, solver=ovk.CG(max_iter=4, rank=1, tol=1e-4))
     assert path.info.converged.tolist() == [False, False, True]
     assert np.isnan(path.errors[:2]).all()
     assert path.lam == 10

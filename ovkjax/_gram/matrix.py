@@ -1,5 +1,7 @@
 """The n × n matrix of a scalar kernel: stored, tiled, or held as features."""
 
+from typing import Any
+
 import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float, Int
@@ -55,7 +57,8 @@ class KernelMatrix(Node):
     def cross(self, rows: Rows, V: Float[Array, "n k"]) -> Float[Array, "a k"]:
         """k(rows, training rows) V, a tile at a time."""
         if (features := self.features) is not None:
-            return mm(self.kernel._features(rows), mm(features.T, V))
+            new: Any = self.kernel._features(rows)
+            return mm(new, mm(features.T, V))
         size = tile_size()
 
         def strip(a: Rows) -> Array:

@@ -30,7 +30,7 @@ class Kernel(Parametric):
         raise NotImplementedError
 
     def _is_diagonal(self) -> Any:
-        """Whether the tasks are independent. The answer is traced if it depends on traced values."""
+        """Whether the tasks are independent. Traced, if it depends on traced values."""
         return False
 
     def _input_conditions(self, X: Float[Array, "n d"]) -> Iterator[checks.Condition]:

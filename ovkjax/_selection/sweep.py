@@ -207,5 +207,5 @@ def _warn(path: Path, settings: Settings, goal: Goal | None) -> None:
         raise ValueError("cv holds out no observed entry that can be scored.")
     if path.at_edge:
         checks.warn(
-            "The best λ is at an edge of the grid, so a better one may lie beyond: widen lams."
+            "The best λ is at an edge of the grid, and a better may lie beyond: widen lams."
         )

@@ -114,7 +114,7 @@ def _capacitance(inner: Array, total: Array, rest: Array) -> tuple[Eigen, Array]
 
 
 def _of_inputs(system: DualSystem, rank: int, key: Array) -> LowRank:
-    """One factor of K. Complete outputs share it in B's eigenbasis; otherwise each task masks it."""
+    """One factor of K. Complete outputs share it in B's eigenbasis; else each task masks it."""
     assert system.gram.kronecker is not None
     K, weights = system.gram.kronecker.input, system.precision.weights
     F, rest = pivoted_cholesky(

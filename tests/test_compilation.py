@@ -1,0 +1,120 @@
+"""What the compiled programs hold: traces, factorisations, memory and precision."""
+
+import re
+
+import chex
+import jax
+import jax.extend
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from reference import assert_close, linear, make
+
+import ovkjax as ovk
+
+
+def test_new_values_and_padding_need_no_new_trace():
+    @jax.jit
+    @chex.assert_max_traces(n=1)
+    def predict(kernel, data, lam, new):
+        return ovk.fit(kernel, data, lam).predict(new)
+
+    for seed, lam in enumerate([1e-2, 0.5]):
+        case = make("few-missing", seed=seed).but(lam=lam, lengthscale=1 + seed)
+        case.w[: 5 * seed], case.mask[0, :seed] = 0, False
+        assert_close(predict(case.kernel(), case.data(), lam, case.new), case.predict())
+
+
+@pytest.mark.parametrize(
+    ("layout", "solver"),
+    [
+        ("complete", None),
+        ("few-missing", None),
+        *((x, ovk.CG(rank=7)) for x in ("complete", "masked", "per-task")),
+    ],
+)
+def test_vmap_over_lam_factors_once(layout, solver):
+    case = make(layout, m=5)
+    run = jax.vmap(lambda lam: ovk.fit(case.kernel(), case.data(), lam, solver=solver))
+    program = jax.jit(run).lower(jnp.ones(11)).as_text()
+    factored, shared = ("7x7", "7x24") if solver else ("24x24", "24x24")
+    assert re.search(rf"syevd.*<{factored}xf64>", program)
+    assert not re.search(rf"<11x(\d+x)?({shared}|24x24)x", program)
+
+
+def test_learning_with_complete_outputs_touches_the_kernel_matrix_in_no_step():
+    case = make("complete", n=37)
+
+    def loops(jaxpr):
+        for equation in jaxpr.eqns:
+            if equation.primitive.name == "while" and "_step" in str(equation):
+                yield str(equation.params["body_jaxpr"])
+            for inner in jax.extend.core.jaxprs_in_params(equation.params):
+                yield from loops(inner)
+
+    for call in (ovk.learn_output_kernel, lambda *a, **k: ovk.tune(*a, fixed="input", **k)):
+        program = jax.make_jaxpr(
+            lambda lam, f=call: f(case.kernel(), case.data(), lam, intercept=True)
+        )(0.1)
+        (body,) = loops(program.jaxpr)
+        used = body[body.index("let") :]
+        assert "[37,3]" in used
+        assert not re.search(r"\[37,37\] = ", used)
+
+
+def temporary_bytes(function, *arguments):
+    return jax.jit(function).lower(*arguments).compile().memory_analysis().temp_size_in_bytes
+
+
+def test_a_million_predictions_take_a_tile():
+    case = make("complete", n=1200)
+    model = jax.eval_shape(lambda: ovk.fit(case.kernel(), case.data(), case.lam))
+    X = jax.ShapeDtypeStruct((10**6, 2), float)
+    assert temporary_bytes(lambda m, X: m.predict(X), model, X) < 80e6
+
+
+def test_a_tiled_fit_and_its_gradient_hold_no_kernel_matrix():
+    def loss(lengthscale, X, Y):
+        kernel = ovk.Separable(ovk.RBF(lengthscale), ovk.OutputKernel.identity(3))
+        return jnp.sum(ovk.fit(kernel, ovk.dataset(X, Y), 1e-5).predict(X) ** 2)
+
+    X, Y = (jax.ShapeDtypeStruct((35_000, k), np.float32) for k in (2, 3))
+    assert temporary_bytes(jax.value_and_grad(loss), np.float32(0.3), X, Y) < 0.8e9
+
+
+def network(W, X):
+    return jnp.tanh(X @ W)
+
+
+@pytest.mark.parametrize(
+    ("layout", "solver", "cv"),
+    [
+        ("complete", None, "loo"),
+        ("masked", ovk.CG(memory=0), 3),
+        pytest.param("complete", ovk.CG(), 3, marks=pytest.mark.slow),
+        pytest.param("complete", None, 3, marks=pytest.mark.slow),
+        pytest.param("few-missing", None, "loo", marks=pytest.mark.slow),
+        pytest.param("per-task", ovk.CG(), 3, marks=pytest.mark.slow),
+        pytest.param("per-task", None, "loo", marks=pytest.mark.slow),
+        pytest.param("linear", None, 3, marks=pytest.mark.slow),
+    ],
+)
+def test_export_for_cuda_has_full_precision_and_no_callback(layout, solver, cv):
+    case = make("per-task").but(k=linear) if layout == "linear" else make(layout, m=5)
+    deep = ovk.Features(case.kernel().input, network, np.ones((2, 8), np.float32))
+    kernel = ovk.Separable(deep, ovk.OutputKernel.from_coupling(case.B))
+    leaves, structure = jax.tree.flatten(kernel)
+
+    def loss(leaves, lams):
+        kernel, data = structure.unflatten(leaves), case.data(np.float32)
+        path = ovk.sweep(kernel, data, lams, cv=cv, solver=solver, intercept=True)
+        model = ovk.fit(kernel, data, lams[0], solver=solver)
+        return path.errors.sum() + (path.model.predict(case.new) + model.predict(case.new)).sum()
+
+    with jax.enable_x64(False):
+        exported = jax.export.export(jax.jit(jax.value_and_grad(loss, (0, 1))), platforms=["cuda"])
+        program = exported(leaves, jnp.array([1e-3, 1e-2])).mlir_module()
+    products = [line for line in program.splitlines() if re.search(r"\.(dot|convolution)", line)]
+    assert len(products) > 10
+    assert [line for line in products if "[HIGHEST, HIGHEST]" not in line] == []
+    assert not re.search(r"custom_call @\w*callback", program)
