@@ -16,7 +16,7 @@ from ._learning.tune import tune
 from ._ridge.fit import fit
 from ._ridge.model import Model
 from ._selection.sweep import sweep
-from ._solvers.choice import CG, Direct
+from ._solvers.choice import CG, Direct, Nystrom
 
 __all__ = [
     "CG",
@@ -30,6 +30,7 @@ __all__ = [
     "Linear",
     "Matern",
     "Model",
+    "Nystrom",
     "OutputKernel",
     "Periodic",
     "Polynomial",

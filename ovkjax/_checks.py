@@ -99,6 +99,12 @@ def read(value: Any, name: str) -> Any:
 def _read_concrete(value: Any) -> np.ndarray:
     if value is None:
         raise ValueError("got None")
+    if isinstance(value, jax.Array) and not (
+        value.is_fully_addressable or value.is_fully_replicated
+    ):
+        from jax.experimental import multihost_utils
+
+        return multihost_utils.process_allgather(value, tiled=True)
     if np.ma.is_masked(value):
         return np.ma.filled(value if value.dtype.kind == "f" else value.astype(float), np.nan)
     array = np.asarray(value)

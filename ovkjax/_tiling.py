@@ -1,21 +1,24 @@
 """Loops over blocks of rows, whose memory is one block in both modes of differentiation."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from ._device import tile_size
+
 
 def length(rows: Any) -> int:
     return len(jax.tree.leaves(rows)[0])
 
 
-def split(rows: Any, size: int, mode: str = "edge") -> Any:
-    """Stack equal blocks of at most `size` rows, padding the last by `mode`."""
+def split(rows: Any, size: int = 1, mode: str = "edge", blocks: int | None = None) -> Any:
+    """Stack equal blocks, this many or of at most `size` rows, padding the last by `mode`."""
     n = length(rows)
-    blocks = -(-n // size)
+    blocks = blocks or -(-n // size)
     size = -(-n // blocks)
 
     def stack(leaf: Array) -> Array:
@@ -46,6 +49,31 @@ def sum_blocks(function: Callable[[Any, Any], Any], rows: Any, values: Any, size
 
     shapes = jax.eval_shape(term, *jax.tree.map(lambda leaf: leaf[0], blocks))
     return lax.scan(add, jax.tree.map(jnp.zeros_like, shapes), blocks)[0]
+
+
+def columns_per_block(height: int) -> int:
+    return max(4 * tile_size() ** 2 // height, 256)
+
+
+def map_columns(function: Callable[[Any], Any], columns: Any, height: int) -> tuple[Any, Any]:
+    """For a function that treats each position on the last axis on its own, and returns columns
+    and something else: the joined columns, and the rest, stacked. The input is not copied."""
+    m = jax.tree.leaves(columns)[0].shape[-1]
+    blocks = -(-m // columns_per_block(height))
+    size = -(-m // blocks)
+
+    def at(start: Any) -> Any:
+        return function(
+            jax.tree.map(lambda c: lax.dynamic_slice_in_dim(c, start, size, -1), columns)
+        )
+
+    def fill(joined: Any, start: Array) -> Any:
+        part, rest = jax.checkpoint(at, prevent_cse=False)(start)
+        put = partial(lax.dynamic_update_slice_in_dim, start_index=start, axis=-1)
+        return jax.tree.map(put, joined, part), rest
+
+    empty = jax.tree.map(lambda s: jnp.zeros((*s.shape[:-1], m), s.dtype), jax.eval_shape(at, 0)[0])
+    return lax.scan(fill, empty, jnp.minimum(jnp.arange(blocks) * size, m - size))
 
 
 def map_batched(function: Callable[[Any], Any], items: Any, size: int) -> Any:

@@ -12,7 +12,6 @@ from jax import Array
 from jaxtyping import Float
 
 from ._data import Dataset
-from ._gram.build import check_pair
 from ._kernels.operator import Kernel
 from ._ridge.arguments import Settings, read_lam, read_settings, warn_if_failed
 from ._selection.criteria import Criterion, Evidence, Holdout, LeaveOneOut
@@ -38,9 +37,8 @@ def evidence(
         >>> bool(jax.grad(lambda lam: ovk.objectives.evidence(kernel, data, lam))(1e-2) > 0)
         True
     """
-    check_pair(kernel, data)
     return _value(
-        Evidence(), kernel, data, lam, read_settings(data, None, intercept, "squared", None)
+        Evidence(), kernel, data, lam, read_settings(kernel, data, None, intercept, "squared", None)
     )
 
 
@@ -51,8 +49,7 @@ def loo(
 
     It takes a direct solve, and has first derivatives only, which cost n more solves.
     """
-    check_pair(kernel, data)
-    settings = read_settings(data, None, intercept, "squared", None)
+    settings = read_settings(kernel, data, None, intercept, "squared", None)
     return _value(LeaveOneOut(), kernel, data, lam, settings)
 
 
@@ -71,8 +68,7 @@ def holdout(
 
     `cv` is a number of folds or a list of splits. One hold-out set is `[(train, test)]`.
     """
-    check_pair(kernel, data)
-    settings = read_settings(data, solver, intercept, loss, key)
+    settings = read_settings(kernel, data, solver, intercept, loss, key)
     return _value(Holdout(read_splits(cv, data)), kernel, data, lam, settings)
 
 

@@ -142,7 +142,7 @@ def test_gram_of_a_sum(layout, memory, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("layout", "solver"), zip(LAYOUTS, [ovk.CG(rank=6), None] * 2, strict=True)
+    ("layout", "solver"), list(zip(LAYOUTS, [ovk.CG(rank=6), None] * 2, strict=True))
 )
 def test_fit_and_sweep_a_sum(layout, solver):
     case = make(layout).but(k=lambda X, Z, s: rbf(X, Z, s) + 3 * rbf(X, Z, 0.5))

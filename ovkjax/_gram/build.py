@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.sharding import Mesh
 from jaxtyping import Bool, Float
 
 from .. import _checks as checks
@@ -18,16 +19,22 @@ from .matrix import KernelMatrix
 from .operators import Gram, PerTaskGram, SeparableGram, SumGram
 
 
-def build(kernel: Kernel, X: Float[Array, "n d"], tasks: Tasks, memory: int | None) -> Gram:
+def build(
+    kernel: Kernel,
+    X: Float[Array, "n d"],
+    tasks: Tasks,
+    memory: int | None,
+    mesh: Mesh | None = None,
+) -> Gram:
     """The operator, in X's precision, storing what fits in `memory` bytes."""
     share = (default_budget() if memory is None else memory) // len(kernel.terms)
-    terms = tuple(_term(term, X, tasks, share) for term in cast(kernel, X.dtype).terms)
+    terms = tuple(_term(term, X, tasks, share, mesh) for term in cast(kernel, X.dtype).terms)
     return terms[0] if len(terms) == 1 else SumGram(tasks, terms)
 
 
-def _term(kernel: Kernel, X: Array, tasks: Tasks, memory: int) -> Gram:
+def _term(kernel: Kernel, X: Array, tasks: Tasks, memory: int, mesh: Mesh | None) -> Gram:
     assert isinstance(kernel, Separable)
-    K = KernelMatrix(kernel.input, kernel.input._embed(X))
+    K = KernelMatrix(kernel.input, kernel.input._embed(X), mesh)
     B = kernel.output._resolve(X.dtype)
     if tasks.ids is None:
         return SeparableGram(tasks, K.stored_within(memory, X.dtype.itemsize), B)

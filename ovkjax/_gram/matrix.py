@@ -4,19 +4,23 @@ from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
+from jax.sharding import Mesh
 from jaxtyping import Float, Int
 
 from .._device import tile_size
 from .._kernels.scalar import Rows, ScalarKernel
 from .._linalg import mm
-from .._pytree import Node, take
+from .._pytree import Node, static, take
+from .._sharding import gather_rows, keep_rows, map_rows
 from .._tiling import length, map_blocks, sum_blocks
 
 
 class KernelMatrix(Node):
     kernel: ScalarKernel
     rows: Rows
+    mesh: Mesh | None = static(default=None)
     values: Float[Array, "n n"] | None = None
+    shards: Float[Array, "devices a n"] | None = None
 
     @property
     def size(self) -> int:
@@ -29,15 +33,20 @@ class KernelMatrix(Node):
         return features if features is not None and features.shape[1] < self.size else None
 
     def stored_within(self, memory: int, itemsize: int) -> "KernelMatrix":
-        if self.size**2 * itemsize > memory or self.features is not None:
+        """Store the matrix, if each device's share of it fits."""
+        devices = 1 if self.mesh is None else self.mesh.size
+        if self.size**2 * itemsize > memory * devices or self.features is not None:
             return self
-        return self._replace(values=self.dense())
+        if self.mesh is None:
+            return self._replace(values=self.dense())
+        return self._replace(shards=keep_rows(KernelMatrix._strips, self, self.rows, self.mesh))
+
+    def _strips(self, rows: Rows) -> Float[Array, "a n"]:
+        height = max(4 * tile_size() ** 2 // self.size, 64)
+        return map_blocks(lambda a: self.kernel._block(a, self.rows), rows, height)
 
     def dense(self) -> Float[Array, "n n"]:
-        if self.values is not None:
-            return self.values
-        height = max(4 * tile_size() ** 2 // self.size, 64)
-        return map_blocks(lambda a: self.kernel._block(a, self.rows), self.rows, height)
+        return self._strips(self.rows) if self.values is None else self.values
 
     def diagonal(self) -> Float[Array, " n"]:
         return self.kernel._diagonal(self.rows)
@@ -52,7 +61,12 @@ class KernelMatrix(Node):
         )
 
     def matmul(self, V: Float[Array, "n k"]) -> Float[Array, "n k"]:
-        return self.cross(self.rows, V) if self.values is None else mm(self.values, V)
+        if self.values is not None:
+            return mm(self.values, V)
+        if self.shards is not None:
+            assert self.mesh is not None
+            return gather_rows(lambda V, K: mm(K, V), V, self.shards, self.mesh)[: self.size]
+        return map_rows(lambda s, rows: s[0].cross(rows, s[1]), (self, V), self.rows, self.mesh)
 
     def cross(self, rows: Rows, V: Float[Array, "n k"]) -> Float[Array, "a k"]:
         """k(rows, training rows) V, a tile at a time."""

@@ -110,7 +110,9 @@ class PerTaskGram(SeparableGram):
     def build(
         cls, tasks: Tasks, input: KernelMatrix, output: TaskMatrix, memory: int
     ) -> "PerTaskGram":
-        joint = KernelMatrix(_EntryKernel(input.kernel, output), (input.rows, tasks.ids))
+        joint = KernelMatrix(
+            _EntryKernel(input.kernel, output), (input.rows, tasks.ids), input.mesh
+        )
         if input.features is None:
             joint = joint.stored_within(memory, output.values.dtype.itemsize)
         return cls(tasks, input, output, joint, memory)

@@ -29,6 +29,10 @@ class TaskMatrix(Node):
     def dense(self) -> Float[Array, "m m"]:
         return jnp.diag(self.values) if self.is_diagonal else self.values
 
+    def bound(self) -> Float[Array, ""]:
+        """At least the greatest eigenvalue."""
+        return jnp.max(self.values if self.is_diagonal else jnp.abs(self.values).sum(1))
+
     def apply(self, C: Float[Array, "n m"]) -> Float[Array, "n m"]:
         return C * self.values[None] if self.is_diagonal else mm(C, self.values)
 

@@ -59,12 +59,25 @@ class Run(NamedTuple):
         steps, converged, stuck = map(checks.concrete, (self.steps, self.converged, self.stuck))
         return (steps < schedule.max_steps) & ~converged & ~stuck
 
+    def past(self) -> Array:
+        """The history, without its padding if the number of steps is known."""
+        if checks.is_traced(self):
+            return self.history
+        return jax.device_put(np.asarray(self.history)[: int(self.steps)])
+
 
 def start(params: Any, extra: Any, schedule: Schedule, dtype: Any) -> Run:
     nan, no = jnp.full((), jnp.nan, dtype), jnp.asarray(False)
     at = Evaluation(nan, jax.tree.map(jnp.zeros_like, params), nan, nan, extra)
     history = jnp.full(schedule.max_steps, nan)
     return Run(params, at, params, schedule.method.init(params), jnp.int32(0), no, no, history)
+
+
+@jax.jit
+def resume(run: Run, extra: Any, schedule: Schedule) -> Run:
+    """Go on with another objective, which takes the last step again from the best parameters."""
+    fresh = start(run.best, extra, schedule, run.history.dtype)
+    return fresh._replace(steps=run.steps - 1, history=run.history)
 
 
 @jax.jit
@@ -106,7 +119,7 @@ def minimize(objective: Objective, run: Run, schedule: Schedule, label: str | No
             run = _step(objective, run, schedule)
             bar.set_postfix_str(f"objective {float(run.at.objective):.6g}", refresh=False)
             bar.update()
-    return run._replace(history=jax.device_put(np.asarray(run.history)[: int(run.steps)]))
+    return run
 
 
 def warn_unless_converged(result: Any, schedule: Schedule, what: str) -> None:

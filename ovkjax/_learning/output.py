@@ -1,6 +1,5 @@
 """Learning the output kernel under a penalty."""
 
-from functools import partial
 from typing import Any, Literal
 
 import jax
@@ -11,7 +10,6 @@ from jaxtyping import Bool, Float, Int
 from .. import _checks as checks
 from .._autodiff import forbid_derivative
 from .._data import Dataset
-from .._gram.build import build, check_pair
 from .._kernels.operator import Kernel, Separable
 from .._kernels.output import Full, OutputKernel
 from .._linalg import mm, psd_eigh
@@ -19,7 +17,7 @@ from .._pytree import Node, assemble
 from .._ridge.arguments import Settings, read_lam, read_settings, shift_of, total_weight
 from .._ridge.classifier import Classifier
 from .._ridge.model import Model
-from .._solvers.choice import Solver
+from .._solvers.choice import Nystrom, Solver
 from ..penalties import Penalty, TraceInverse
 from . import loop
 from .profiles import MarginProfile, Profile, SquaredProfile
@@ -98,21 +96,27 @@ def learn_output_kernel(
         [[ 1. -1.]
          [-1.  1.]]
     """
-    check_pair(kernel, data)
-    settings = read_settings(data, solver, intercept, loss, key)
-    goal = read_goal(kernel, penalty or TraceInverse(), tol, optimizer, max_steps)
+    settings = read_settings(kernel, data, solver, intercept, loss, key)
+    goal = read_goal(kernel, settings, penalty or TraceInverse(), tol, optimizer, max_steps)
     lam = read_lam(lam, data, scalar=True)
-    profile = pose_profile(kernel, data, None, settings, goal)
+    profile = pose_profile(kernel, data, None, lam, settings, goal)
     learned = learn(kernel, data, profile, lam, settings, goal, progress)
     warn_if_unfinished(learned, goal)
     return learned
 
 
-def read_goal(kernel: Kernel, penalty: Any, tol: Any, optimizer: Any, max_steps: Any) -> Goal:
+def read_goal(
+    kernel: Kernel, settings: Settings, penalty: Any, tol: Any, optimizer: Any, max_steps: Any
+) -> Goal:
     if not isinstance(kernel, Separable):
         raise ValueError(
             f"Learning A under a penalty needs one Separable kernel, and a {type(kernel).__name__} "
             "has no single A. Use ovk.tune, which learns any kernel's parameters."
+        )
+    if isinstance(settings.solver, Nystrom):
+        raise ValueError(
+            "Nystrom is another estimator, to which the duality gap does not apply. Learn A with "
+            'CG, on a subsample if need be, or use ovk.tune with objective="holdout".'
         )
     if not isinstance(penalty, Penalty):
         raise ValueError(
@@ -133,21 +137,23 @@ _NO_DERIVATIVE = (
 )
 
 
-@partial(jax.jit, static_argnames="grid")
+@jax.jit
 def pose_profile(
-    kernel: Kernel, data: Dataset, n: Array | None, settings: Settings, goal: Goal, grid: int = 1
+    kernel: Kernel, data: Dataset, n: Array | None, lams: Array, settings: Settings, goal: Goal
 ) -> Profile:
     """The work that serves every λ and every B. `n` replaces the data's own total weight."""
-    kernel, data, n = forbid_derivative((kernel, data, n), _NO_DERIVATIVE)
+    kernel, data, n, lams = forbid_derivative((kernel, data, n, lams), _NO_DERIVATIVE)
     assert isinstance(kernel, Separable)
     n = total_weight(kernel, data) if n is None else n
-    gram = build(kernel, data.X, data._tasks, settings.solver._memory).separable
+    gram = settings.gram(kernel, data).separable
     assert gram is not None
     gram = gram.with_output(gram.output._replace(values=gram.output.dense()))
     if settings.loss != "squared":
         return MarginProfile(n, jnp.ones_like(n), Classifier(gram, data._weights, data.Y, settings))
-    problem = settings.pose(gram, data._weights, n, solves=_SOLVES * grid)
-    return SquaredProfile.of(problem, data.Y, n, goal.schedule.tol / 100)
+    problem = settings.pose(gram, data._weights, n, solves=_SOLVES * lams.size)
+    return SquaredProfile.of(
+        problem, data.Y, n, goal.schedule.tol / 100, lams.min(), _SOLVES * lams.size
+    )
 
 
 class _Objective(loop.Objective):
@@ -216,8 +222,14 @@ def learn(
 ) -> Learned:
     shift, run = _start(kernel, profile, lam, goal)
     objective = _Objective(profile, shift, goal.penalty)
-    run = loop.minimize(objective, run, goal.schedule, "Learning A" if progress else None)
+    label = "Learning A" if progress else None
+    if (rough := profile.rough()) is not None:
+        extra = run.at.extra
+        run = run._replace(at=run.at._replace(extra=(rough.cold_start(), extra[1])))
+        run = loop.minimize(objective._replace(profile=rough), run, goal.schedule, label)
+        run = loop.resume(run, extra, goal.schedule)
+    run = loop.minimize(objective, run, goal.schedule, label)
     start, gap = run.at.extra
     model = _finish(kernel, data, lam, objective, settings, (run.best, start))
     converged = jnp.asarray(checks.concrete(run.converged) & checks.concrete(model.info.converged))
-    return Learned(model.kernel, model, run.at.objective, gap, converged, run.history, run.steps)
+    return Learned(model.kernel, model, run.at.objective, gap, converged, run.past(), run.steps)

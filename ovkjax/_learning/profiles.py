@@ -30,6 +30,10 @@ class Profile(Node):
     n: Float[Array, ""]
     unit: Float[Array, ""]
 
+    def rough(self) -> "Profile | None":
+        """A cheaper profile, to take most steps on. Its bounds hold only approximately."""
+        return None
+
     def cold_start(self) -> Any:
         raise NotImplementedError
 
@@ -58,12 +62,27 @@ class SquaredProfile(Profile):
     inner_y: Float[Array, "r k"]
 
     @classmethod
-    def of(cls, problem: Problem, y: Array, n: Array, aim: float) -> "SquaredProfile":
+    def of(
+        cls, problem: Problem, y: Array, n: Array, aim: float, least: Array, solves: int
+    ) -> "SquaredProfile":
+        """For about this many solves, at values of λ from `least` up."""
         used = problem.weights.dense(y.shape[1]) > 0
         centered = jnp.where(used, problem.precision(n).center(y), 0)
         unit = magnitude(centered)
-        inner, inner_y = problem.reduced(centered / unit, n)
-        return cls(n, unit, problem, y, inner.aiming_at(aim), inner_y)
+        m, inner = problem.gram.tasks.count, problem.aiming_at(aim)
+        # A pass with few columns costs as much as one with twenty, and no eigenvalue exceeds m.
+        inner = inner.with_basis(
+            centered / unit, n * least, jnp.asarray(m, n.dtype), solves * max(m, 20)
+        )
+        if inner.basis is None:
+            return cls(n, unit, problem, y, *inner.reduced(centered / unit, n))
+        return cls(n, unit, problem._replace(basis=inner.basis), y, inner, centered / unit)
+
+    def rough(self) -> "SquaredProfile | None":
+        if self.inner.basis is None:
+            return None
+        inner, inner_y = self.inner.reduced(self.inner_y, self.n)
+        return self._replace(inner=inner, inner_y=inner_y)
 
     def cold_start(self) -> Array:
         moments = self.inner.moments
@@ -72,7 +91,7 @@ class SquaredProfile(Profile):
 
     def bracket(self, B: Array, shift: Array, start: Array) -> Bracket:
         problem, y = self.inner.with_output(TaskMatrix(B), shift), self.inner_y
-        solution = problem.solve(y, shift, start)
+        solution = problem.solve(y, shift, start if problem.basis is None else None)
         values, weighted = _products(problem.gram, solution.coef, shift / self.n)
         W, misfit = problem.weights.dense(y.shape[1]), problem.precision(shift).center(y - values)
         upper = jnp.sum(W * misfit**2) / self.n + jnp.sum(B * weighted)

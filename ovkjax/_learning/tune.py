@@ -12,7 +12,6 @@ from jaxtyping import Bool, Float, Int
 from .. import _checks as checks
 from .._autodiff import forbid_derivative
 from .._data import Dataset
-from .._gram.build import check_pair
 from .._kernels.operator import Kernel, Separable
 from .._kernels.output import OutputKernel
 from .._linalg import full_precision
@@ -97,8 +96,7 @@ def tune(
         >>> bool(ovk.tune(kernel, data, lam=1e-2).kernel.input.lengthscale > 1)
         True
     """
-    check_pair(kernel, data)
-    settings = read_settings(data, solver, intercept, loss, key)
+    settings = read_settings(kernel, data, solver, intercept, loss, key)
     lam = read_lam(lam, data)
     if tol is None:
         tol = 1e-3 if lam.dtype.itemsize == 4 else 1e-4
@@ -118,7 +116,7 @@ def tune(
     run = loop.minimize(search, run, schedule, f"Tuning by {objective}" if progress else None)
     kernel, lam = _decode(search, run.best)
     model = fit_checked(kernel, data, lam, settings)
-    tuned = Tuned(kernel, lam, model, run.at.objective, run.converged, run.history, run.steps)
+    tuned = Tuned(kernel, lam, model, run.at.objective, run.converged, run.past(), run.steps)
     loop.warn_unless_converged(tuned, schedule, "Tuning")
     warn_if_failed(model.info, settings)
     converged = checks.concrete(run.converged) & checks.concrete(model.info.converged)

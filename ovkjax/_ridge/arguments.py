@@ -10,12 +10,12 @@ from jaxtyping import Float
 
 from .. import _checks as checks
 from .._data import Dataset
-from .._gram.build import pair_conditions
+from .._gram.build import build, check_pair, pair_conditions
 from .._gram.operators import Gram
-from .._kernels.operator import Kernel
+from .._kernels.operator import Kernel, Separable
 from .._layout import Weights
 from .._pytree import Node, static
-from .._solvers.choice import CG, Solver, read_solver
+from .._solvers.choice import CG, Nystrom, Solver, read_solver
 from .._solvers.iterate import SolveInfo
 from .._solvers.system import Intercept
 from .losses import MARGINS, check_labels
@@ -27,6 +27,9 @@ class Settings(Node):
     intercept: Intercept = static()
     loss: str = static()
     key: Array | None
+
+    def gram(self, kernel: Kernel, data: Dataset) -> Gram:
+        return build(kernel, data.X, data._tasks, self.solver._memory, self.solver._mesh)
 
     def pose(
         self, gram: Gram, weights: Weights, shift: Array, *, solves: int = 1, primal: bool = True
@@ -43,7 +46,11 @@ class Settings(Node):
         )
 
 
-def read_settings(data: Dataset, solver: Any, intercept: Any, loss: Any, key: Any) -> Settings:
+def read_settings(
+    kernel: Kernel, data: Dataset, solver: Any, intercept: Any, loss: Any, key: Any
+) -> Settings:
+    """Check the arguments that every entry point shares."""
+    check_pair(kernel, data)
     if not isinstance(loss, str) or loss not in ("squared", *MARGINS):
         raise ValueError(f'loss must be "squared", "hinge" or "logistic"; got {loss!r}.')
     if key is not None and not isinstance(key, jax.Array):
@@ -51,6 +58,17 @@ def read_settings(data: Dataset, solver: Any, intercept: Any, loss: Any, key: An
     settings = Settings(read_solver(solver), _read_intercept(intercept), loss, key)
     if loss != "squared":
         check_labels(data, loss, settings.intercept)
+    if isinstance(solver, Nystrom):
+        if not isinstance(kernel, Separable) or loss != "squared":
+            raise ValueError(
+                "Nystrom takes one Separable kernel and the squared loss. Use solver=ovk.CG()."
+            )
+        if solver._points is not None:
+            if solver._points.shape[1] != data.X.shape[1]:
+                raise ValueError(
+                    f"centers has {solver._points.shape[1]} columns, but X has {data.X.shape[1]}."
+                )
+            checks.require(kernel._input_conditions(solver._points))
     return settings
 
 
@@ -104,7 +122,7 @@ def explain_failure(info: SolveInfo, settings: Settings) -> str:
             f"Newton's method for the {settings.loss} loss ended with a residual of "
             f"{residual:.1e}, in {residual.dtype} precision. Raise lam{wider}."
         )
-    if steps >= (settings.solver if isinstance(settings.solver, CG) else CG()).max_iter:
+    if steps >= (settings.solver if isinstance(settings.solver, CG | Nystrom) else CG()).max_iter:
         hint = f" If the residual stops falling, float32 precision is the limit: raise lam{wider}."
         return (
             f"the residual was {residual:.1e} after all {steps} iterations. "

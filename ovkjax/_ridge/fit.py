@@ -8,13 +8,13 @@ import jax
 from jax import Array
 
 from .._data import Dataset
-from .._gram.build import build, check_pair
+from .._device import default_budget
 from .._kernels.operator import Kernel
-from .._solvers.choice import Solver
+from .._solvers.choice import Automatic, Nystrom, Solver
 from .arguments import Settings, read_lam, read_settings, shift_of, total_weight, warn_if_failed
 from .classifier import Classifier
 from .model import Model
-from .problem import Solution
+from .nystrom import NystromProblem
 
 
 def fit(
@@ -37,11 +37,12 @@ def fit(
         kernel: an operator-valued kernel, such as `Separable`.
         data: from `dataset`.
         lam: λ, a scalar or one per task. scikit-learn's `alpha` is nλ.
-        solver: `CG(...)` or `Direct()`. The default picks by shape.
+        solver: `CG(...)`, `Direct()` or `Nystrom(centers)`. The default picks one of the first two
+            by shape.
         intercept: True for an unpenalised constant per task, or "shared" for one in all.
         loss: "hinge", max(0, 1 - yf), or "logistic", log(1 + exp(-yf)), replaces the squared
             error. Both need labels of ±1, and have first derivatives only.
-        key: seeds the preconditioner. Without it the call is deterministic.
+        key: seeds the preconditioner and Nyström's centers. Without it the call is deterministic.
 
     Example:
         >>> X = np.linspace(0, 3, 30)
@@ -50,8 +51,7 @@ def fit(
         >>> print(np.round(ovk.fit(kernel, data, lam=1e-4).predict([1.0]), 2))
         [[0.84 0.54]]
     """
-    check_pair(kernel, data)
-    settings = read_settings(data, solver, intercept, loss, key)
+    settings = read_settings(kernel, data, solver, intercept, loss, key)
     model = fit_checked(kernel, data, read_lam(lam, data), settings)
     warn_if_failed(model.info, settings)
     return model
@@ -59,17 +59,30 @@ def fit(
 
 @jax.jit
 def fit_checked(kernel: Kernel, data: Dataset, lam: Array, settings: Settings) -> Model:
-    shift = shift_of(total_weight(kernel, data), lam)
-    solve, _ = prepare(kernel, data, shift, settings)
-    return Model._of(kernel, data, lam, solve(shift), settings.loss)
+    return prepare(kernel, data, total_weight(kernel, data), lam[None], settings)[0](lam)
 
 
 def prepare(
-    kernel: Kernel, data: Dataset, shift: Array, settings: Settings, solves: int = 1
-) -> tuple[Callable[[Array], Solution], int]:
-    """A function from the shift nλ to the solution, and how many shifts it can take at once."""
-    gram = build(kernel, data.X, data._tasks, settings.solver._memory)
+    kernel: Kernel, data: Dataset, n: Array, lams: Array, settings: Settings
+) -> tuple[Callable[[Array], Model], int]:
+    """A function from any λ in `lams` to the fit at the shift nλ, and how many to take at once."""
+    shape = shift_of(n, lams[0]) if lams.ndim > 1 else n
+    if isinstance(settings.solver, Nystrom):
+        centered = NystromProblem.pose(kernel, data, shape, settings)
+        batch = max(default_budget() // (4 * data.Y.nbytes), 1)
+        return lambda lam: centered.model(lam, shift_of(n, lam)), batch
+
+    gram = settings.gram(kernel, data)
     if settings.loss != "squared":
-        return Classifier(gram, data._weights, data.Y, settings).solve, 1
-    problem = settings.pose(gram, data._weights, shift, solves=solves)
-    return partial(problem.solve, data.Y), problem.batch_size(shift)
+        solve: Any = Classifier(gram, data._weights, data.Y, settings).solve
+        batch = 1
+    else:
+        problem = settings.pose(gram, data._weights, shape, solves=len(lams))
+        if len(lams) > 1 and isinstance(settings.solver, Automatic):
+            # Ranking a grid takes no more than the accuracy that is accepted anyway.
+            problem = problem.aiming_at(min(problem.plan.rule.tol / 2, 1e-4))
+        if gram.kronecker is not None:
+            top, columns = gram.kronecker.output.bound(), len(lams) * data.num_tasks
+            problem = problem.with_basis(data.Y, n * lams.min(), top, columns)
+        solve, batch = partial(problem.solve, data.Y), problem.batch_size(shape)
+    return lambda lam: Model._of(kernel, data, lam, solve(shift_of(n, lam)), settings.loss), batch

@@ -27,7 +27,7 @@ class Model(Node):
     Attributes:
         kernel: the kernel, in the data's precision.
         lam: the λ it was fitted with.
-        X: the training inputs.
+        X: the training inputs, or Nyström's centers.
         task: their task ids in the per-task layout, else None.
         coef: C, (n, m), or (n,) in the per-task layout. It is zero where nothing was observed.
         intercept: (m,), zeros if none was fitted.
@@ -45,6 +45,8 @@ class Model(Node):
     loss: str = static()
     _primal: Float[Array, "p m"] | None
     _flat: bool = static()
+    # CB on Nyström's centers, where C alone loses accuracy if B is nearly singular.
+    _expansion: Float[Array, "n m"] | None = None
 
     @classmethod
     def _of(
@@ -131,6 +133,10 @@ def _predict(model: Model, X: Array, task: Array | None) -> Array:
             assert gram.separable is not None
             kernel = gram.separable.input.kernel
             values = tasks.expand(kernel._features(kernel._embed(X)), model._primal)
+        elif model._expansion is not None:
+            assert gram.separable is not None
+            K = gram.separable.input
+            values = tasks.gather(K.cross(K.kernel._embed(X), model._expansion))
         elif task is None:
             values = gram.cross(X, model._entries)
         else:
@@ -154,7 +160,9 @@ def task_products(model: Model) -> tuple[Float[Array, "m m"], Float[Array, ""]]:
         return mm(model._primal.T / unit, model._primal / unit), unit
     gram = model._gram().separable
     assert gram is not None
-    weights = gram.output.apply(gram.tasks.scatter(model._entries))
+    weights = model._expansion
+    if weights is None:
+        weights = gram.output.apply(gram.tasks.scatter(model._entries))
     unit = magnitude(weights)
     return symmetrize(mm(weights.T / unit, gram.input.matmul(weights / unit))), unit
 

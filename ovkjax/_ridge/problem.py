@@ -1,21 +1,26 @@
 """A weighted ridge problem, with all the work done that does not depend on λ or the targets."""
 
+from typing import Any
+
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float
 
-from .._device import default_budget
+from .._device import default_budget, on_cpu
 from .._gram.matrix import DiagonalMatrix
 from .._gram.operators import Gram
 from .._kernels.output import TaskMatrix
-from .._layout import Weights
+from .._layout import Tasks, Weights
 from .._pytree import Node, assemble, static
 from .._solvers import implicit
 from .._solvers.choice import Direct, Plan, Solver
-from .._solvers.iterate import Inverter, SolveInfo
+from .._solvers.iterate import Inverter, SolveInfo, worst_of
 from .._solvers.kronecker import Spectrum
+from .._solvers.krylov import KrylovBasis, lanczos
 from .._solvers.primal import Moments, PrimalSystem
 from .._solvers.system import DualSystem, Intercept, Precision, System
+from .._tiling import columns_per_block, map_columns
 
 
 class Solution(Node):
@@ -41,6 +46,7 @@ class Problem(Node):
     solver: Solver
     key: Array | None
     plan: Plan
+    basis: KrylovBasis | None
 
     @classmethod
     def pose(
@@ -62,7 +68,7 @@ class Problem(Node):
         problem = assemble(cls, fields)
         system = problem.system(shift)
         solver = solver._for(system, solves)
-        return problem._replace(solver=solver, key=key, plan=solver._plan(system, key))
+        return problem._replace(solver=solver, key=key, plan=solver._plan(system, key), basis=None)
 
     def with_output(self, output: TaskMatrix, shift: Array) -> "Problem":
         """The same problem with another B, reusing what does not depend on it."""
@@ -86,9 +92,7 @@ class Problem(Node):
         if self.moments is None:
             return DualSystem(self.gram, self.precision(shift))
         assert self.gram.separable is not None
-        least, ratios = _relative(shift)
-        output, mass = self.gram.separable.output, self.moments.mass / ratios
-        return PrimalSystem(self.moments, output, least, mass, self.intercept)
+        return PrimalSystem.of(self.moments, self.gram.separable.output, shift, self.intercept)
 
     def batch_size(self, shift: Array) -> int:
         """How many λ can be solved at once."""
@@ -96,16 +100,45 @@ class Problem(Node):
         if extra > 2**21:  # large factorisations run one at a time
             return 1
         entries = len(self.weights.rows) * self.gram.tasks.width
-        return max(default_budget() // ((12 * entries + extra) * shift.dtype.itemsize), 1)
+        size = default_budget() // ((12 * entries + extra) * shift.dtype.itemsize)
+        kronecker = self.gram.kronecker
+        if (
+            self.plan.rule.max_iter
+            and kronecker
+            and kronecker.input.values is not None
+            and on_cpu()
+        ):
+            # With K stored, more columns than this buy nothing, and wait for the slowest λ.
+            size = min(size, 32 // self.gram.tasks.count)
+        return max(size, 1)
+
+    def with_basis(
+        self, y: Float[Array, "n k"], shift: Array, top: Array, columns: int
+    ) -> "Problem":
+        """Add a Krylov basis, if one pays for this many columns of solves with these targets.
+
+        `shift` is the least that will be used, and `top` bounds B's eigenvalues.
+        """
+        size = self.solver._basis_size(*y.shape, columns, y.dtype.itemsize)
+        if not size or not self.is_rotatable:
+            return self
+        system = DualSystem(self.gram, self.precision(shift))
+        hardest = 1 / (top * jnp.max(system.precision.task_scale))
+        key = jax.random.key(0) if self.key is None else self.key
+        return self._replace(basis=lanczos(system, y, hardest, self.plan.rule.aim / 2, size, key))
 
     def reduced(self, y: Float[Array, "n k"], shift: Array) -> tuple["Problem", Array]:
-        """An equivalent problem in K's eigenbasis, where a solve costs nm², if there is one."""
-        spectrum, weights = self.plan.factor, self.weights
-        if not isinstance(spectrum, Spectrum) or not self.is_rotatable:
+        """The problem in K's eigenbasis, or its Krylov basis, where a solve never touches K.
+
+        Without either, it is the problem itself.
+        """
+        spectrum, weights = self.basis or self.plan.factor, self.weights
+        if not isinstance(spectrum, Spectrum | KrylovBasis) or not self.is_rotatable:
             return self, y
+        live = spectrum.live if isinstance(spectrum, Spectrum) else jnp.ones_like(spectrum.values)
         gram = self.gram._replace(input=DiagonalMatrix(spectrum.values))
         y = spectrum.into(jnp.sqrt(weights.rows)[:, None] * self.precision(shift).center(y))
-        return Problem.pose(gram, Weights(spectrum.live, weights.tasks), shift, "none", Direct()), y
+        return Problem.pose(gram, Weights(live, weights.tasks), shift, "none", Direct()), y
 
     @property
     def is_rotatable(self) -> bool:
@@ -123,29 +156,47 @@ class Problem(Node):
         start: Array | None = None,
         inverter: Inverter | None = None,
     ) -> Solution:
+        if inverter is None and start is None and self._is_wide:
+            return self._solve_in_blocks(y, shift)
         tasks, system, precision = self.gram.tasks, self.system(shift), self.precision(shift)
         inverter = inverter or self.inverter(shift)
         # Take a large mean out first, before it can drown anything in rounding.
-        offset = lax.stop_gradient(self.precision(_relative(shift)[1]).mean(y))
+        offset = lax.stop_gradient(precision.mean(y))
         y = y - tasks.spread(offset)
-        if self.moments is None:
+        if isinstance(system, DualSystem):
+            if start is None and self.basis is not None:
+                start = self.basis.guess(*lax.stop_gradient((system, y)))
             coef, values, info = implicit.solve(system, y, inverter, start)
             V = None
         else:
             assert self.gram.separable is not None
             features = self.gram.separable.input.features
-            moment = tasks.contract(features, self.precision(_relative(shift)[1])(y))
+            moment = tasks.contract(features, precision.relative()(y))
             V, _, info = implicit.solve(system, moment, inverter, start)
             values = tasks.expand(features, V)
             coef = precision(y - values)
         return Solution(coef, offset + precision.mean(y - values), values, V, info)
 
+    @property
+    def _is_wide(self) -> bool:
+        """Whether there are independent tasks enough to solve them a block at a time."""
+        many = self.gram.tasks.width > columns_per_block(len(self.weights.rows))
+        return many and self.is_rotatable and self.gram.independent and self.basis is None
 
-def _relative(shift: Array) -> tuple[Array, Array]:
-    """The least shift, and each one's ratio to it: a constant if there is only one."""
-    if shift.ndim == 0:
-        return shift, jnp.ones((), shift.dtype)
-    return jnp.min(shift), shift / jnp.min(shift)
+    def _solve_in_blocks(self, y: Float[Array, "n m"], shift: Array) -> Solution:
+        gram = self.gram.kronecker
+        assert gram is not None
+
+        def block(columns: Any) -> Any:
+            y, output, tasks, shifts = columns
+            part = gram._replace(tasks=Tasks(None, y.shape[1]), output=output)
+            problem = self._replace(gram=part, weights=self.weights._replace(tasks=tasks))
+            solution = problem.solve(y, shift if shifts is None else shifts)
+            return (solution.coef, solution.intercept, solution.values), solution.info
+
+        columns = y, gram.output, self.weights.tasks, shift if shift.ndim else None
+        (coef, intercept, values), infos = map_columns(block, columns, len(y))
+        return Solution(coef, intercept, values, None, worst_of(infos))
 
 
 def feature_space(gram: Gram, weights: Weights) -> Float[Array, "n p"] | None:

@@ -1,7 +1,6 @@
 """Held-out errors over a grid of λ."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,21 +8,21 @@ from jax import Array, lax
 from jaxtyping import Float
 
 from .._data import Dataset
-from .._gram.build import build
 from .._kernels.operator import Kernel
 from .._layout import Tasks
 from .._linalg import divide
 from .._pytree import Node, take
-from .._ridge.arguments import Settings, shift_of
+from .._ridge.arguments import Settings
 from .._ridge.fit import prepare
 from .._ridge.losses import pointwise
 from .._ridge.model import Model
 from .._ridge.problem import Problem
 from .._solvers.choice import Automatic, Direct
-from .._solvers.iterate import SolveInfo
+from .._solvers.iterate import SolveInfo, worst_of
 from .._tiling import length, map_batched
 from .loo import leave_one_out
 from .splits import Splits
+from .wide import is_wide, wide_losses
 
 
 class Score(Node):
@@ -59,21 +58,20 @@ def over_splits(score: Callable[[Dataset, Dataset], Score], splits: Splits, data
     if length(stacked) == 1:
         return score(*take(stacked, 0).apply(data))
     each = lax.map(jax.checkpoint(lambda one: score(*one.apply(data)), prevent_cse=False), stacked)
-    info: Any = each.info
-    worst = SolveInfo(info.converged.all(0), info.residual.max(0), info.iterations.max(0))
-    return Score(each.losses.sum(0), each.weights.sum(0), worst)
+    return Score(each.losses.sum(0), each.weights.sum(0), worst_of(each.info))
 
 
 def refit_scores(
     kernel: Kernel, train: Dataset, test: Dataset, n: Array, lams: Array, settings: Settings
 ) -> Score:
     """Fit the training data at each shift nλ, and score the test data."""
-    shape = shift_of(n, lams[0]) if lams.ndim > 1 else n
-    solve, batch = prepare(kernel, train, shape, settings, len(lams))
+    if is_wide(kernel, train, test, lams, settings):
+        losses, info = wide_losses(kernel, train, test, n, lams, settings)
+        return Score(losses, jnp.full_like(losses, test.weights.sum()), info)
+    model_at, batch = prepare(kernel, train, n, lams, settings)
 
     def score(lam: Array) -> Score:
-        model = Model._of(kernel, train, lam, solve(shift_of(n, lam)), settings.loss)
-        return Score.of_model(model, test)
+        return Score.of_model(model_at(lam), test)
 
     if len(lams) == 1:
         return jax.tree.map(lambda leaf: leaf[None], score(lams[0]))
@@ -91,8 +89,8 @@ def check_exact(settings: Settings, what: str) -> None:
 
 
 def pose_exactly(kernel: Kernel, data: Dataset, shift: Array, settings: Settings) -> Problem:
-    gram = build(kernel, data.X, data._tasks, Direct()._memory)
-    return settings._replace(solver=Direct()).pose(gram, data._weights, shift, primal=False)
+    settings = settings._replace(solver=Direct())
+    return settings.pose(settings.gram(kernel, data), data._weights, shift, primal=False)
 
 
 def loo_score(problem: Problem, y: Array, shift: Array) -> Score:

@@ -11,7 +11,6 @@ from jaxtyping import Bool, Float
 
 from .. import _checks as checks
 from .._data import Dataset
-from .._gram.build import check_pair
 from .._kernels.operator import Kernel
 from .._learning.output import Goal, learn, pose_profile, read_goal, warn_if_unfinished
 from .._pytree import Node
@@ -99,12 +98,11 @@ def sweep(
         >>> path.errors.shape, bool(path.at_edge)
         ((7,), False)
     """
-    check_pair(kernel, data)
-    settings = read_settings(data, solver, intercept, loss, key)
+    settings = read_settings(kernel, data, solver, intercept, loss, key)
     lams = read_lams(lams, data, "lams")
     if lams.ndim != 1 or len(lams) == 0:
         raise ValueError(f"lams must be a grid of shape (L,); got {lams.shape}.")
-    goal = None if penalty is None else read_goal(kernel, penalty, tol, None, max_steps)
+    goal = None if penalty is None else read_goal(kernel, settings, penalty, tol, None, max_steps)
     if per_task:
         checks.require(_independence(kernel, settings, goal))
     splits = None if isinstance(cv, str) and cv == "loo" else read_splits(cv, data)
@@ -120,7 +118,7 @@ def sweep(
         if goal is None:
             path = path._replace(model=fit_checked(kernel, data, path.lam, settings))
         else:
-            profile = pose_profile(kernel, data, None, settings, goal)
+            profile = pose_profile(kernel, data, None, path.lam, settings, goal)
             learned = learn(kernel, data, profile, path.lam, settings, goal)
             warn_if_unfinished(learned, goal)
             path = path._replace(model=learned.model)
@@ -169,7 +167,7 @@ def _sweep(
     def score_split(train: Dataset, test: Dataset) -> Score:
         if goal is None:
             return refit_scores(kernel, train, test, n, lams, settings)
-        profile = pose_profile(kernel, train, n, settings, goal, len(lams))
+        profile = pose_profile(kernel, train, n, lams, settings, goal)
 
         def relearn(lam: Array) -> Score:
             learned = learn(kernel, train, profile, lam, settings, goal)

@@ -6,14 +6,17 @@ from typing import Any
 
 import jax
 from jax import Array, lax
+from jax.sharding import Mesh
 
 from .. import _checks as checks
 from .._device import GIB, default_budget, on_cpu, total_memory
 from .._pytree import Node, static
+from .._sharding import read_mesh
 from .dense import DenseGram, dense_size
 from .exact import Factor
 from .iterate import Inverter, Rule
 from .kronecker import Spectrum
+from .krylov import block_size
 from .precondition import preconditioner
 from .primal import FeatureCholesky, FeatureEigen, PrimalSystem
 from .system import DualSystem, System
@@ -36,8 +39,16 @@ class Solver(Node):
     def _memory(self) -> int:
         return default_budget()
 
+    @property
+    def _mesh(self) -> Mesh | None:
+        return None
+
     def _rule(self, itemsize: int) -> Rule:
         return default_rule(itemsize)
+
+    def _basis_size(self, n: int, m: int, columns: int, itemsize: int) -> int:
+        """The most vectors for a Krylov basis that serves this many columns of solves."""
+        return 0
 
     def _for(self, system: System, solves: int) -> "Solver":
         """The solver to use, if about this many systems will share one factor."""
@@ -67,12 +78,18 @@ class CG(Solver):
             tile at a time, in each pass. The default is 1 GiB on a CPU, and an eighth of an
             accelerator's memory.
         rank: of the preconditioner. The default grows as √n. The effective dimension is enough.
+        basis: the most vectors in the Krylov basis that `sweep` and `learn_output_kernel` share
+            between all λ and B when Y is complete, or 0 for none. Each solve starts from it, and
+            iterates on if it was not enough. By default one is built where it is likely to pay.
+        mesh: a `jax.sharding.Mesh`, over whose devices the kernel's rows are split.
     """
 
     tol: float | None = static(default=None)
     max_iter: int = static(default=1000)
     memory: int | None = static(default=None)
     rank: int | None = static(default=None)
+    basis: int | None = static(default=None)
+    mesh: Mesh | None = static(default=None)
 
     def __post_init__(self) -> None:
         if self.tol is not None:
@@ -84,6 +101,23 @@ class CG(Solver):
             vars(self)["memory"] = int(min(self.memory, 2**62))
         if self.rank is not None:
             vars(self)["rank"] = checks.count(self.rank, "rank")
+        if self.basis is not None:
+            vars(self)["basis"] = checks.count(self.basis, "basis", 0)
+        vars(self)["mesh"] = read_mesh(self.mesh)
+
+    @property
+    def _mesh(self) -> Mesh | None:
+        return self.mesh
+
+    def _basis_size(self, n: int, m: int, columns: int, itemsize: int) -> int:
+        block = block_size(m)
+        if block > n or columns <= m:
+            return 0
+        if self.basis is not None:
+            return min(self.basis, n + block)
+        size = min(2048, n // 2, max(self._memory, 2**28) // (2 * n * itemsize))
+        # A preconditioned solve takes about five products for each of its columns.
+        return size if size >= 8 * block and 5 * columns > 2 * size else 0
 
     @property
     def _memory(self) -> int:
@@ -101,6 +135,50 @@ class CG(Solver):
         assert isinstance(system, DualSystem)
         key = jax.random.key(0) if key is None else key
         return Plan(preconditioner(system, self.rank, self._memory, key), rule)
+
+
+class Nystrom(Solver):
+    """Minimise over the functions that M centers span: another estimator, for very large n.
+
+    It solves by preconditioned conjugate gradients, in O(nM) time a pass and O(n + M²) memory.
+    It takes one separable kernel and the squared loss, in `fit` and in validation on splits.
+
+    Args:
+        centers: M, to draw that many training rows uniformly with the call's `key`, or the
+            centers themselves, (M, d). The model's `X` holds them.
+        tol, max_iter, mesh: as in `CG`. The residual is that of the normal equations.
+    """
+
+    _points: Any
+    _count: int = static()
+    _iteration: CG
+
+    def __init__(
+        self, centers: Any, tol: float | None = None, max_iter: int = 1000, mesh: Mesh | None = None
+    ) -> None:
+        if isinstance(centers, numbers.Number):
+            points, count = None, checks.count(centers, "centers")
+        else:
+            points = checks.read_floats(centers, "centers")
+            if points.ndim not in (1, 2) or points.size == 0:
+                raise ValueError(f"centers must be a count or of shape (M, d); got {points.shape}.")
+            checks.require([checks.finite(points, "centers")])
+            points, count = points.reshape(len(points), -1), len(points)
+        vars(self).update(_points=points, _count=count, _iteration=CG(tol, max_iter, mesh=mesh))
+
+    @property
+    def max_iter(self) -> int:
+        return self._iteration.max_iter
+
+    @property
+    def _mesh(self) -> Mesh | None:
+        return self._iteration.mesh
+
+    def _plan(self, system: System, key: Array | None) -> Plan:
+        assert isinstance(system, PrimalSystem)
+        if refusal := _too_large(len(system.moments.mean), 0, _itemsize(system), eigen=True):
+            raise ValueError(f"Nystrom {refusal}. Use fewer centers.")
+        return self._iteration._plan(system, key)
 
 
 def check_tolerance(tol: Any) -> float:
@@ -153,22 +231,24 @@ def _order(system: Any) -> int:
     return dense_size(system.precision)
 
 
-def _refusal(system: Any) -> str | None:
-    order = _order(system)
-    numbers = 5 * order**2
-    if _is_kronecker(system):
-        numbers += 3 * int(_missing(system)) * order * system.gram.tasks.count
-    needed, available = numbers * _itemsize(system), total_memory()
+def _too_large(order: int, extra: int, itemsize: int, eigen: bool) -> str | None:
+    needed, available = (5 * order**2 + extra) * itemsize, total_memory()
     if needed > 0.7 * available:
         reason = f"about {needed / GIB:,.0f} GiB, and the device has {available / GIB:.0f}"
-    elif on_cpu() and _is_kronecker(system) and order > 32766:
+    elif on_cpu() and eigen and order > 32766:
         reason = "an eigendecomposition, which on a CPU stops at 32,766 rows"
     else:
         return None
-    return (
-        f"A direct solve of this system factors a {order:,} × {order:,} matrix. That needs "
-        f"{reason}. Use solver=ovk.CG(). Leave-one-out and the evidence have no such route: "
-        "validate on folds or a hold-out set instead."
+    return f"factors a {order:,} × {order:,} matrix here. That needs {reason}"
+
+
+def _refusal(system: Any) -> str | None:
+    order, eigen = _order(system), _is_kronecker(system)
+    extra = 3 * int(_missing(system)) * order * system.gram.tasks.count if eigen else 0
+    reason = _too_large(order, extra, _itemsize(system), eigen)
+    return reason and (
+        f"A direct solve {reason}. Use solver=ovk.CG(). Leave-one-out and the evidence have no "
+        "such route: validate on folds or a hold-out set instead."
     )
 
 
@@ -190,5 +270,7 @@ def read_solver(solver: Any) -> Solver:
     if solver is None:
         return Automatic()
     if not isinstance(solver, Solver):
-        raise ValueError(f"solver must be ovk.CG(), ovk.Direct() or None; got {solver!r}.")
+        raise ValueError(
+            f"solver must be ovk.CG(), ovk.Direct(), ovk.Nystrom(M) or None; got {solver!r}."
+        )
     return solver

@@ -24,7 +24,7 @@ def solve(
 def _solve(system: System, y: Array, inverter: Inverter, start: Array | None) -> Any:
     root = inverter.root
     z, product, info, worst = inverter.solve(
-        root.lower(y), None if start is None else root.split(start)[0]
+        root.lower(y), None if start is None else root.unlift(start)
     )
     return root.lift(z), product, (info, worst)
 

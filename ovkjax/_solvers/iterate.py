@@ -32,6 +32,11 @@ class SolveInfo(Node):
     iterations: Int[Array, ""]
 
 
+def worst_of(infos: SolveInfo) -> SolveInfo:
+    """Over the leading axis."""
+    return SolveInfo(infos.converged.all(0), infos.residual.max(0), infos.iterations.max(0))
+
+
 class Rule(Node):
     """When to stop. Steps aim at one residual, and the true residual must reach another."""
 
@@ -108,7 +113,7 @@ class Inverter(Node):
             begin = zero, zero, rhs, jnp.ones((), rhs.dtype)
         else:
             begin = check(divide(jnp.where(jnp.isfinite(start), start, 0), sums.spread(unit)))
-        state = begin, jnp.int32(0), jnp.int32(0), jnp.asarray(True)
+        state = begin, jnp.int32(0), jnp.int32(0), ~(begin[3] <= rule.aim)
         (z, product, r, worst), steps, *_ = lax.while_loop(lambda s: s[3], restart, state)
 
         share = divide(unit, jnp.max(unit)) ** 2

@@ -1,7 +1,6 @@
 """Preconditioners from a low-rank factor, which is found once and serves every λ."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -143,11 +142,7 @@ def _of_inputs(system: DualSystem, rank: int, key: Array) -> LowRank:
 
 def _of_entries(system: DualSystem, rank: int, key: Array) -> JointLowRank:
     """One factor of the whole of G, which any operator allows."""
-    gram, precision = system.gram, system.precision
-    # Only the ratios between the tasks' λ enter, so one scalar λ does not at all.
-    shift = precision.shift
-    ratios: Any = shift / jnp.min(shift) if shift.ndim else jnp.ones((), shift.dtype)
-    precision = precision._replace(shift=ratios)
+    gram, precision = system.gram, system.precision.relative()
     scale = precision.scale
     F, rest = pivoted_cholesky(
         gram.diagonal().ravel(), lambda j: gram.submatrix(None, j), scale.ravel(), rank, key

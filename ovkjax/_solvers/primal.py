@@ -20,7 +20,7 @@ from .._tiling import sum_blocks
 from .exact import Factor
 from .iterate import Inverse
 from .precondition import Eigen
-from .system import NEGLIGIBLE, Intercept, Root, System
+from .system import NEGLIGIBLE, Intercept, Root, System, ratios
 
 
 class Moments(Node):
@@ -55,11 +55,17 @@ class Moments(Node):
         height = max(2**20 // features.shape[1] ** 2, tasks.count)
         return cls(mass, mean, sum_blocks(scatter, rows, share, height))
 
+    def covariance_times(self, V: Float[Array, "p m"]) -> Float[Array, "p m"]:
+        if len(self.covariance) == 1:
+            return mm(self.covariance[0], V)
+        return einsum("mab,bm->am", self.covariance, V)
+
     def second(self, intercept: Intercept) -> Float[Array, "#m p p"]:
         """ΦᵀWΦ over the mass, less what an intercept per task takes."""
         if intercept == "task":
             return self.covariance
-        return self.covariance + self.mean.T[:, :, None] * self.mean.T[:, None, :]
+        mean = self.mean.T if len(self.covariance) > 1 else self.mean.mean(1)[None]
+        return self.covariance + mean[:, :, None] * mean[:, None, :]
 
 
 class OutputRoot(Root):
@@ -105,12 +111,17 @@ class PrimalSystem(System):
     mass: Float[Array, " m"]
     intercept: Intercept = static()
 
+    @classmethod
+    def of(
+        cls, moments: Moments, output: TaskMatrix, shift: Array, intercept: Intercept
+    ) -> "PrimalSystem":
+        return cls(moments, output, jnp.min(shift), moments.mass / ratios(shift), intercept)
+
     def weigh(self, v: Array) -> Array:
         return self.output.apply(v) / self.shift
 
     def product(self, x: Array) -> Array:
-        covariance, mean = self.moments.covariance, self.moments.mean
-        out = mm(covariance[0], x) if len(covariance) == 1 else einsum("mab,bm->am", covariance, x)
+        out, mean = self.moments.covariance_times(x), self.moments.mean
         if self.intercept != "task":
             level = jnp.sum(mean * x, 0)
             if self.intercept == "shared":

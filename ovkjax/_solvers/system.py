@@ -44,6 +44,10 @@ class Root(Node):
         """(a, rest) with b = La + rest, linear in b, and dividing by nothing negligible."""
         raise NotImplementedError
 
+    def unlift(self, x: Array) -> Array:
+        """A z with Lz near x, to start a solve from."""
+        return self.split(x)[0]
+
     def misfit(self, x: Array, estimate: Array) -> Array:
         """The v with x = Ωv. The `estimate` y - Gx cancels badly where the fit is close."""
         raise NotImplementedError
@@ -74,6 +78,10 @@ class System(Node):
         raise NotImplementedError
 
 
+def ratios(shift: Float[Array, " *m"]) -> Float[Array, " *m"]:
+    return shift / jnp.min(shift) if shift.ndim else jnp.ones((), shift.dtype)
+
+
 class Precision(Node):
     """Ω on entries: subtract the intercept, then multiply by weight over shift."""
 
@@ -92,6 +100,10 @@ class Precision(Node):
         weights = 1 if self.weights.tasks is None else self.weights.tasks
         return jnp.broadcast_to(weights / self.shift, (self.tasks.count,))
 
+    def relative(self) -> "Precision":
+        """Ω times the least shift. If there is only one, the result does not depend on it."""
+        return self._replace(shift=ratios(self.shift))
+
     def mean(self, v: Float[Array, "n k"]) -> Float[Array, " m"]:
         """The intercept that best fits v. A task with no rows takes the mean of the others."""
         if self.intercept == "none":
@@ -100,7 +112,7 @@ class Precision(Node):
         mass = self.tasks.total(weights)
         means = divide(self.tasks.total(weights * v), mass)
         if self.intercept == "shared":
-            share = mass * (jnp.min(self.shift) / self.shift)
+            share = mass / ratios(self.shift)
             return jnp.broadcast_to(jnp.sum(share * means) / jnp.sum(share), means.shape)
         return jnp.where(mass > 0, means, jnp.sum(means) / jnp.sum(mass > 0).astype(v.dtype))
 
@@ -128,6 +140,9 @@ class EntryRoot(Root):
 
     def lower(self, x: Array) -> Array:
         return self.values * self.precision.center(x)
+
+    def unlift(self, x: Array) -> Array:
+        return self.project(divide(x, self.values))
 
     def _unscale(self, x: Array) -> Array:
         return jnp.where(self.large, x / jnp.where(self.large, self.precision.scale, 1), 0)

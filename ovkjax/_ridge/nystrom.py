@@ -1,0 +1,68 @@
+"""The ridge problem among the functions that a few centers span."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jaxtyping import Float
+
+from .._data import Dataset
+from .._kernels.operator import Kernel, Separable
+from .._kernels.output import TaskMatrix
+from .._pytree import Node, cast
+from .._solvers import implicit
+from .._solvers.choice import Nystrom, Plan
+from .._solvers.nystrom import NystromFeatures, StreamedMoments, sample_rows
+from .._solvers.primal import PrimalSystem
+from .._solvers.system import Precision
+from .arguments import Settings
+from .model import Model
+from .problem import Solution
+
+
+class NystromProblem(Node):
+    kernel: Kernel
+    data: Dataset
+    settings: Settings
+    centers: Float[Array, "p d"]
+    output: TaskMatrix
+    moments: StreamedMoments
+    plan: Plan
+
+    @classmethod
+    def pose(
+        cls, kernel: Kernel, data: Dataset, shift: Array, settings: Settings
+    ) -> "NystromProblem":
+        solver, dtype = settings.solver, data.X.dtype
+        assert isinstance(solver, Nystrom)
+        assert isinstance(kernel, Separable)
+        keys = jax.random.split(jax.random.key(0) if settings.key is None else settings.key)
+        if solver._points is None:
+            used = data._weights.dense(data._tasks.width).sum(1)
+            centers = data.X[sample_rows(used, solver._count, keys[0])]
+        else:
+            centers = jnp.asarray(solver._points, dtype)
+        features = NystromFeatures.of(
+            cast(kernel.input, dtype), data.X, data._tasks, centers, solver._mesh
+        )
+        centered = settings.intercept != "none"
+        moments = StreamedMoments.stream(features, data._weights, centered, keys[1])
+        output = kernel.output._resolve(dtype)
+        plan = solver._plan(PrimalSystem.of(moments, output, shift, settings.intercept), None)
+        return cls(kernel, data, settings, centers, output, moments, plan)
+
+    def model(self, lam: Array, shift: Array) -> Model:
+        data, features, intercept = self.data, self.moments.features, self.settings.intercept
+        system = PrimalSystem.of(self.moments, self.output, shift, intercept)
+        precision = Precision(data._weights, data._tasks, shift, intercept).relative()
+        inverter, moment = self.plan.at(system), features.contract(precision(data.Y))
+        V, product, info = implicit.solve(system, moment, inverter)
+
+        # The tasks' mean fitted values are known from the moments, without another pass.
+        means = data._tasks.spread(jnp.sum(self.moments.mean * V, 0))
+        level = precision.mean(data.Y - means)
+        Z = moment - product
+        Z += lax.stop_gradient(inverter.root.misfit(V, Z) - Z)
+        solution = Solution(features.expansion(Z / system.shift), level, Z, None, info)
+        support = data._replace(X=self.centers, task=None, _flat=data._flat and data.task is None)
+        model = Model._of(self.kernel, support, lam, solution)
+        return model._replace(_expansion=features.expansion(V))

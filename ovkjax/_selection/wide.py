@@ -1,0 +1,62 @@
+"""Scoring far more outputs than held-out rows, when every output has the same smoother.
+
+The map from training targets to held-out predictions is then cheaper to solve for than the
+coefficients are: one solve for each held-out row, and not one for each output.
+"""
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from .._data import Dataset
+from .._gram.build import build
+from .._kernels.operator import Kernel, Separable
+from .._kernels.output import Identity, OutputKernel
+from .._layout import Tasks, Weights
+from .._linalg import mm
+from .._ridge.arguments import Settings, shift_of
+from .._solvers.choice import Nystrom
+from .._solvers.iterate import SolveInfo
+from .._tiling import map_columns
+
+# Mixtures of the real outputs are solved too, since they can fail where smooth columns do not.
+_PROBES = 8
+
+
+def is_wide(kernel: Kernel, train: Dataset, test: Dataset, lams: Array, settings: Settings) -> bool:
+    alike = isinstance(kernel, Separable) and isinstance(kernel.output._form, Identity)
+    plain = settings.loss == "squared" and settings.intercept != "shared" and lams.ndim == 1
+    whole = train.layout == test.layout == "complete" and train._task_weights is None
+    wide = train.num_tasks > max(2 * len(test.X), 4 * train.X.shape[1])
+    return alike and plain and whole and wide and not isinstance(settings.solver, Nystrom)
+
+
+def wide_losses(
+    kernel: Kernel, train: Dataset, test: Dataset, n: Array, lams: Array, settings: Settings
+) -> tuple[Array, SolveInfo]:
+    """Each output's weighted sum of squared errors, (L, m)."""
+    assert isinstance(kernel, Separable)
+    width, dtype = len(test.X) + _PROBES, train.X.dtype
+    kernel = kernel._replace(output=OutputKernel.identity(width))
+    gram = build(
+        kernel, train.X, Tasks(None, width), settings.solver._memory, settings.solver._mesh
+    )
+    problem = settings.pose(gram, Weights(train.weights), n, solves=len(lams))
+    assert gram.separable is not None
+    K, share = gram.separable.input, train.weights / train.weights.sum()
+    share = share * float(settings.intercept == "task")
+    cross = K.kernel._block(K.rows, K.kernel._embed(test.X)) - K.matmul(share[:, None])
+    mixing = jax.random.normal(jax.random.key(0), (train.num_tasks, _PROBES), dtype)
+    columns = jnp.hstack([cross, lax.stop_gradient(mm(train.Y, mixing))])
+
+    def score(lam: Array) -> tuple[Array, SolveInfo]:
+        solution = problem.solve(columns, shift_of(n, lam))
+        smoother = solution.coef[:, :-_PROBES].T
+
+        def losses(ys: tuple[Array, Array]) -> tuple[Array, None]:
+            level = mm(share, ys[0])[None]
+            return mm(test.weights, (mm(smoother, ys[0] - level) + level - ys[1]) ** 2), None
+
+        return map_columns(losses, (train.Y, test.Y), len(train.X))[0], solution.info
+
+    return lax.map(score, lams)

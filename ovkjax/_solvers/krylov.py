@@ -1,0 +1,118 @@
+"""One block Krylov basis of K and Y, which serves every λ and every B when Y is complete."""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jaxtyping import Float
+
+from .._linalg import divide, mm, psd_eigh
+from .._pytree import Node
+from .system import DualSystem
+
+
+class KrylovBasis(Node):
+    """Orthonormal rows Q, of which those not reached are zero, and the eigenpairs of Q√wK√wQᵀ."""
+
+    Q: Float[Array, "r n"]
+    values: Float[Array, " r"]
+    vectors: Float[Array, "r r"]
+
+    def into(self, R: Float[Array, "n m"]) -> Float[Array, "r m"]:
+        return mm(self.vectors.T, mm(self.Q, R))
+
+    def guess(self, system: DualSystem, y: Float[Array, "n m"]) -> Float[Array, "n m"]:
+        """The coefficients that solve the system within the basis."""
+        assert system.gram.kronecker is not None
+        precision = system.precision
+        root, d = jnp.sqrt(precision.weights.rows)[:, None], jnp.sqrt(precision.task_scale)
+        b, basis = system.gram.kronecker.output.eigh(d)
+        z = basis.into(self.into(root * precision.center(y)) * d[None])
+        z = basis.back(z / (self.values[:, None] * b[None] + 1)) * d[None]
+        return root * mm(mm(self.vectors, z).T, self.Q).T
+
+
+def block_size(m: int) -> int:
+    """Y's columns and some random ones: columns are cheap, and passes are dear."""
+    return -(-(m + 8) // 32) * 32
+
+
+@jax.custom_batching.custom_vmap
+def _least(x: Array) -> Array:
+    """x, or under `vmap` the least of the batch, so that a grid of λ shares one basis."""
+    return x
+
+
+@_least.def_vmap
+def _least_of_batch(size: int, batched: Any, x: Array) -> tuple[Array, bool]:
+    return _least(jnp.nanmin(x, 0)), False
+
+
+class _State(NamedTuple):
+    Q: Array
+    H: Array
+    block: Array
+    pivot: Array  # what the last block takes from this one's Schur complement
+    residual: Array  # of the hardest system, in the coordinates of `block`
+    size: Array
+
+
+def lanczos(
+    system: DualSystem, y: Float[Array, "n m"], hardest: Array, aim: float, limit: int, key: Array
+) -> KrylovBasis:
+    """Block Lanczos, until (K + hardest·I)z = y seems solved to `aim`, or `limit` vectors."""
+    system, y, hardest = lax.stop_gradient((system, y, hardest))
+    assert system.gram.kronecker is not None
+    K, precision, (n, m) = system.gram.kronecker.input, system.precision, y.shape
+    width, hardest, w = block_size(m), _least(hardest), precision.weights.rows
+    limit, root = max(limit // width, 1) * width, jnp.sqrt(w)
+
+    def project(V: Float[Array, "b n"]) -> Array:
+        V = V * (w > 0)[None]
+        if precision.intercept == "none":
+            return V
+        return V - mm(V, root)[:, None] * root[None] / w.sum()
+
+    def orthonormal(V: Float[Array, "b n"], Q: Array) -> Array:
+        """For a V projected off Q. Where the space has run out, QR returns rounding errors,
+        which a second projection shrinks: those directions are dropped."""
+        V = project(jnp.linalg.qr(V.T)[0].T)
+        V -= mm(mm(V, Q.T), Q)
+        values, vectors = psd_eigh(mm(V, V.T))
+        return mm(jnp.where(values > 0.25, divide(1, jnp.sqrt(values)), 0)[:, None] * vectors.T, V)
+
+    def extend(state: _State) -> _State:
+        Q, H, block, pivot, residual, size = state
+        Q = lax.dynamic_update_slice_in_dim(Q, block, size, 0)
+        image = project(K.matmul((block * root[None]).T).T * root[None])
+        overlaps = mm(image, Q.T)
+        following = orthonormal(image - mm(overlaps, Q), Q)
+        # One step of block elimination gives the residual, since QKQᵀ is block tridiagonal.
+        link = mm(following, image.T)
+        schur = mm(image, block.T) + hardest * jnp.eye(width, dtype=y.dtype) - pivot
+        carried = jnp.linalg.solve(schur, link.T).T
+        H = lax.dynamic_update_slice_in_dim(H, overlaps, size, 0)
+        return _State(Q, H, following, mm(carried, link.T), mm(carried, residual), size + width)
+
+    def unfinished(state: _State) -> Array:
+        return (state.size < limit) & (jnp.max(jnp.sum(state.residual**2, 0)) > aim**2)
+
+    Y = project(y.T * root[None])
+    Y = divide(Y, jnp.max(jnp.abs(Y), 1, keepdims=True))
+    Y = divide(Y, jnp.linalg.norm(Y, axis=1, keepdims=True))
+    zeros = partial(jnp.zeros, dtype=y.dtype)
+    extra = project(jax.random.normal(key, (width - m, n), y.dtype))
+    first = orthonormal(jnp.vstack([Y, extra]), zeros((1, n)))
+    empty = zeros((limit, n)), zeros((limit, limit))
+    start = _State(*empty, first, zeros((width, width)), mm(first, Y.T), jnp.int32(0))
+    Q, H, *_, size = lax.while_loop(unfinished, extend, start)
+
+    def decompose(size: int) -> tuple[Array, Array]:
+        values, vectors = psd_eigh(jnp.tril(H[:size, :size]) + jnp.tril(H[:size, :size], -1).T)
+        return jnp.pad(values, (0, limit - size)), jnp.pad(vectors, (0, limit - size))
+
+    sizes = [limit // 2, 3 * limit // 4, limit]
+    choice = jnp.sum(size > jnp.asarray(sizes))
+    return KrylovBasis(Q, *lax.switch(choice, [partial(decompose, s) for s in sizes]))

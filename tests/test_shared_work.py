@@ -1,0 +1,82 @@
+"""The routes that share work between many λ, or many outputs, give the same answers."""
+
+import jax
+import numpy as np
+import pytest
+from reference import assert_close, make
+
+import ovkjax as ovk
+
+pytestmark = pytest.mark.filterwarnings("ignore:The best λ is at an edge")
+LAMS = np.array([1e-6, 1e-3, 1e3])
+
+
+def errors(case, train, test, intercept):
+    split = [(case.rows(train), case.rows(test))]
+    scores = np.array([case.but(lam=lam).held_out(split, intercept) for lam in LAMS])
+    return scores[:, 0] / scores[:, 1]
+
+
+@pytest.mark.parametrize(("basis", "intercept"), [(256, True), (32, False)])
+def test_a_krylov_basis_solves_or_starts_every_lam(basis, intercept):
+    train, test = np.arange(170), np.arange(170, 200)
+    solver = ovk.CG(tol=1e-9, basis=basis, rank=8)
+    # At the long lengthscale K has low numerical rank, and the Krylov space runs out.
+    for lengthscale in (0.7, 30.0):
+        case = make("complete", n=200).but(lengthscale=lengthscale)
+        case.w[:3], case.Y[:, 2] = 0, case.Y[:, 0]
+        options = {"cv": [(train, test)], "solver": solver, "intercept": intercept, "refit": False}
+        path = ovk.sweep(case.kernel(), case.data(), LAMS, **options)
+        assert_close(path.task_errors, errors(case, train, test, intercept), 1e-6)
+        assert (path.info.residual <= 1e-9).all()
+        assert (
+            path.info.iterations[0] == 0
+            if basis == 256
+            else lengthscale > 1 or path.info.iterations[0] > 0
+        )
+
+
+@pytest.mark.parametrize("basis", [256, pytest.param(32, marks=pytest.mark.slow)])
+def test_learning_in_a_krylov_basis_under_vmap(basis):
+    case = make("complete", n=200).but(lengthscale=0.5)
+
+    def learn(lam, solver):
+        options = {"solver": solver, "intercept": True, "tol": 1e-6}
+        return ovk.learn_output_kernel(case.kernel(), case.data(), lam, **options)
+
+    grid = jax.jit(jax.vmap(lambda lam: learn(lam, ovk.CG(basis=basis))))
+    lams = np.array([1e-4, 1e-3, 1e-2])
+    assert f"<3x{min(basis, 224)}x200x" not in grid.lower(lams).as_text()
+    learned = grid(lams)
+    assert learned.converged.all()
+    assert_close(learned.objective, np.array([learn(x, None).objective for x in lams]), 2e-6)
+
+
+@pytest.mark.parametrize("intercept", [False, True])
+def test_many_outputs(intercept, monkeypatch):
+    monkeypatch.setattr("ovkjax._tiling.columns_per_block", lambda height: 9)
+    monkeypatch.setattr("ovkjax._ridge.problem.columns_per_block", lambda height: 9)
+    case, train, test = (
+        make("complete", n=14, m=25).but(B=np.eye(25)),
+        np.arange(10),
+        np.arange(10, 14),
+    )
+
+    def run(lengthscale):
+        kernel = case.but(lengthscale=lengthscale).kernel(ovk.OutputKernel.identity(25))
+        path = ovk.sweep(
+            kernel, case.data(), LAMS, cv=[(train, test)], per_task=True, intercept=intercept
+        )
+        return path.errors[1] + path.model.predict(case.new).sum(), path
+
+    grad, path = jax.jit(jax.grad(run, has_aux=True))(1.3)
+    assert_close(path.task_errors, errors(case, train, test, intercept))
+    chosen = case.but(lam=np.asarray(path.lam))
+    assert_close(path.model.predict(case.new), chosen.predict(intercept))
+
+    def dense(s):
+        split = [(case.rows(train), case.rows(test))]
+        squares, weights = case.but(lengthscale=s, lam=LAMS[1]).held_out(split, intercept)
+        return squares.sum() / weights.sum() + chosen.but(lengthscale=s).predict(intercept).sum()
+
+    assert_close(grad, jax.jit(jax.grad(dense))(1.3))
