@@ -1,0 +1,51 @@
+"""κ, the bound (4) of De Vito and Caponnetto (2005) on the Hilbert-Schmidt norm of K(x, x)."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+from jaxtyping import Float
+
+from .._data import Dataset
+from .._gram.build import build
+from .._kernels.custom import Features
+from .._kernels.operator import Kernel, KernelSum, Separable
+from .._kernels.scalar import Product, Scaled, Sum
+from .._kernels.stationary import Periodic, Radial
+from .._linalg import sqrt
+from .._tiling import map_batched
+
+
+def has_constant_diagonal(kernel: Any) -> bool:
+    """Whether K(x, x) is known to be the same at every x, so that a sample gives its supremum."""
+    if isinstance(kernel, KernelSum):
+        return all(map(has_constant_diagonal, kernel.terms))
+    if isinstance(kernel, Separable):
+        return has_constant_diagonal(kernel.input)
+    if isinstance(kernel, Sum | Product):
+        return has_constant_diagonal(kernel.left) and has_constant_diagonal(kernel.right)
+    if isinstance(kernel, Scaled | Features):
+        return has_constant_diagonal(kernel.base)
+    return isinstance(kernel, Radial | Periodic)
+
+
+def sample_kappa(kernel: Kernel, data: Dataset) -> Float[Array, ""]:
+    """The largest norm at the data's rows, in the inner product that weighs the outputs."""
+    X, used, m = data.X, data.weights > 0, data.num_tasks
+    if has_constant_diagonal(kernel):
+        X, used = X[:1], jnp.ones(1, bool)
+    gram = build(kernel, X, data._tasks, memory=0)
+    w = jnp.ones(m, X.dtype) if data._task_weights is None else data._task_weights
+
+    def squared_norm(block: Array) -> Array:
+        return jnp.sum((w**2 if block.ndim == 1 else jnp.outer(w, w)) * block**2)
+
+    def at(row: Array) -> Array:
+        entries = row * m + jnp.arange(m)
+        return squared_norm(gram.submatrix(entries, entries))
+
+    if gram.kronecker is not None:
+        largest = jnp.max(jnp.where(used, gram.kronecker.input.diagonal(), 0))
+        return largest * sqrt(squared_norm(gram.kronecker.output.values))
+    squares = map_batched(at, jnp.arange(len(X)), max(2**16 // m**2, 1))
+    return sqrt(jnp.max(jnp.where(used, squares, 0)))

@@ -1,0 +1,101 @@
+"""The sample as Maurer (2006) sees it: m tasks that count equally, whatever their sizes."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jaxtyping import Float
+
+from .. import _checks as checks
+from .._data import Dataset
+from .._gram.build import build, check_pair, pair_conditions
+from .._gram.operators import Gram, SeparableGram
+from .._kernels.operator import Kernel, Separable
+from .._linalg import divide, epsilon, sqrt
+from .._pytree import Node
+
+_MESSAGES = (
+    "A task has no rows, so the mean over tasks is not defined. Drop it from data and the kernel.",
+    "These bounds count each row as one draw, so weights must not differ within a task, apart "
+    "from 0 for padding. Pass the data without weights.",
+    "sharp=False is Theorem 2 as printed, which needs tasks of equal size. Use sharp=True.",
+    "sharp=False is Theorem 2 as printed, which needs k(x, x) ≤ 1. Use sharp=True, or rescale.",
+)
+
+
+class Sample(Node):
+    """`w` is 1/(m·nₗ) at task l's entries and zero elsewhere. `sizes` holds the nₗ.
+
+    Both are NaN if traced input is invalid.
+    """
+
+    gram: Gram
+    w: Float[Array, "n k"]
+    sizes: Float[Array, " m"]
+
+    @classmethod
+    def of(cls, kernel: Kernel, data: Dataset, sharp: bool = True, memory: int = 0) -> "Sample":
+        tasks, used = data._tasks, used_entries(data).astype(data.X.dtype)
+        conditions = [*pair_conditions(kernel, data), *_conditions(kernel, data, sharp)]
+        sizes = checks.poison(tasks.total(used), conditions)
+        w = used / (tasks.count * tasks.spread(sizes))
+        return cls(build(kernel, data.X, tasks, memory), w, sizes)
+
+    @property
+    def separable(self) -> SeparableGram:
+        assert self.gram.separable is not None
+        return self.gram.separable
+
+    def traces(self, sharp: bool) -> Float[Array, " m"]:
+        """tr K̃ₗ for each task, where K̃ = diag(w) K diag(w), or its bound from k(x, x) ≤ 1."""
+        k = self.separable.input.diagonal()[:, None] if sharp else 1
+        return self.gram.tasks.total(self.w**2 * k)
+
+
+def used_entries(data: Dataset) -> Array:
+    return data._weights.dense(data._tasks.width) > 0
+
+
+def check_sample(kernel: Any, data: Any, *, sharp: Any = True, separable: str = "") -> None:
+    """Raise unless Theorem 2 applies. `separable` names what needs a separable kernel."""
+    check_pair(kernel, data)
+    if not isinstance(sharp, bool):
+        raise ValueError(f"sharp must be True or False, and not traced; got {sharp!r}.")
+    if (separable or not sharp) and not isinstance(kernel, Separable):
+        raise ValueError(
+            f"{separable or 'sharp=False'} needs one Separable kernel, whose tasks share a "
+            "feature space. ovk.bounds.rademacher, with sharp=True, takes any kernel."
+        )
+    if data.layout == "complete" and data._task_weights is not None:
+        raise ValueError("These bounds are for tasks that count equally, not weighted outputs.")
+    checks.require(_conditions(None if sharp else kernel, data, sharp))
+
+
+def _conditions(kernel: Kernel | None, data: Dataset, sharp: bool) -> Iterator[checks.Condition]:
+    return zip(_tests(None if sharp else kernel, data), _MESSAGES, strict=False)
+
+
+@jax.jit
+def _tests(kernel: Kernel | None, data: Dataset) -> list[Array]:
+    """Whether each message's demand is met. The printed form's are tested if there is a kernel."""
+    tasks, used = data._tasks, used_entries(data)
+    W, sizes = data._weights.dense(tasks.width), tasks.total(used.astype(jnp.int32))
+    if tasks.ids is None:
+        largest = W.max(0)
+    else:
+        largest = jax.ops.segment_max(W[:, 0], tasks.ids, tasks.count)
+    even = divide(W, tasks.spread(largest)) >= 1 - 8 * epsilon(W)
+    tests = [jnp.all(sizes > 0), jnp.all(even | ~used)]
+    if kernel is None:
+        return tests
+    gram = build(kernel, data.X, tasks, memory=0).separable
+    assert gram is not None
+    within = gram.input.diagonal()[:, None] <= 1 + 16 * epsilon(W)
+    return [*tests, jnp.all(sizes == sizes[0]), jnp.all(within | ~used)]
+
+
+def complexity(radius: Array, m: int, squared: Array) -> Array:
+    """2R√m·E‖W‖, as in Lemma 1, from the square of a bound on E‖W‖."""
+    return 2 * radius * sqrt(m * squared)

@@ -1,0 +1,161 @@
+"""Eigenvalues of Gram operators, with a first derivative that is right where they repeat."""
+
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.custom_derivatives import SymbolicZero
+from jaxtyping import Float
+
+from .._autodiff import forbid_derivative
+from .._data import Dataset
+from .._device import GIB, default_budget, on_cpu, total_memory
+from .._gram.build import build
+from .._gram.matrix import KernelMatrix
+from .._gram.operators import SeparableGram
+from .._kernels.operator import Kernel
+from .._kernels.output import TaskMatrix
+from .._layout import Tasks
+from .._linalg import epsilon, mm, psd_eigh
+from .._ridge.arguments import total_weight
+from .._solvers.dense import DenseGram, dense_size
+from .._solvers.system import DualSystem, Precision
+
+T = TypeVar("T")
+
+_ONCE = "This bound comes from eigenvalues or a search, and has a first derivative only."
+_MATRIX_FREE = "ovk.bounds.estimate_effective_dimension needs no such matrix."
+
+
+def first_order(tree: T) -> T:
+    """The identity, which raises when differentiated twice."""
+    return jax.tree.map(_first_order, tree)
+
+
+@jax.custom_jvp
+def _first_order(x: Array) -> Array:
+    return x
+
+
+@_first_order.defjvp
+def _first_order_jvp(primals: Any, tangents: Any) -> Any:
+    return forbid_derivative(primals[0], _ONCE), tangents[0]
+
+
+def eigenvalues(G: Float[Array, "e e"], w: Float[Array, " e"] | None = None) -> Float[Array, " e"]:
+    """Those of √w G √w, ascending, with rounding below zero left in.
+
+    The derivative is right for any symmetric function of them, at a zero weight too.
+    """
+    w = jnp.ones(len(G), G.dtype) if w is None else w
+    return _eigenvalues(G, w, jnp.sqrt(lax.stop_gradient(w)))
+
+
+def _times(W: Array, X: Array) -> Array:
+    """(W ⊗ I)X, for a matrix W or its diagonal."""
+    blocks = X.reshape(len(W), -1)
+    return (W[:, None] * blocks if W.ndim == 1 else mm(W, blocks)).reshape(X.shape)
+
+
+@jax.custom_jvp
+def _eigenvalues(G: Array, W: Array, root: Array) -> Array:
+    """Of (W ⊗ I)G, given the symmetric root of W."""
+    return jnp.linalg.eigvalsh(_times(root, _times(root, G).T))
+
+
+def _eigenvalues_jvp(primals: Any, tangents: Any) -> Any:
+    (G, _, root), (dG, dW, _) = forbid_derivative(primals, _ONCE), tangents
+    values, U = jnp.linalg.eigh(_times(root, _times(root, G).T))
+    right, change = _times(root, U), jnp.zeros_like(values)
+    if not isinstance(dG, SymbolicZero):
+        change += jnp.sum(right * mm(dG, right), 0)
+    if not isinstance(dW, SymbolicZero):
+        # The root has no derivative at a singular W, so use the left eigenvectors of WG. What
+        # they leave of the trace's change belongs to the zero eigenvalues, which are alike.
+        left, large = mm(G, right), values > 30 * epsilon(G) * values[-1]
+        gain = jnp.where(large, 1 / jnp.where(large, values, 1), 0)
+        moved = gain * jnp.sum(left * _times(dW, left), 0)
+        change += moved.at[0].add(jnp.trace(_times(dW, G)) - moved.sum())
+    return values, change
+
+
+_eigenvalues.defjvp(_eigenvalues_jvp, symbolic_zeros=True)
+
+
+def clip(values: Array) -> Array:
+    """Raise rounding below zero to zero. The derivative stays, since a true zero can grow."""
+    return values - lax.stop_gradient(jnp.minimum(values, 0))
+
+
+def check_order(order: int, like: Array, remedy: str) -> None:
+    needed, available = 5 * order**2 * like.dtype.itemsize, total_memory()
+    if needed > 0.7 * available:
+        reason = f"need about {needed / GIB:,.0f} GiB, and the device has {available / GIB:.0f}"
+    elif on_cpu() and order > 32766:
+        reason = "are out of reach on a CPU, which stops at 32,766 rows"
+    else:
+        return
+    raise ValueError(f"The eigenvalues of a {order:,} × {order:,} matrix {reason}. {remedy}")
+
+
+def input_spectrum(K: KernelMatrix, w: Float[Array, " n"], remedy: str) -> Float[Array, " r"]:
+    """The eigenvalues of √w K √w, less the zeros that a kernel with few features must have."""
+    if (features := K.features) is not None:
+        check_order(features.shape[1], w, remedy)
+        return eigenvalues(mm(features.T * w[None], features))
+    check_order(K.size, w, remedy)
+    return eigenvalues(K.dense(), w)
+
+
+def second_moments(
+    K: KernelMatrix, W: Float[Array, "n k"], tasks: Tasks
+) -> Float[Array, "m p p"] | None:
+    """ΦᵀWΦ for each task, if the kernel has features and these fit in memory."""
+    features = K.features
+    if features is None:
+        return None
+    if tasks.count * features.shape[1] ** 2 * W.dtype.itemsize > default_budget():
+        return None
+    column = jax.checkpoint(lambda phi: tasks.contract(features, W * phi[:, None]))
+    return lax.map(column, features.T).T
+
+
+def operator_spectrum(kernel: Kernel, data: Dataset) -> Float[Array, " r"]:
+    """The eigenvalues of the empirical operator (23), which are those of WG/n, in any order."""
+    gram, weights = build(kernel, data.X, data._tasks, memory=0), data._weights
+    n = total_weight(kernel, data)
+    if gram.kronecker is not None and weights.entries is None:
+        s = input_spectrum(gram.kronecker.input, weights.rows, _MATRIX_FREE)
+        return jnp.outer(s, _output_spectrum(gram.kronecker.output, weights.tasks)).ravel() / n
+    W, precision = weights.dense(gram.tasks.width), Precision(weights, gram.tasks, n, "none")
+    order = dense_size(precision)
+    if gram.separable is not None and (values := _by_task(gram.separable, W, order)) is not None:
+        return values.ravel() / n
+    check_order(order, W, _MATRIX_FREE)
+    dense = DenseGram.of(DualSystem(gram, precision))
+    return eigenvalues(dense.values, W.ravel()[dense.index]) / n
+
+
+def _output_spectrum(B: TaskMatrix, weights: Float[Array, " m"] | None) -> Float[Array, " m"]:
+    if B.is_diagonal:
+        return B.values if weights is None else B.values * weights
+    return eigenvalues(B.values, weights)
+
+
+def _by_task(gram: SeparableGram, W: Float[Array, "n k"], order: int) -> Array | None:
+    """The eigenvalues of WG from each task's part, if that beats one matrix of this order."""
+    K, B, m = gram.input, gram.output, gram.tasks.count
+    moments = second_moments(K, W, gram.tasks)
+    if moments is not None and B.is_diagonal:
+        return B.values[:, None] * jax.vmap(eigenvalues)(moments)
+    if moments is not None and (size := m * moments.shape[1]) < order:
+        check_order(size, W, _MATRIX_FREE)
+        blocks = moments[:, :, None, :] * jnp.eye(m, dtype=W.dtype)[:, None, :, None]
+        b, Q = psd_eigh(lax.stop_gradient(B.values))
+        return _eigenvalues(blocks.reshape(size, size), B.values, mm(Q * jnp.sqrt(b)[None], Q.T))
+    if B.is_diagonal and gram.tasks.ids is None and m * K.size**3 < order**3:
+        check_order(K.size, W, _MATRIX_FREE)
+        dense, W = first_order((K.dense(), W))
+        return B.values[:, None] * lax.map(jax.checkpoint(lambda w: eigenvalues(dense, w)), W.T)
+    return None
