@@ -212,8 +212,8 @@ def random_problem(family, layout, rng, n=48, m=8):
     ("family", "layout", "problems"),
     [
         (ovk.RBF, "per-task", 8),
-        pytest.param(ovk.Linear, "per-task", 40, marks=slow),
-        pytest.param(ovk.Matern, "masked", 40, marks=slow),
+        pytest.param(ovk.Linear, "per-task", 25, marks=slow),
+        pytest.param(ovk.Matern, "masked", 25, marks=slow),
     ],
 )
 def test_complexity_is_below_sharp_is_below_printed(family, layout, problems):

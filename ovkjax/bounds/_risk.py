@@ -246,7 +246,7 @@ def _pose(
         )
     checks.require([_unweighted(data)])
     read = partial(read_scalar, dtype=data.X.dtype)
-    names = ("effective_dimension",) if sampled else ()
+    names: tuple[str, ...] = ("effective_dimension",) if sampled else ()
     n, largest = _measure(kernel, data)
     if kappa is None:
         kappa = largest
