@@ -98,12 +98,12 @@ def fashion_tasks() -> tuple[ovk.Dataset, ovk.Dataset]:
 
 
 def certificate(
-    lams: tuple[float, ...] = (1e-2, 1e-3, 1e-4), **options: str
+    loss: str, lams: tuple[float, ...] = (3e-2, 1e-2, 3e-3, 1e-3)
 ) -> tuple[float, ovk.bounds.Certificate, float]:
     """The λ whose certificate is least, that certificate, and the error on the held-out rows."""
     train, test = fashion_tasks()
     kernel = ovk.Separable(ovk.RBF(7.0), ovk.OutputKernel.identity(len(PAIRS)))
-    models = [ovk.fit(kernel, train, lam, **options) for lam in lams]
+    models = [ovk.fit(kernel, train, lam, loss=loss) for lam in lams]
     results = [ovk.bounds.certify(model, train, kernel_candidates=1) for model in models]
     best = int(np.argmin([result.value for result in results]))
     wrong = np.sign(models[best].predict(test.X, test.task)) != test.Y[:, 0]
@@ -123,8 +123,9 @@ def main() -> None:
     print(f"\nTheorem 5 on 2,000,000 rows\n{risk}")
     print(f"The largest excess risk of {len(actual)} fits: {max(actual):.3g}")
 
-    lam, result, error = certificate()
-    print(f"\nFashion-MNIST, squared loss, lam = {lam:g}\n{result}\nHeld-out error: {error:.4f}")
+    for loss in ("squared", "hinge"):
+        lam, result, error = certificate(loss)
+        print(f"\nFashion-MNIST, {loss} loss, lam = {lam:g}\n{result}\nHeld-out error: {error:.4f}")
     print(f"\n{time.perf_counter() - start:.0f} s")
 
 

@@ -263,6 +263,13 @@ def test_float32_over_several_tiles():
     assert_close(value, 2 * R * np.sqrt(3 * (np.linalg.norm(K) + np.sqrt(spread))), 1e-5)
 
 
+def test_float32_sums_do_not_drift_over_many_rows():
+    n = 1_000_000
+    data = ovk.dataset(np.ones(n, np.float32), np.zeros(n, np.float32), task=np.arange(n) % 2)
+    kernel = ovk.Separable(ovk.Linear(), ovk.OutputKernel.identity(2))
+    assert_close(bounds.rademacher_schatten(kernel, data, R), 2 * R * np.sqrt(4 / n), 1e-4)
+
+
 @pytest.mark.parametrize(
     ("case", "options", "message"),
     [

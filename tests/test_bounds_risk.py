@@ -76,7 +76,9 @@ def test_gradient_with_repeated_eigenvalues_rows_and_zero_weights(layout, k):
 def test_second_derivative_is_right_in_lam_and_raises_in_the_kernel():
     case = make("complete")
     ours = jax.hessian(lambda lam: bounds.effective_dimension(case.kernel(), case.data(), lam))
-    assert_close(ours(0.01), jax.jit(jax.hessian(lambda lam: dense_dimension(case.but(lam=lam))))(0.01))
+    assert_close(
+        ours(0.01), jax.jit(jax.hessian(lambda lam: dense_dimension(case.but(lam=lam))))(0.01)
+    )
     for layout, output in [("complete", None), ("masked", ovk.OutputKernel.identity(3))]:
         case = make(layout)
 

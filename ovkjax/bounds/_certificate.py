@@ -161,7 +161,7 @@ def _classes(model: Model, sample: Sample, fixed_coupling: bool) -> tuple[Array,
 
 def _margins(model: Model, data: Dataset, sample: Sample) -> tuple[Array, Array]:
     """y·f(x) at each entry, and the same less what rounding may have added."""
-    margins = data.Y * model.predict(data.X, data.task).reshape(data.Y.shape)
+    margins = data.Y * model._at(data)
     lengths = sqrt(sample.separable.input.diagonal())[:, None]
     error = (
         norms.rounding(model.coef) * lengths * data._tasks.spread(norms.uncancelled_norms(model))

@@ -15,9 +15,15 @@ from .._device import default_budget
 from .._gram.build import build, check_pair
 from .._kernels.operator import Kernel
 from .._linalg import divide
-from .._ridge.arguments import read_lams, shift_of, total_weight, warn_if_failed
-from .._ridge.problem import Problem
-from .._solvers.choice import CG, Solver, read_solver
+from .._ridge.arguments import (
+    Settings,
+    read_lams,
+    read_settings,
+    shift_of,
+    total_weight,
+    warn_if_failed,
+)
+from .._solvers.choice import CG, Solver
 from .._solvers.iterate import SolveInfo
 from .._tiling import map_batched
 from ._report import Estimate
@@ -109,21 +115,21 @@ def estimate_effective_dimension(
         True
     """
     check_pair(kernel, data)
-    solver = CG() if solver is None else read_solver(solver)
+    settings = read_settings(data, CG() if solver is None else solver, False, "squared", key)
     draws = checks.count(draws, "draws", 2)
-    estimate, info = _stochastic(kernel, data, _read_grid(lam, data), draws, solver, key)
-    warn_if_failed(info, solver)
+    estimate, info = _stochastic(kernel, data, _read_grid(lam, data), draws, settings)
+    warn_if_failed(info, settings)
     return estimate
 
 
 @partial(jax.jit, static_argnames="draws")
 def _stochastic(
-    kernel: Kernel, data: Dataset, lam: Array, draws: int, solver: Solver, key: Array | None
+    kernel: Kernel, data: Dataset, lam: Array, draws: int, settings: Settings
 ) -> tuple[Estimate, SolveInfo]:
-    keys = jax.random.split(jax.random.key(0) if key is None else key, draws + 1)
+    keys = jax.random.split(jax.random.key(0) if settings.key is None else settings.key, draws + 1)
     n, weights = total_weight(kernel, data), data._weights
-    gram = build(kernel, data.X, data._tasks, solver._memory)
-    problem = Problem.pose(gram, weights, n, "none", solver, keys[0], solves=lam.size)
+    gram = build(kernel, data.X, data._tasks, settings.solver._memory)
+    problem = settings._replace(key=keys[0]).pose(gram, weights, n, solves=lam.size)
     # The hat matrix is symmetric after scaling by √w, which gives the least variance.
     tasks = None if weights.tasks is None else jnp.sqrt(weights.tasks)
     root = weights._replace(rows=jnp.sqrt(weights.rows), tasks=tasks).dense(gram.tasks.width)

@@ -15,6 +15,8 @@ from .._gram.operators import Gram, SeparableGram
 from .._kernels.operator import Kernel, Separable
 from .._linalg import divide, epsilon, sqrt
 from .._pytree import Node
+from .._tiling import sum_blocks
+from ._spectrum import RUN
 
 _MESSAGES = (
     "A task has no rows, so the mean over tasks is not defined. Drop it from data and the kernel.",
@@ -51,7 +53,8 @@ class Sample(Node):
     def traces(self, sharp: bool) -> Float[Array, " m"]:
         """tr K̃ₗ for each task, where K̃ = diag(w) K diag(w), or its bound from k(x, x) ≤ 1."""
         k = self.separable.input.diagonal()[:, None] if sharp else 1
-        return self.gram.tasks.total(self.w**2 * k)
+        terms, tasks = self.w**2 * k, self.gram.tasks
+        return sum_blocks(lambda rows, terms: rows[1].total(terms), (terms, tasks), terms, RUN)
 
 
 def used_entries(data: Dataset) -> Array:

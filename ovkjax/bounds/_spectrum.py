@@ -19,10 +19,14 @@ from .._kernels.output import TaskMatrix
 from .._layout import Tasks
 from .._linalg import epsilon, mm, psd_eigh
 from .._ridge.arguments import total_weight
-from .._solvers.dense import DenseGram, dense_size
-from .._solvers.system import DualSystem, Precision
+from .._solvers.dense import dense_size
+from .._solvers.system import Precision
+from .._tiling import sum_blocks
 
 T = TypeVar("T")
+
+# A sum by task adds one row at a time, so in float32 it drifts unless taken in runs of rows.
+RUN = 4096
 
 _ONCE = "This bound comes from eigenvalues or a search, and has a first derivative only."
 _MATRIX_FREE = "ovk.bounds.estimate_effective_dimension needs no such matrix."
@@ -117,8 +121,12 @@ def second_moments(
         return None
     if tasks.count * features.shape[1] ** 2 * W.dtype.itemsize > default_budget():
         return None
-    column = jax.checkpoint(lambda phi: tasks.contract(features, W * phi[:, None]))
-    return lax.map(column, features.T).T
+
+    def block(rows: tuple[Array, Tasks], W: Array) -> Array:
+        phi, tasks = rows
+        return lax.map(jax.checkpoint(lambda f: tasks.contract(phi, W * f[:, None])), phi.T).T
+
+    return sum_blocks(block, (features, tasks), W, RUN)
 
 
 def operator_spectrum(kernel: Kernel, data: Dataset) -> Float[Array, " r"]:
@@ -128,13 +136,15 @@ def operator_spectrum(kernel: Kernel, data: Dataset) -> Float[Array, " r"]:
     if gram.kronecker is not None and weights.entries is None:
         s = input_spectrum(gram.kronecker.input, weights.rows, _MATRIX_FREE)
         return jnp.outer(s, _output_spectrum(gram.kronecker.output, weights.tasks)).ravel() / n
-    W, precision = weights.dense(gram.tasks.width), Precision(weights, gram.tasks, n, "none")
-    order = dense_size(precision)
+    W = weights.dense(gram.tasks.width)
+    order = dense_size(Precision(weights, gram.tasks, n, "none"))
     if gram.separable is not None and (values := _by_task(gram.separable, W, order)) is not None:
         return values.ravel() / n
     check_order(order, W, _MATRIX_FREE)
-    dense = DenseGram.of(DualSystem(gram, precision))
-    return eigenvalues(dense.values, W.ravel()[dense.index]) / n
+    # Observed entries of zero weight stay, for the sake of the derivative in that weight.
+    observed = jnp.ones_like(W) if weights.entries is None else weights.entries
+    index = jnp.argsort(observed.ravel() == 0)[:order]
+    return eigenvalues(gram.submatrix(index, index), W.ravel()[index]) / n
 
 
 def _output_spectrum(B: TaskMatrix, weights: Float[Array, " m"] | None) -> Float[Array, " m"]:
