@@ -161,6 +161,21 @@ def test_gradients_with_repeated_rows(q):
         assert_close(ours(B, 1.3), dense(B, 1.3))
 
 
+@slow
+def test_second_derivative_of_the_tiled_bound():
+    case = case_of("masked")
+    K, task = entries(case.but(k=lambda X, Z, _: ((X[:, None] - Z[None]) ** 2).sum(-1)))
+    w = 1 / (3 * np.bincount(task)[task])
+
+    def dense(scale):
+        squares = np.outer(w, w) ** 2 * jnp.exp(-K / np.outer(w, w) / scale**2)
+        spread = np.sum(np.bincount(task, w**2) ** 2) + jnp.sum(squares * (task[:, None] == task))
+        return 2 * R * jnp.sqrt(3 * (jnp.sqrt(squares.sum()) + jnp.sqrt(spread)))
+
+    ours = jax.hessian(lambda scale: bound(case.but(lengthscale=scale), 4 / 3))
+    assert_close(ours(1.3), jax.jit(jax.hessian(dense))(1.3))
+
+
 def test_second_derivatives_raise_where_they_could_be_wrong():
     case, sizes = case_of("complete"), np.full(50, 9)
 

@@ -25,7 +25,7 @@ from .._tiling import sum_blocks
 
 T = TypeVar("T")
 
-# A sum by task adds one row at a time, so in float32 it drifts unless taken in runs of rows.
+# How many rows to add up at a time.
 RUN = 4096
 
 _ONCE = "This bound comes from eigenvalues or a search, and has a first derivative only."
