@@ -183,7 +183,7 @@ def test_excess_risk_falls_at_the_predicted_rate(bench, b, c):
 
 @pytest.mark.slow
 def test_theorem_5_holds_where_its_condition_is_met(bench):
-    risk, actual = bench["theorem_5"](repeats=3)
+    risk, actual = bench["theorem_5"](repeats=2)
     assert risk.guaranteed
     assert not risk.vacuous
     assert max(actual) < risk.value

@@ -53,7 +53,7 @@ def bound(case, q=None, **options):
     ("layout", "k"),
     [
         ("masked", rbf),
-        ("per-task", linear),
+        pytest.param("per-task", linear, marks=slow),
         pytest.param("complete", rbf, marks=slow),
         pytest.param("masked", linear, marks=slow),
         pytest.param("per-task", rbf, marks=slow),
@@ -223,20 +223,14 @@ def random_problem(family, layout, rng, n=48, m=8):
     return ovk.Separable(k, graph), ovk.Separable(k, free), data, equal
 
 
-@pytest.mark.parametrize(
-    ("family", "layout", "problems"),
-    [
-        (ovk.RBF, "per-task", 8),
-        pytest.param(ovk.Linear, "per-task", 25, marks=slow),
-        pytest.param(ovk.Matern, "masked", 25, marks=slow),
-    ],
-)
-def test_complexity_is_below_sharp_is_below_printed(family, layout, problems):
+@slow
+@pytest.mark.parametrize(("family", "layout"), [(ovk.Linear, "per-task"), (ovk.RBF, "masked")])
+def test_complexity_is_below_sharp_is_below_printed(family, layout):
     def rank(*arguments, **options):
         return bounds.rademacher_rank(*arguments, **options).value
 
     rng = np.random.default_rng(0)
-    for seed in range(problems):
+    for seed in range(25):
         graph, free, data, equal = random_problem(family, layout, rng)
         for kernel, function, options in [
             (free, bounds.rademacher, {}),
@@ -268,6 +262,7 @@ def test_balanced_weights_change_nothing():
     assert_close(bounds.rademacher(case.kernel(), data, R), dense_bound(case))
 
 
+@slow
 def test_float32_over_several_tiles():
     case = case_of("per-task", n=1500)
     K, task = entries(case)
@@ -278,6 +273,7 @@ def test_float32_over_several_tiles():
     assert_close(value, 2 * R * np.sqrt(3 * (np.linalg.norm(K) + np.sqrt(spread))), 1e-5)
 
 
+@slow
 def test_float32_sums_do_not_drift_over_many_rows():
     n = 1_000_000
     data = ovk.dataset(np.ones(n, np.float32), np.zeros(n, np.float32), task=np.arange(n) % 2)

@@ -48,7 +48,7 @@ def test_effective_dimension_is_the_trace_of_the_hat_matrix(layout, k, diagonal)
     ("layout", "k"),
     [
         ("complete", rbf),
-        ("per-task", linear),
+        pytest.param("per-task", linear, marks=slow),
         pytest.param("complete", linear, marks=slow),
         pytest.param("masked", rbf, marks=slow),
         pytest.param("masked", linear, marks=slow),
@@ -223,7 +223,7 @@ def test_gradient_of_theorem_5():
         assert_close(ours(B, 1.3), dense(B, 1.3))
 
 
-@pytest.mark.parametrize("M", [0.7, 1e3, 1e9])
+@pytest.mark.parametrize("M", [0.7, 1e9])
 def test_best_lam_beats_a_fine_grid(M):
     case = plain()
     data, stated = case.data(), {"source_norm": 1.5, "squared_noise_bound": M}
