@@ -176,7 +176,7 @@ def test_discrete_inputs_that_coincide_by_chance_are_accepted(pair, step):
 @pytest.mark.slow
 @pytest.mark.parametrize(("b", "c"), [(2, 1), (2, 2)])
 def test_excess_risk_falls_at_the_predicted_rate(bench, b, c):
-    predicted, measured = bench["rates"](b, c, repeats=8)
+    predicted, measured = bench["rates"](b, c)
     assert abs(measured - predicted) < 0.1
     assert abs(measured - b * c / (b * c + 1)) < 0.1
 
