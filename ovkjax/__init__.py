@@ -1,6 +1,6 @@
 """Multi-task and vector-valued kernel regression in JAX."""
 
-from . import objectives, penalties
+from . import bounds, objectives, penalties
 from ._checks import ConvergenceWarning
 from ._data import Dataset, dataset
 from ._gram.build import gram
@@ -38,6 +38,7 @@ __all__ = [
     "RationalQuadratic",
     "ScalarKernel",
     "Separable",
+    "bounds",
     "dataset",
     "fit",
     "gram",

@@ -16,10 +16,10 @@ TRAINING_ROWS, OBSERVED = 1200, 0.3
 
 
 def timed(label: str, work: Callable[[], Any]) -> Any:
-    print(f"{label} ...", end=" ", flush=True)
+    print(f"{label} ...", flush=True)
     start = time.perf_counter()
     result = jax.block_until_ready(work())
-    print(f"{time.perf_counter() - start:.1f} s", flush=True)
+    print(f"  {time.perf_counter() - start:.1f} s", flush=True)
     return result
 
 

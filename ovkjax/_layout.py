@@ -31,7 +31,17 @@ class Tasks(Node):
     def total(self, entries: Float[Array, "n k"]) -> Float[Array, " m"]:
         if self.ids is None:
             return entries.sum(0)
-        return jax.ops.segment_sum(entries[:, 0], self.ids, self.count)
+        return self.sum_rows(entries[:, 0])
+
+    def sum_rows(self, values: Float[Array, "n *s"]) -> Float[Array, "m *s"]:
+        """In the per-task layout, the sum of each task's rows."""
+        assert self.ids is not None
+        # A scatter adds one row at a time, so in float32 it drifts unless taken in runs.
+        run = max(1024, 16 * self.count)
+        runs = -(-len(values) // run)
+        slots = self.ids + self.count * (jnp.arange(len(values), dtype=jnp.int32) // run)
+        sums = jax.ops.segment_sum(values, slots, runs * self.count)
+        return sums.reshape(runs, self.count, *values.shape[1:]).sum(0)
 
     def scatter(self, entries: Float[Array, "n k"]) -> Float[Array, "n m"]:
         """Each entry in its task's column."""
@@ -52,7 +62,7 @@ class Tasks(Node):
         """The transpose of `expand`."""
         if self.ids is None:
             return mm(features.T, C)
-        return jax.ops.segment_sum(features * C, self.ids, self.count).T
+        return self.sum_rows(features * C).T
 
     def locate(self, flat: Int[Array, " e"]) -> tuple[Int[Array, " e"], Int[Array, " e"]]:
         """The row and the task of each position in the flattened entries."""

@@ -195,10 +195,12 @@ def _choose(lams: Array, score: Score, per_task: bool) -> Path:
 def _warn(path: Path, settings: Settings, goal: Goal | None) -> None:
     failed = np.asarray(path.lams)[~np.asarray(path.info.converged)]
     if len(failed):
-        cause = "the learning or its solve fell short. Raise tol or max_steps."
+        cause = explain_failure(path.info, settings)
+        if goal is not None:
+            cause = "the learning or its solve fell short. Raise tol or max_steps."
         checks.warn(
             f"{len(failed)} of {len(path.lams)} values of λ, up to {failed.max():.1e}, did not "
-            f"converge and were left out: {cause if goal else explain_failure(path.info, settings)}",
+            f"converge and were left out: {cause}",
             checks.ConvergenceWarning,
         )
     elif np.isnan(path.lam).any():

@@ -47,7 +47,7 @@ class Moments(Node):
 
         def scatter(rows: tuple[Array, Array], w: Array) -> Array:
             x, ids = rows
-            return jax.ops.segment_sum((x * w)[:, :, None] * x[:, None, :], ids, tasks.count)
+            return Tasks(ids, tasks.count).sum_rows((x * w)[:, :, None] * x[:, None, :])
 
         share = divide(W, tasks.spread(mass))
         mean = tasks.contract(features, share)

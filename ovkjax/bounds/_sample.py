@@ -13,11 +13,8 @@ from .._data import Dataset
 from .._gram.build import build, check_pair, pair_conditions
 from .._gram.operators import Gram, SeparableGram
 from .._kernels.operator import Kernel, Separable
-from .._layout import Tasks
 from .._linalg import divide, epsilon, sqrt
 from .._pytree import Node
-from .._tiling import split
-from ._spectrum import RUN
 
 _MESSAGES = (
     "A task has no rows, so the mean over tasks is not defined. Drop it from data and the kernel.",
@@ -54,12 +51,7 @@ class Sample(Node):
     def traces(self, sharp: bool) -> Float[Array, " m"]:
         """tr K̃ₗ for each task, where K̃ = diag(w) K diag(w), or its bound from k(x, x) ≤ 1."""
         k = self.separable.input.diagonal()[:, None] if sharp else 1
-        terms, tasks = self.w**2 * k, self.gram.tasks
-        if tasks.ids is None:
-            return tasks.total(terms)
-        # A sum by task adds one row at a time, so in float32 it drifts unless taken in runs.
-        runs = split(tasks, RUN), split(terms, RUN, "constant")
-        return jax.vmap(Tasks.total)(*runs).sum(0)
+        return self.gram.tasks.total(self.w**2 * k)
 
 
 def used_entries(data: Dataset) -> Array:

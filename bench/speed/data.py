@@ -1,0 +1,105 @@
+"""The arrays of each workload. NumPy only, so that a peer's process never loads JAX."""
+
+import gzip
+import importlib.util
+import os
+import sys
+from pathlib import Path
+from types import SimpleNamespace as Data
+from typing import Any
+
+import numpy as np
+from scipy.io import netcdf_file
+from sklearn.model_selection import KFold
+
+
+def _loaders() -> Any:
+    """`ovkjax.datasets`, without the package around it."""
+    package: Any = importlib.util.find_spec("ovkjax")
+    spec: Any = importlib.util.spec_from_file_location(
+        "loaders", Path(package.origin).with_name("datasets.py")
+    )
+    module = sys.modules["loaders"] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def _file(name: str) -> Path:
+    path = Path(os.environ.get("OVKJAX_DATA", "")) / name
+    if not path.exists():
+        raise FileNotFoundError(f"{name} is not under OVKJAX_DATA")
+    return path
+
+
+def _folds(n: int) -> list[Any]:
+    return list(KFold(5, shuffle=True, random_state=0).split(np.empty(n)))
+
+
+def sarcos() -> Data:
+    table = _loaders().sarcos()
+    X = (table.X - table.X.mean(0)) / table.X.std(0)
+    return Data(
+        X=X, Y=table.Y, scale=6.0, lam=1e-6, lams=np.logspace(-7, -1, 32), cv=_folds(len(X))
+    )
+
+
+def magnetic() -> Data:
+    """Runs 1 to 4 train, and run 5 validates. The outputs are centred."""
+    table = _loaders().magnetic()
+    train = table.groups < 5
+    X, Y = table.X.astype(np.float32), (table.Y - table.Y[train].mean(0)).astype(np.float32)
+    fields = {"scale": 0.3, "lam": 1e-5, "lams": np.logspace(-5, -1, 32), "tol": 1e-3}
+    return Data(X=X[train], Y=Y[train], new=X[~train], new_Y=Y[~train], **fields)
+
+
+def fashion() -> Data:
+    """B is the outputs' covariance, scaled to a mean diagonal of one."""
+    with gzip.open(_file("fashion_mnist/t10k-images-idx3-ubyte.gz")) as file:
+        images = np.frombuffer(file.read(), np.uint8, offset=16).reshape(-1, 784)[:2000] / 255
+    X, Y = images[:, :392], images[:, 392:504] - images[:, 392:504].mean(0)
+    mask = np.random.default_rng(0).random(Y.shape) < 0.3
+    return Data(X=X, Y=Y, B=np.cov(Y.T) / Y.var(0).mean(), mask=mask, scale=7.0, lam=1e-4, tol=1e-4)
+
+
+def wide() -> Data:
+    """Smooth signals, each output with a noise level of its own."""
+    rng = np.random.default_rng(0)
+    X = rng.standard_normal((3000, 20), np.float32)
+    signals = np.sin(X @ rng.standard_normal((20, 30), np.float32) / 5)
+    Y = rng.standard_normal((3000, 20_000), np.float32)
+    Y *= np.exp(rng.uniform(-1, 2, 20_000)).astype(np.float32)
+    for block in np.split(Y, 20, axis=1):
+        block += signals @ rng.standard_normal((30, 1000), np.float32) / 3
+    return Data(X=X, Y=Y, scale=5.0, lams=np.logspace(-5, -0.5, 10), cv=_folds(3000))
+
+
+def school() -> Data:
+    """The first split, with the tasks coupled to their mean."""
+    table = _loaders().school()
+    train, test = table.splits[0]
+    X = table.X[:, :-1]
+    X = np.c_[(X - X[train].mean(0)) / X[train].std(0), np.ones(len(X))]
+    new = {"new": X[test], "new_task": table.task[test]}
+    return Data(
+        X=X[train], Y=table.Y[train], task=table.task[train], c=1.0, eta=0.01, lam=1e-2, **new
+    )
+
+
+def winds() -> Data:
+    """Inputs are the place on the sphere and the season on a circle, over their lengthscales."""
+    with netcdf_file(_file("navy_winds/monthly_navy_winds.cdf"), mmap=False) as file:
+        Y = np.stack([file.variables[name][:].ravel() for name in ("UWND", "VWND")], 1)
+        degrees = 30.0 * np.arange(132), file.variables["FNOCY"][:], file.variables["FNOCX"][:]
+    season, lat, lon = (np.radians(a).ravel() for a in np.meshgrid(*degrees, indexing="ij"))
+    place = np.c_[np.cos(lat) * np.cos(lon), np.cos(lat) * np.sin(lon), np.sin(lat)] / 0.2
+    X = np.c_[place, np.cos(season) / 1.5, np.sin(season) / 1.5].astype(np.float32)
+    test = np.random.default_rng(0).random(len(X)) < 0.01
+    Y = Y.astype(np.float32)
+    return Data(X=X[~test], Y=Y[~test], new=X[test], new_Y=Y[test], scale=1.0, lam=1e-7)
+
+
+def synthetic(n: int, m: int, d: int) -> Data:
+    rng = np.random.default_rng(0)
+    X = rng.standard_normal((n, d), np.float32)
+    Y = np.sin(X @ rng.standard_normal((d, m), np.float32) / d**0.5)
+    return Data(X=X, Y=Y + 0.1 * rng.standard_normal((n, m), np.float32), scale=d**0.5, lam=1e-4)

@@ -1,0 +1,141 @@
+"""Each workload in ovkjax. A function takes the data and returns the call that is timed."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+import ovkjax as ovk
+
+Call = Callable[[], dict[str, Any]]
+jax.config.update("jax_enable_x64", True)  # float32 data are still computed in float32
+jax.devices()
+
+
+def device_peak() -> int:
+    return (jax.local_devices()[0].memory_stats() or {}).get("peak_bytes_in_use", 0)
+
+
+def independent(d: Any) -> ovk.Separable:
+    return ovk.Separable(ovk.RBF(d.scale), ovk.OutputKernel.identity(d.Y.shape[1]))
+
+
+def sarcos_sweep(d: Any) -> Call:
+    def call() -> dict[str, Any]:
+        path = ovk.sweep(independent(d), ovk.dataset(d.X, d.Y), d.lams, cv=d.cv)
+        return {"lam": path.lam, "error": np.min(np.asarray(path.errors))}
+
+    return call
+
+
+def one_fit(d: Any) -> Call:
+    solver = ovk.CG(tol=d.tol) if hasattr(d, "tol") else None
+
+    def call() -> dict[str, Any]:
+        model = ovk.fit(independent(d), ovk.dataset(d.X, d.Y), d.lam, solver=solver)
+        return {"coef": model.coef, "iterations": model.info.iterations}
+
+    return call
+
+
+def magnetic_sweep(d: Any) -> Call:
+    X, Y, n = np.r_[d.X, d.new], np.r_[d.Y, d.new_Y], len(d.X)
+    options = {"cv": [(np.arange(n), np.arange(n, len(X)))], "solver": ovk.CG(tol=d.tol)}
+
+    def call() -> dict[str, Any]:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "The best λ is at an edge")
+            lams = d.lams * n / len(X)  # the same shifts as a fit to runs 1 to 4 alone
+            path = ovk.sweep(independent(d), ovk.dataset(X, Y), lams, refit=False, **options)
+        return {
+            "error": np.asarray(path.errors)[0],
+            "residual": np.max(np.asarray(path.info.residual)),
+        }
+
+    return call
+
+
+def magnetic_gradient(d: Any) -> Call:
+    def loss(scale: jax.Array, data: ovk.Dataset) -> jax.Array:
+        kernel = ovk.Separable(ovk.RBF(scale), ovk.OutputKernel.identity(3))
+        return jnp.mean((ovk.fit(kernel, data, d.lam).predict(d.new) - d.new_Y) ** 2)
+
+    both = jax.jit(jax.value_and_grad(loss))
+    return lambda: dict(zip(("error", "slope"), both(d.scale, ovk.dataset(d.X, d.Y)), strict=True))
+
+
+def evidence_steps(d: Any) -> Call:
+    kernel, adam = ovk.Separable(ovk.RBF(d.scale), ovk.OutputKernel(np.eye(112))), optax.adam(0.02)
+    options = {
+        "fixed": "input",
+        "optimizer": adam,
+        "max_steps": 100,
+        "tol": 1e-12,
+        "progress": False,
+    }
+
+    def call() -> dict[str, Any]:
+        with warnings.catch_warnings(action="ignore", category=ovk.ConvergenceWarning):
+            tuned = ovk.tune(kernel, ovk.dataset(d.X, d.Y), d.lam, **options)
+        assert tuned.steps == 100
+        return {"start": np.asarray(tuned.history)[0] + (1 + np.log(2 * np.pi)) / 2}
+
+    return call
+
+
+def masked_fit(d: Any) -> Call:
+    kernel = ovk.Separable(ovk.RBF(d.scale), ovk.OutputKernel(d.B))
+
+    def call() -> dict[str, Any]:
+        model = ovk.fit(kernel, ovk.dataset(d.X, d.Y, mask=d.mask), d.lam, solver=ovk.CG(tol=d.tol))
+        return {"coef": model.coef, "iterations": model.info.iterations}
+
+    return call
+
+
+def wide_sweep(d: Any) -> Call:
+    kernel, data = independent(d), ovk.dataset(d.X, vars(d).pop("Y"))
+
+    def call() -> dict[str, Any]:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "The best λ is at an edge")
+            path = ovk.sweep(kernel, data, d.lams, cv=d.cv, per_task=True)
+        return {"errors": np.min(np.asarray(path.task_errors), 0)}
+
+    return call
+
+
+def school_fit(d: Any) -> Call:
+    kernel = ovk.Separable(ovk.Linear(), ovk.OutputKernel.mean_coupled(139, d.c, d.eta))
+
+    def call() -> dict[str, Any]:
+        model = ovk.fit(kernel, ovk.dataset(d.X, d.Y, task=d.task), d.lam)
+        return {"predicted": model.predict(d.new, d.new_task), "iterations": model.info.iterations}
+
+    return call
+
+
+def winds_fit(d: Any) -> Call:
+    def call() -> dict[str, Any]:
+        solver = ovk.Nystrom(2500, tol=1e-3)
+        model = ovk.fit(independent(d), ovk.dataset(d.X, d.Y), d.lam, solver=solver, intercept=True)
+        error = np.mean((np.asarray(model.predict(d.new)) - d.new_Y) ** 2)
+        return {"error": error, "iterations": model.info.iterations}
+
+    return call
+
+
+def tiled_product(d: Any) -> Call:
+    gram, V = ovk.gram(independent(d), ovk.dataset(d.X, d.Y), memory=0), jnp.asarray(d.Y)
+    flops = 2 * len(d.X) ** 2 * (d.X.shape[1] + d.Y.shape[1])
+    return lambda: {"flops": flops, "rows": gram.matvec(V)[:50]}
+
+
+def large_matmul(d: Any) -> Call:
+    A = jnp.ones((len(d.X) // 8,) * 2, np.float32)
+    product = jax.jit(lambda A: jnp.matmul(A, A, precision="highest"))
+    return lambda: {"flops": 2 * len(A) ** 3, "corner": product(A)[0, 0]}

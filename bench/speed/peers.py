@@ -1,0 +1,169 @@
+"""Each workload in the peers, at the best settings that we found for them."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import scipy.linalg
+from sklearn.kernel_approximation import Nystroem
+from sklearn.kernel_ridge import KernelRidge
+from sklearn.linear_model import Ridge
+from sklearn.metrics.pairwise import rbf_kernel
+from sklearn.model_selection import GridSearchCV
+
+Call = Callable[[], dict[str, Any]]
+
+
+def device_peak() -> int:
+    torch = sys.modules.get("torch")
+    return torch.cuda.max_memory_allocated() if torch and torch.cuda.is_available() else 0
+
+
+def gram(d: Any, X: Any = None) -> np.ndarray:
+    return rbf_kernel(d.X if X is None else X, d.X, gamma=0.5 / d.scale**2)
+
+
+def kernel_ridge(d: Any) -> Call:
+    ridge = KernelRidge(alpha=len(d.X) * d.lam, kernel="rbf", gamma=0.5 / d.scale**2)
+    return lambda: {"coef": ridge.fit(d.X, d.Y).dual_coef_}
+
+
+def grid_search(d: Any) -> Call:
+    grid, ridge = {"alpha": len(d.X) * d.lams}, KernelRidge(kernel="precomputed")
+
+    def call() -> dict[str, Any]:
+        search = GridSearchCV(ridge, grid, scoring="neg_mean_squared_error", cv=d.cv)
+        search.fit(gram(d), d.Y)
+        return {"lam": d.lams[search.best_index_], "error": -search.best_score_}
+
+    return call
+
+
+def himalaya_sweep(d: Any) -> Call:
+    from himalaya.backend import set_backend
+    from himalaya.kernel_ridge import solve_kernel_ridge_cv_eigenvalues
+
+    backend, each = set_backend("torch_cuda" if d.cuda else "numpy"), d.Y.shape[1] > 100
+    batches = {"n_targets_batch": 2000, "n_targets_batch_refit": 2000, "n_alphas_batch": 10}
+
+    def call() -> dict[str, Any]:
+        K, Y, alphas = backend.asarray(gram(d)), backend.asarray(d.Y), len(d.X) * d.lams
+        best, _, scores = solve_kernel_ridge_cv_eigenvalues(
+            K, Y, alphas, cv=d.cv, local_alpha=each, **batches if each else {}
+        )
+        errors = -backend.to_numpy(scores).ravel() * len(d.cv) / len(d.X)
+        lam = backend.to_numpy(best)[0] / len(d.X)
+        return {"errors": errors} if each else {"lam": lam, "error": errors.mean()}
+
+    return call
+
+
+def _torch(d: Any, *names: str) -> list[Any]:
+    import torch
+
+    return [torch.as_tensor(getattr(d, name), device="cuda" if d.cuda else "cpu") for name in names]
+
+
+def _solve(operator: Any, rhs: Any, tol: float, rank: int) -> np.ndarray:
+    import torch
+    from gpytorch import settings
+
+    with (
+        torch.no_grad(),
+        settings.cg_tolerance(tol),
+        settings.max_cg_iterations(10_000),
+        settings.max_preconditioner_size(rank),
+    ):
+        return operator.solve(rhs).cpu().numpy()
+
+
+def _rbf(d: Any, X: Any) -> Any:
+    import gpytorch
+
+    kernel = gpytorch.kernels.RBFKernel().to(X)
+    kernel.lengthscale = d.scale
+    return kernel.requires_grad_(False)
+
+
+def gpytorch_fit(d: Any) -> Call:
+    X, Y = _torch(d, "X", "Y")
+    kernel = _rbf(d, X)
+    return lambda: {
+        "coef": _solve(kernel(X).evaluate_kernel().add_jitter(len(X) * d.lam), Y, d.tol, 400)
+    }
+
+
+def gpytorch_masked(d: Any) -> Call:
+    from linear_operator import operators
+
+    X, Y, B, mask = _torch(d, "X", "Y", "B", "mask")
+    kernel, used = _rbf(d, X), mask.ravel()
+
+    def call() -> dict[str, Any]:
+        whole = operators.KroneckerProductLinearOperator(kernel(X).to_dense(), B)
+        system = operators.MaskedLinearOperator(whole, used, used).add_jitter(len(X) * d.lam)
+        coef = np.zeros(d.Y.shape)
+        coef[d.mask] = _solve(system, Y[mask], d.tol, 0)
+        return {"coef": coef}
+
+    return call
+
+
+def gpytorch_evidence(d: Any) -> Call:
+    """Ten steps, which all cost the same. It starts where ovkjax does, at the best amplitude."""
+    import gpytorch
+    import torch
+
+    (X, Y), (n, m) = _torch(d, "X", "Y"), d.Y.shape
+    amplitude = np.mean(d.Y * np.linalg.solve(gram(d) + n * d.lam * np.eye(n), d.Y))
+    kernel = gpytorch.kernels.MultitaskKernel(_rbf(d, X), m, rank=m).to(X)
+    kernel.task_covar_module.covar_factor.data = (0.99 * amplitude) ** 0.5 * torch.eye(m).to(X)
+    kernel.task_covar_module.var = torch.full((m,), 0.01 * amplitude).to(X)
+    likelihood = gpytorch.likelihoods.MultitaskGaussianLikelihood(m, has_task_noise=False).to(X)
+    likelihood.noise = amplitude * n * d.lam
+    adam = torch.optim.Adam(
+        [*kernel.task_covar_module.parameters(), *likelihood.parameters()], 0.002
+    )
+
+    def call() -> dict[str, Any]:
+        values = []
+        for _ in range(10):
+            adam.zero_grad()
+            prior = gpytorch.distributions.MultitaskMultivariateNormal(
+                torch.zeros_like(Y), kernel(X)
+            )
+            loss = -likelihood(prior).log_prob(Y) / (n * m)
+            loss.backward()
+            adam.step()
+            values.append(loss.item())
+        return {"start": values[0], "repeats": 10}
+
+    return call
+
+
+def dense_cholesky(d: Any) -> Call:
+    B = np.linalg.inv((d.c + d.eta) * np.eye(139) - d.c / 139)
+
+    def call() -> dict[str, Any]:
+        G = (d.X @ d.X.T) * B[d.task][:, d.task]
+        G.flat[:: len(G) + 1] += len(G) * d.lam
+        factor = scipy.linalg.cho_factor(G.T, lower=True, overwrite_a=True, check_finite=False)
+        V = (d.X.T * scipy.linalg.cho_solve(factor, d.Y, check_finite=False)) @ B[d.task]
+        return {"predicted": np.sum(d.new * V.T[d.new_task], 1)}
+
+    return call
+
+
+def nystroem_ridge(d: Any) -> Call:
+    """Features are made in blocks and centred in place, so that 2,000 of them fit in 12 GB."""
+
+    def call() -> dict[str, Any]:
+        features = Nystroem(gamma=0.5 / d.scale**2, n_components=2000, random_state=0).fit(d.X)
+        F = np.empty((len(d.X), 2000), np.float32)
+        for i in range(0, len(F), 8192):
+            F[i : i + 8192] = features.transform(d.X[i : i + 8192])
+        ridge = Ridge(len(F) * d.lam, solver="cholesky", copy_X=False).fit(F, d.Y)
+        return {"error": np.mean((ridge.predict(features.transform(d.new)) - d.new_Y) ** 2)}
+
+    return call
