@@ -4,8 +4,12 @@ from . import bounds, objectives, penalties
 from ._checks import ConvergenceWarning
 from ._data import Dataset, dataset
 from ._gram.build import gram
+from ._gram.validity import check_kernel
+from ._kernels.blocks import CustomMatrix
+from ._kernels.curves import quadrature
 from ._kernels.custom import Custom, Features, Precomputed
 from ._kernels.dot import Linear, Polynomial
+from ._kernels.fields import CurlFree, DivFree
 from ._kernels.operator import Kernel, Separable
 from ._kernels.output import OutputKernel
 from ._kernels.scalar import ScalarKernel
@@ -22,9 +26,12 @@ __all__ = [
     "CG",
     "RBF",
     "ConvergenceWarning",
+    "CurlFree",
     "Custom",
+    "CustomMatrix",
     "Dataset",
     "Direct",
+    "DivFree",
     "Features",
     "Kernel",
     "Linear",
@@ -39,12 +46,14 @@ __all__ = [
     "ScalarKernel",
     "Separable",
     "bounds",
+    "check_kernel",
     "dataset",
     "fit",
     "gram",
     "learn_output_kernel",
     "objectives",
     "penalties",
+    "quadrature",
     "sweep",
     "tune",
     "unconstrain",

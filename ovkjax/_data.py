@@ -50,6 +50,8 @@ class Dataset(Node):
     @property
     def _weights(self) -> Weights:
         weights = Weights(self.weights, self._task_weights)
+        if self.task is not None and self._task_weights is not None:
+            weights = Weights(self.weights * self._task_weights[self.task])
         if self.mask is None:
             return weights
         return weights.times(self.mask.astype(self.Y.dtype), self._counts)
@@ -65,6 +67,8 @@ class Dataset(Node):
         yield checks.finite(self.X, "X")
         yield checks.finite(self.Y, "Y")
         yield from _weight_conditions(self.weights)
+        if self._task_weights is not None:
+            yield checks.positive(self._task_weights, "task_weights")
         if self.task is not None:
             yield task_condition(self.task, self.num_tasks)
 
@@ -77,6 +81,7 @@ def dataset(
     mask: Any = None,
     num_tasks: int | None = None,
     weights: Any = None,
+    task_weights: Any = None,
 ) -> Dataset:
     """Check training data and record its layout: complete, masked or per-task.
 
@@ -92,6 +97,8 @@ def dataset(
         num_tasks: m. Needed if `task` is traced, or if a task has no rows.
         weights: a weight per row, (n,), or "balanced" to make every task count equally. A row
             of weight 2 is two rows, and one of weight 0 is padding.
+        task_weights: a positive weight per task, (m,), which multiplies its loss and does not
+            count towards n. For curves, `quadrature(grid)` gives the L² loss.
 
     Example:
         >>> ovk.dataset([0.0, 1.0], [[1.0, np.nan], [2.0, 3.0]]).layout
@@ -125,7 +132,8 @@ def dataset(
     counts = None if mask is None or checks.is_traced(mask) else Counts.of(mask)
     X, Y, mask, task, weights = jax.tree.map(_to_device, (X, Y, mask, task, weights))
     data = Dataset(X, Y, mask, task, weights, m, None, counts, flat)
-    return _balance(data) if balanced and data.layout != "complete" else data
+    data = _balance(data) if balanced and data.layout != "complete" else data
+    return data if task_weights is None else _weigh_tasks(data, task_weights)
 
 
 def _to_device(array: Any) -> Array:
@@ -240,6 +248,18 @@ def _read_weights(weights: Any, n: int, dtype: np.dtype) -> Any:
         raise ValueError(f"weights must have shape ({n},), one a row; got {weights.shape}.")
     checks.require(_weight_conditions(weights))
     return weights
+
+
+def _weigh_tasks(data: Dataset, weights: Any) -> Dataset:
+    weights = _convert(checks.read(weights, "task_weights"), data.X.dtype, "task_weights")
+    if weights.shape != (data.num_tasks,):
+        raise ValueError(
+            f"task_weights must have shape ({data.num_tasks},), one a task; got {weights.shape}."
+        )
+    holds, message = checks.positive(weights, "task_weights")
+    checks.require([(holds, f"{message} To leave a task out, fill its column of Y with NaN.")])
+    weights, before = _to_device(weights), data._task_weights
+    return data._replace(_task_weights=weights if before is None else before * weights)
 
 
 def _check_coverage(mask: Any, task: Any, weights: np.ndarray, m: int, quiet: bool) -> None:

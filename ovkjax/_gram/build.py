@@ -12,9 +12,11 @@ from jaxtyping import Bool, Float
 from .. import _checks as checks
 from .._data import Dataset
 from .._device import default_budget
+from .._kernels.blocks import BlockKernel
 from .._kernels.operator import Kernel, Separable
 from .._layout import Tasks
 from .._pytree import Node, cast
+from .blocks import BlockGram
 from .matrix import KernelMatrix
 from .operators import Gram, PerTaskGram, SeparableGram, SumGram
 
@@ -33,6 +35,8 @@ def build(
 
 
 def _term(kernel: Kernel, X: Array, tasks: Tasks, memory: int, mesh: Mesh | None) -> Gram:
+    if isinstance(kernel, BlockKernel):
+        return BlockGram.build(tasks, kernel, X, memory, mesh)
     assert isinstance(kernel, Separable)
     K = KernelMatrix(kernel.input, kernel.input._embed(X), mesh)
     B = kernel.output._resolve(X.dtype)

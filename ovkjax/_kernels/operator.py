@@ -9,17 +9,40 @@ from jaxtyping import Float
 
 from .. import _checks as checks
 from .base import Parametric
-from .output import OutputKernel
+from .output import OutputKernel, Sampled
 from .scalar import ScalarKernel, check_kernel
 
 
 class Kernel(Parametric):
-    """A kernel whose values K(x, z) are m × m matrices. Kernels add: `k1 + k2`."""
+    """A kernel whose values K(x, z) are m × m matrices.
+
+    Kernels add, `k1 + k2`, and `2.0 * k` gives each term of k a weight that `tune` can move.
+    """
+
+    __array_ufunc__ = None  # so that a NumPy scalar on the left defers to __rmul__
 
     def __add__(self, other: "Kernel") -> "Kernel":
         if not isinstance(other, Kernel):
             return NotImplemented
         return KernelSum((*self.terms, *other.terms))
+
+    def __mul__(self, scale: Any) -> "Kernel":
+        if isinstance(scale, Parametric):
+            raise ValueError(
+                "An operator-valued kernel can be multiplied only by a positive number. Multiply "
+                "the scalar kernels inside it instead."
+            )
+        return self._scaled(scale)
+
+    __rmul__ = __mul__
+
+    def _scaled(self, scale: Any) -> "Kernel":
+        raise NotImplementedError
+
+    @property
+    def _sampled(self) -> Sampled | None:
+        """The kernel on the outputs' positions, if they are samples of a function."""
+        return None
 
     @property
     def terms(self) -> tuple["Kernel", ...]:
@@ -60,6 +83,13 @@ class Separable(Kernel):
     def _num_tasks(self, num_inputs: int) -> int:
         return self.output.num_tasks
 
+    def _scaled(self, scale: Any) -> Kernel:
+        return Separable(self.input * scale, self.output)
+
+    @property
+    def _sampled(self) -> Sampled | None:
+        return self.output._form if isinstance(self.output._form, Sampled) else None
+
     def _is_diagonal(self) -> Any:
         with jax.ensure_compile_time_eval():
             B = checks.concrete(self.output._resolve(self.output._dtype).values)
@@ -67,6 +97,8 @@ class Separable(Kernel):
         return B.ndim == 1 or xp.all(xp.diag(B.diagonal()) == B)
 
     def _input_conditions(self, X: Array) -> Iterator[checks.Condition]:
+        if self._sampled is not None:
+            self._sampled.check_rounding(X.dtype)
         return self.input._input_conditions(X)
 
 
@@ -76,6 +108,9 @@ class KernelSum(Kernel):
     @property
     def terms(self) -> tuple[Kernel, ...]:
         return self._terms
+
+    def _scaled(self, scale: Any) -> Kernel:
+        return KernelSum(tuple(term._scaled(scale) for term in self.terms))
 
     def _num_tasks(self, num_inputs: int) -> int:
         sizes = [term._num_tasks(num_inputs) for term in self.terms]

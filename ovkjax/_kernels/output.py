@@ -3,15 +3,19 @@
 from collections.abc import Iterator
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 from jaxtyping import Float, Int
 
 from .. import _checks as checks
+from .._data import read_inputs
 from .._linalg import epsilon, mm, psd_eigh, spd_inverse, symmetrize
 from .._pytree import Node, assemble, cast, parameter, static
 from .base import Parameter, Parametric, check_scalar, check_square, eigenvalues
+from .curves import read_grid
+from .scalar import ScalarKernel, check_kernel
 
 
 class TaskMatrix(Node):
@@ -190,6 +194,33 @@ class Mean(Form):
         return (self.c + self.eta) * jnp.eye(self.m, dtype=self.c.dtype) - self.c / self.m
 
 
+class Sampled(Form):
+    kernel: ScalarKernel
+    grid: Float[Array, "m p"]
+
+    def _check_structure(self) -> None:
+        check_kernel(self.kernel, "kernel")
+        vars(self)["grid"] = read_grid(self.grid)
+
+    def _own_conditions(self) -> Iterator[checks.Condition]:
+        yield checks.finite(self.grid, "grid")
+        yield from self.kernel._input_conditions(self.grid)
+
+    def check_rounding(self, dtype: Any) -> None:
+        """Warn if this precision would merge positions."""
+        read_inputs(self.grid, dtype, "grid")
+
+    @property
+    def size(self) -> int:
+        return len(self.grid)
+
+    def towards(self, grid: Float[Array, "g p"]) -> Float[Array, "m g"]:
+        return self.kernel._block(self.kernel._embed(self.grid), self.kernel._embed(grid))
+
+    def values(self) -> Array:
+        return symmetrize(self.towards(self.grid))
+
+
 class OutputKernel(Parametric):
     """The matrix B of the kernel k(x, z)·B. Its inverse A weighs the regulariser Σ Aₛₜ⟨fₛ, fₜ⟩.
 
@@ -246,13 +277,24 @@ class OutputKernel(Parametric):
         """A = c(I - 11ᵀ/m) + eta·I, which draws each task to the mean of all with strength c."""
         return cls._of(Mean(checks.count(m, "m"), c, eta))
 
+    @classmethod
+    def from_kernel(cls, kernel: ScalarKernel, grid: Any) -> "OutputKernel":
+        """Bₛₜ = kernel(grid[s], grid[t]), for outputs that are samples of a function.
+
+        `grid` holds distinct positions, (m,) or (m, p), at any spacing. `tune` moves the scalar
+        kernel's parameters, and `Model.predict` takes other positions as `grid=`.
+        """
+        return cls._of(Sampled(kernel, grid))
+
     @property
     def num_tasks(self) -> int:
         return self._form.size
 
     @property
     def parameters(self) -> dict[str, Any]:
-        """The constructor's array arguments, by name."""
+        """The constructor's arrays and kernels, by name."""
+        if isinstance(self._form, Sampled):
+            return {"kernel": self._form.kernel, "grid": self._form.grid}
         return {name: value for name, _, value in self._form._parameters()}
 
     @property
@@ -273,7 +315,7 @@ class OutputKernel(Parametric):
 
     @property
     def _dtype(self) -> DTypeLike:
-        return jnp.result_type(float, *self.parameters.values())
+        return jnp.result_type(float, *jax.tree.leaves(self._form))
 
     def _resolve(self, dtype: DTypeLike) -> TaskMatrix:
         return TaskMatrix(cast(self._form, dtype).values().astype(dtype))

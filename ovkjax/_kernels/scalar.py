@@ -12,6 +12,7 @@ from .. import _checks as checks
 from .._data import precision, read_inputs
 from .._pytree import cast, parameter
 from .base import Parameter, Parametric, check_scalar
+from .jet import Jet, Vectors
 
 # What a kernel keeps of each row: a pytree of arrays whose leading axis runs over the rows.
 Rows = Any
@@ -66,6 +67,17 @@ class ScalarKernel(Parametric):
         """Φ with K = ΦΦᵀ, if the kernel has finitely many features."""
         return None
 
+    def _check_hessian(self) -> None:
+        """Raise unless the kernel is stationary and twice differentiable, and so has a `_jet`."""
+        raise ValueError(
+            "A field's kernel must be a twice-differentiable function of x - z alone, and "
+            f"{type(self).__name__} is not known to be stationary. Use RBF, Matern, "
+            "RationalQuadratic or Periodic, or write the matrix with ovk.CustomMatrix."
+        )
+
+    def _jet(self, delta: Vectors) -> Jet:
+        raise NotImplementedError
+
 
 @jax.jit
 def _evaluate(kernel: ScalarKernel, X: Array, Z: Array) -> Array:
@@ -92,10 +104,17 @@ class _Pair(ScalarKernel):
     def _embed(self, X: Array) -> Rows:
         return self.left._embed(X), self.right._embed(X)
 
+    def _check_hessian(self) -> None:
+        self.left._check_hessian()
+        self.right._check_hessian()
+
 
 class Sum(_Pair):
     def _block(self, a: Rows, b: Rows) -> Array:
         return self.left._block(a[0], b[0]) + self.right._block(a[1], b[1])
+
+    def _jet(self, delta: Vectors) -> Jet:
+        return self.left._jet(delta) + self.right._jet(delta)
 
     def _features(self, a: Rows) -> Array | None:
         left, right = self.left._features(a[0]), self.right._features(a[1])
@@ -105,6 +124,9 @@ class Sum(_Pair):
 class Product(_Pair):
     def _block(self, a: Rows, b: Rows) -> Array:
         return self.left._block(a[0], b[0]) * self.right._block(a[1], b[1])
+
+    def _jet(self, delta: Vectors) -> Jet:
+        return self.left._jet(delta) * self.right._jet(delta)
 
 
 class Scaled(ScalarKernel):
@@ -122,6 +144,12 @@ class Scaled(ScalarKernel):
 
     def _block(self, a: Rows, b: Rows) -> Array:
         return self.scale * self.base._block(a, b)
+
+    def _check_hessian(self) -> None:
+        self.base._check_hessian()
+
+    def _jet(self, delta: Vectors) -> Jet:
+        return self.base._jet(delta).scaled(self.scale)
 
     def _features(self, a: Rows) -> Array | None:
         features = self.base._features(a)

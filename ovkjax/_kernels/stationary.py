@@ -2,13 +2,16 @@
 
 import math
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float
 
+from .._linalg import epsilon
 from .._pytree import parameter, static
 from .base import Parameter, check_scalar
 from .distance import squared_distance
+from .jet import Jet, Vectors
 from .scalar import Rows, ScalarKernel, check_per_input, per_input
 
 
@@ -33,6 +36,32 @@ class Radial(ScalarKernel):
     def _diagonal(self, a: Rows) -> Float[Array, " a"]:
         return jnp.ones(len(a), a.dtype)
 
+    def _slopes(self, r2: Array) -> tuple[Array, Array]:
+        """-2 times the profile's first derivative in r², and 4 times its second."""
+        raise NotImplementedError
+
+    def _check_hessian(self) -> None:
+        if not self._smooth:
+            raise ValueError(
+                "A field's kernel must be twice differentiable, and Matern with nu=0.5 has a kink "
+                "at x = z. Use nu=1.5 or nu=2.5."
+            )
+
+    def _jet(self, delta: Vectors) -> Jet:
+        scale = 1 / _per_component(self.lengthscale, delta, "lengthscale")
+        r2, u = _total((delta * scale) ** 2), delta * scale * scale
+        first, second = (slope[None] for slope in self._slopes(r2))
+        return Jet(self._profile(r2), -first * u, -first * scale**2, ((second * u, u),))
+
+
+def _per_component(value: Array, delta: Vectors, name: str) -> Float[Array, "d 1 1"]:
+    return per_input(value, delta.reshape(len(delta), -1).T, name).reshape(-1, 1, 1)
+
+
+def _total(x: Vectors) -> Float[Array, "a b"]:
+    # A few additions fuse with their neighbours, which a reduction does not.
+    return sum(x[1:], x[0]) if len(x) <= 4 else x.sum(0)
+
 
 class RBF(Radial):
     """exp(-r²/2), with r = ‖(x - z)/lengthscale‖.
@@ -43,6 +72,9 @@ class RBF(Radial):
 
     def _profile(self, r2: Array) -> Array:
         return jnp.exp(-0.5 * r2)
+
+    def _slopes(self, r2: Array) -> tuple[Array, Array]:
+        return (self._profile(r2),) * 2
 
 
 class Matern(Radial):
@@ -76,6 +108,29 @@ class Matern(Radial):
             return jnp.where(zero, 1 - 1.5 * r2, (1 + s) * jnp.exp(-s))
         return jnp.where(zero, 1 - r2 * (5 / 6 - 25 / 24 * r2), (1 + s + s * s / 3) * jnp.exp(-s))
 
+    def _slopes(self, r2: Array) -> tuple[Array, Array]:
+        s2 = 2 * self.nu * r2
+        s = _root(s2)
+        if self.nu == 2.5:
+            return 5 / 3 * _once_smooth(s2), 25 / 3 * jnp.exp(-s)
+        # The pole multiplies δδᵀ, so the Hessian's share of it vanishes at zero.
+        return 3 * jnp.exp(-s), jnp.where(s == 0, 0, 9 * jnp.exp(-s) / jnp.where(s == 0, 1, s))
+
+
+def _root(s2: Array) -> Array:
+    """√s², taken as zero below the precision, where powers of its inverse would overflow."""
+    zero = s2 <= epsilon(s2) ** 2
+    return jnp.where(zero, 0, jnp.sqrt(jnp.where(zero, 1, s2)))
+
+
+@jax.custom_jvp
+def _once_smooth(s2: Array) -> Array:
+    """(1 + s)exp(-s). Differentiating it through the root would cancel near zero."""
+    return (1 + _root(s2)) * jnp.exp(-_root(s2))
+
+
+_once_smooth.defjvps(lambda change, _, s2: -0.5 * jnp.exp(-_root(s2)) * change)
+
 
 class RationalQuadratic(Radial):
     """(1 + r²/(2·alpha))^-alpha, with r = ‖(x - z)/lengthscale‖.
@@ -93,6 +148,11 @@ class RationalQuadratic(Radial):
 
     def _profile(self, r2: Array) -> Array:
         return jnp.exp(-self.alpha * jnp.log1p(r2 / (2 * self.alpha)))
+
+    def _slopes(self, r2: Array) -> tuple[Array, Array]:
+        base = 1 + r2 / (2 * self.alpha)
+        first = self._profile(r2) / base
+        return first, (1 + 1 / self.alpha) * first / base
 
 
 class Periodic(ScalarKernel):
@@ -119,3 +179,15 @@ class Periodic(ScalarKernel):
 
     def _block(self, a: Rows, b: Rows) -> Array:
         return jnp.exp(-0.5 * squared_distance(a, b, jnp.ones_like(b[:1])))
+
+    def _check_hessian(self) -> None:
+        pass
+
+    def _jet(self, delta: Vectors) -> Jet:
+        period = _per_component(self.period, delta, "period")
+        weight = _per_component(self.lengthscale, delta, "lengthscale") ** -2
+        rate = 2 * jnp.pi / period
+        angle = rate * jnp.fmod(delta, period)
+        k = jnp.exp(-2 * _total(weight * jnp.sin(angle / 2) ** 2))
+        slope, bend = -weight * rate * jnp.sin(angle), -weight * rate**2 * jnp.cos(angle)
+        return Jet(k, k[None] * slope, k[None] * bend, ((k[None] * slope, slope),))

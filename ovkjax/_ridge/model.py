@@ -1,5 +1,6 @@
 """A fitted model."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -11,13 +12,15 @@ from .. import _checks as checks
 from .._data import Dataset, read_inputs, read_task, task_condition
 from .._device import tile_size
 from .._gram.build import build
-from .._gram.operators import Gram
+from .._gram.operators import Gram, SeparableGram
 from .._kernels.operator import Kernel
+from .._kernels.output import TaskMatrix
 from .._layout import Tasks
 from .._linalg import magnitude, mm, sqrt, symmetrize
 from .._pytree import Node, cast, static
 from .._solvers.iterate import SolveInfo
 from .._tiling import map_blocks
+from . import continuum
 from .problem import Solution
 
 
@@ -59,29 +62,63 @@ class Model(Node):
             X=data.X,
             task=data.task,
             coef=coef,
-            intercept=solution.intercept,
+            intercept=continuum.fill_intercept(kernel, data, solution.intercept),
             info=solution.info,
             loss=loss,
             _primal=solution.primal,
             _flat=data._flat and data.task is None,
         )
 
-    def predict(self, X: Any, task: Any = None) -> Float[Array, "p *m"]:
+    def predict(self, X: Any, task: Any = None, *, grid: Any = None) -> Float[Array, "p *m"]:
         """f at new inputs, a tile at a time.
 
         Args:
             X: inputs, (p, d).
             task: a task id for each row, (p,), or one id for all.
+            grid: g positions at which to evaluate outputs that are functions, in place of those
+                given to `OutputKernel.from_kernel`. An intercept is interpolated linearly between
+                positions on a line, and is otherwise that of the nearest.
 
         Returns:
             Every task's value, (p, m). With `task`, or if Y was fitted as one vector, (p,).
+            With `grid`, (p, g).
         """
         X = self._read(X)
+        if grid is not None:
+            if task is not None:
+                raise ValueError("Pass task= or grid=, not both: each chooses the outputs.")
+            return continuum.predict_on_grid(self, X, grid)
         if task is not None:
             if not isinstance(task, list | tuple) and jnp.ndim(task) == 0:
                 task = checks.namespace(task).broadcast_to(task, (len(X),))
             task = read_task(task, len(X), len(self.intercept))
         return _predict(self, X, task)
+
+    @property
+    def terms(self) -> tuple["Model", ...]:
+        """A model for each of `kernel.terms`. With `intercept`, their predictions sum to f."""
+        zero = jnp.zeros_like(self.intercept)
+        return tuple(self._replace(kernel=term, intercept=zero) for term in self.kernel.terms)
+
+    def potential(self, X: Any) -> Float[Array, " p"]:
+        """φ with ∇φ = f, for a `CurlFree` kernel. Its additive constant is arbitrary.
+
+        An intercept b contributes b·x. Where the field is minus the gradient, negate the result.
+        """
+        return continuum.potential(self, self._read(X))
+
+    def _uncoupled(self) -> Callable[[Array], Float[Array, "p m"]]:
+        """X ↦ k(X, training inputs)C: a separable kernel's f before B is applied."""
+        gram = self._gram().separable
+        assert gram is not None
+        k = gram.input.kernel
+        if self._primal is not None:
+            Z = _feature_coef(gram, self._primal, self._entries)
+            return lambda X: mm(k._features(k._embed(X)), Z)
+        C = gram.tasks.scatter(self._entries)
+        if self._expansion is not None:
+            C = _corrected(C, gram.output, self._expansion)
+        return lambda X: gram.input.cross(k._embed(X), C)
 
     def _read(self, X: Any) -> Any:
         if self.intercept.ndim != 1:
@@ -180,12 +217,22 @@ def _rkhs_norm(model: Model) -> Array:
     if model._primal is None:
         return unit * sqrt(jnp.sum(C * gram.matvec(C)))
     assert gram.separable is not None
-    features, B = gram.separable.input.features, gram.separable.output
-    b, basis = jax.lax.stop_gradient(B).eigh(jnp.ones_like(model.intercept))
-    # ‖f‖² = max over Z of 2⟨V, Z⟩ - ⟨Z, ZB⟩. The maximiser ΦᵀC cancels at small λ, so it is
-    # corrected from V wherever B can be inverted.
-    V, Z = model._primal / unit, gram.tasks.contract(features, C)
+    # ‖f‖² = max over Z of 2⟨V, Z⟩ - ⟨Z, ZB⟩, and the maximiser is ΦᵀC.
+    V = model._primal / unit
+    Z = _feature_coef(gram.separable, V, C)
+    return unit * sqrt(jnp.sum(Z * (2 * V - gram.separable.output.apply(Z))))
+
+
+def _feature_coef(gram: SeparableGram, V: Float[Array, "p m"], C: Array) -> Float[Array, "p m"]:
+    """ΦᵀC. It cancels at small λ, so it is corrected from V."""
+    return _corrected(gram.tasks.contract(gram.input.features, C), gram.output, V)
+
+
+def _corrected(
+    Z: Float[Array, "p m"], B: TaskMatrix, V: Float[Array, "p m"]
+) -> Float[Array, "p m"]:
+    """Z, made to satisfy ZB = V wherever B can be inverted."""
+    b, basis = jax.lax.stop_gradient(B).eigh(jnp.ones_like(V[0]))
     kept = b > 1e-4 * jnp.max(b)
     gains = jnp.where(kept, 1 / jnp.where(kept, b, 1), 0)
-    Z += jax.lax.stop_gradient(basis.back(basis.into(V - B.apply(Z)) * gains[None]))
-    return unit * sqrt(jnp.sum(Z * (2 * V - B.apply(Z))))
+    return Z + jax.lax.stop_gradient(basis.back(basis.into(V - B.apply(Z)) * gains[None]))

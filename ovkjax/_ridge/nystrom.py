@@ -15,6 +15,7 @@ from .._solvers.nystrom import NystromFeatures, StreamedMoments, sample_rows
 from .._solvers.primal import PrimalSystem
 from .._solvers.system import Precision
 from .arguments import Settings
+from .continuum import fill_intercept
 from .model import Model
 from .problem import Solution
 
@@ -60,9 +61,11 @@ class NystromProblem(Node):
         # The tasks' mean fitted values are known from the moments, without another pass.
         means = data._tasks.spread(jnp.sum(self.moments.mean * V, 0))
         level = precision.mean(data.Y - means)
+        level = fill_intercept(self.kernel, data, level)
         Z = moment - product
         Z += lax.stop_gradient(inverter.root.misfit(V, Z) - Z)
         solution = Solution(features.expansion(Z / system.shift), level, Z, None, info)
-        support = data._replace(X=self.centers, task=None, _flat=data._flat and data.task is None)
+        flat = data._flat and data.task is None
+        support = data._replace(X=self.centers, mask=None, task=None, _flat=flat)
         model = Model._of(self.kernel, support, lam, solution)
         return model._replace(_expansion=features.expansion(V))

@@ -9,6 +9,7 @@ from jaxtyping import Float
 from .._data import Dataset
 from .._gram.build import build
 from .._kernels.custom import Features
+from .._kernels.fields import Field
 from .._kernels.operator import Kernel, KernelSum, Separable
 from .._kernels.scalar import Product, Scaled, Sum
 from .._kernels.stationary import Periodic, Radial
@@ -26,7 +27,7 @@ def has_constant_diagonal(kernel: Any) -> bool:
         return has_constant_diagonal(kernel.left) and has_constant_diagonal(kernel.right)
     if isinstance(kernel, Scaled | Features):
         return has_constant_diagonal(kernel.base)
-    return isinstance(kernel, Radial | Periodic)
+    return isinstance(kernel, Radial | Periodic | Field)
 
 
 def sample_kappa(kernel: Kernel, data: Dataset) -> Float[Array, ""]:

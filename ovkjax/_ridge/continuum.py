@@ -1,0 +1,93 @@
+"""What a fitted function gives beyond its m outputs: a potential, and values off the grid."""
+
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jaxtyping import Float
+
+from .. import _checks as checks
+from .._data import Dataset, read_inputs
+from .._device import tile_size
+from .._gram.blocks import BlockGram
+from .._kernels.curves import interpolate
+from .._kernels.fields import CurlFree
+from .._kernels.operator import Kernel
+from .._kernels.output import Sampled
+from .._layout import Tasks
+from .._linalg import mm
+from .._tiling import map_blocks
+
+if TYPE_CHECKING:
+    from .model import Model
+
+
+@jax.jit
+def potential(model: "Model", X: Float[Array, "p d"]) -> Float[Array, " p"]:
+    values, tasks = mm(X, model.intercept), Tasks(model.task, len(model.intercept))
+    for term in model.kernel.terms:
+        if not isinstance(term, CurlFree):
+            raise ValueError(
+                f"Only a CurlFree kernel has a potential, and this one has a {type(term).__name__} "
+                "term. For the curl-free part of a sum, use model.terms[i].potential(X)."
+            )
+        values += BlockGram(tasks, term, model.X).over_tiles(term._potential, X, model._entries)
+    return jnp.where(jnp.all(jnp.isfinite(X), 1), values, jnp.nan)
+
+
+def fill_intercept(kernel: Kernel, data: Dataset, intercept: Array) -> Float[Array, " m"]:
+    """On a grid, a position with no observation takes its intercept from its neighbours."""
+    forms = [term._sampled for term in kernel.terms if term._sampled is not None]
+    if not forms or data.layout == "complete":
+        return intercept
+    grid = jnp.asarray(forms[0].grid, intercept.dtype)
+    known = data._tasks.total(data._weights.dense(data._tasks.width)) > 0
+    return jnp.where(known, intercept, interpolate(intercept, grid, known, grid))
+
+
+def _forms(kernel: Kernel) -> list[Sampled]:
+    forms = [term._sampled for term in kernel.terms if term._sampled is not None]
+    if len(forms) < len(kernel.terms):
+        raise ValueError(
+            "grid= needs the output kernel of every term to come from OutputKernel.from_kernel: "
+            "no other is defined between its tasks. For one term of a sum, use model.terms[i]."
+        )
+    return forms
+
+
+def _grid_conditions(forms: list[Sampled], grid: Any) -> list[checks.Condition]:
+    first, message = checks.concrete(forms[0].grid), "grid= needs all the terms to share one grid."
+    checks.require((form.grid.shape == first.shape, message) for form in forms)
+    conditions = [(checks.concrete(form.grid) == first, message) for form in forms]
+    return conditions + [c for form in forms for c in form.kernel._input_conditions(grid)]
+
+
+def predict_on_grid(model: "Model", X: Array, grid: Any) -> Float[Array, "p g"]:
+    forms, grid = _forms(model.kernel), read_inputs(grid, model.X.dtype, "grid")
+    if len(grid) == 0 or grid.shape[1] != forms[0].grid.shape[1]:
+        raise ValueError(
+            f"grid must hold positions with {forms[0].grid.shape[1]} coordinates each, like the "
+            f"output kernel's; got shape {grid.shape}."
+        )
+    checks.require(_grid_conditions(forms, grid))
+    return _on_grid(model, X, grid)
+
+
+@jax.jit
+def _on_grid(model: "Model", X: Array, grid: Array) -> Array:
+    """Σᵢₛ k(x, xᵢ)·cᵢₛ·κ(tₛ, t): the expansion is a function of t already, and needs no B⁻¹."""
+    forms = _forms(model.kernel)
+    level = interpolate(model.intercept, forms[0].grid, jnp.ones(len(model.intercept), bool), grid)
+    level = jnp.where(jnp.all(jnp.isfinite(grid), 1), level, jnp.nan)
+    level = checks.poison(level, _grid_conditions(forms, grid))
+    parts = [
+        (term._uncoupled(), form.towards(grid))
+        for term, form in zip(model.terms, forms, strict=True)
+    ]
+
+    def block(X: Array) -> Array:
+        values = sum((mm(uncoupled(X), B) for uncoupled, B in parts), level[None])
+        return jnp.where(jnp.all(jnp.isfinite(X), 1)[:, None], values, jnp.nan)
+
+    return map_blocks(block, X, tile_size()) if len(X) else jnp.zeros((0, len(grid)), X.dtype)
