@@ -375,6 +375,9 @@ def test_bounds(layout, name):
         risk = ovk.bounds.excess_risk(case.kernel(), case.data(), case.lam, **stated)
         assert_close((risk.kappa, risk.effective_dimension), (np.linalg.norm(G[:2, :2]), dimension))
         assert "kappa" not in risk._sampled
+    else:
+        estimate = ovk.bounds.estimate_effective_dimension(case.kernel(), case.data(), case.lam)
+        assert abs(estimate.value - dimension) < 4 * estimate.standard_error
 
 
 @slow

@@ -114,8 +114,8 @@ def estimate_effective_dimension(
         >>> bool(abs(estimate.value - 13.7) < 4 * estimate.standard_error)
         True
     """
-    check_pair(kernel, data)
-    settings = read_settings(data, CG() if solver is None else solver, False, "squared", key)
+    solver = CG() if solver is None else solver
+    settings = read_settings(kernel, data, solver, False, "squared", key)
     draws = checks.count(draws, "draws", 2)
     estimate, info = _stochastic(kernel, data, _read_grid(lam, data), draws, settings)
     warn_if_failed(info, settings)
