@@ -2,6 +2,8 @@ import os
 
 # Compilation dominates these tests, and their arrays are tiny.
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+# Idle BLAS threads spin, and starve the other test workers.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 import jax
 import pytest

@@ -3,7 +3,7 @@
 import jax
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from reference import LAYOUTS, linear, make, rbf
 
@@ -58,7 +58,7 @@ def test_fit_is_right_or_flagged(layout, k, solver, dtype, intercept):
 
     outcomes = []
 
-    @settings(max_examples=80, derandomize=True, deadline=None, database=None)
+    @settings(max_examples=80, derandomize=True, deadline=None, database=None, phases=[Phase.generate])
     @given(cases(layout, k, intercept, dtype))
     def check(case):
         converged, predicted = fit(case.kernel(), case.data(dtype), case.lam, case.new)

@@ -119,7 +119,7 @@ class Problem(Node):
 
         `shift` is the least that will be used, and `top` bounds B's eigenvalues.
         """
-        size = self.solver._basis_size(*y.shape, columns, y.dtype.itemsize)
+        size = self.solver._basis_size(len(y), y.shape[1], columns, y.dtype.itemsize)
         if not size or not self.is_rotatable:
             return self
         system = DualSystem(self.gram, self.precision(shift))

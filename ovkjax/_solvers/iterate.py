@@ -118,6 +118,7 @@ class Inverter(Node):
 
         share = divide(unit, jnp.max(unit)) ** 2
         residual = jnp.sqrt(divide(jnp.sum(share * squares(r)), jnp.sum(share)))
+        residual, worst = residual + root.floor(), worst + root.floor()
         # A maximum may skip a NaN on some devices; a sum does not.
         worst = jnp.where(jnp.isfinite(residual + jnp.sum(r)), worst, jnp.nan)
         failed = jnp.isnan(worst)

@@ -14,7 +14,7 @@ from jaxtyping import Bool, Float
 
 from .._kernels.output import Basis, TaskMatrix
 from .._layout import Tasks, Weights
-from .._linalg import divide, einsum, mm, psd_eigh
+from .._linalg import divide, einsum, epsilon, mm, psd_eigh
 from .._pytree import Node, static
 from .._tiling import sum_blocks
 from .exact import Factor
@@ -100,6 +100,15 @@ class OutputRoot(Root):
     def metric(self) -> Array:
         # About 1/diag(M), so that a feature in large units cannot hide the others' residuals.
         return 1 / (1 + self.b[None] * self.variance)
+
+    def floor(self) -> Any:
+        # A direction is fitted to the extent bv/(1 + bv). At small λ, rounding a zero eigenvalue
+        # of B can switch it on. The estimate is a worst case, and a tenth of it is typical.
+        if self.basis.vectors is None:
+            return 0
+        noise = epsilon(self.b) * jnp.max(self.b)
+        least = jnp.maximum(self.b - 2 * noise, 0)[None]
+        return 0.1 * jnp.max(noise * self.variance / (1 + least * self.variance) ** 2)
 
 
 class PrimalSystem(System):

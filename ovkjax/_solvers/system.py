@@ -56,6 +56,10 @@ class Root(Node):
         """Weights for the squared norm of a residual."""
         return 1
 
+    def floor(self) -> Any:
+        """What the rounding of L itself adds to a relative residual, unseen by any product."""
+        return 0
+
 
 class System(Node):
     def weigh(self, v: Array) -> Array:
