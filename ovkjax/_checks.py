@@ -70,8 +70,7 @@ def nonnegative(value: Any, name: str) -> Condition:
 
 
 def finite(value: Any, name: str) -> Condition:
-    value = concrete(value)
-    return abs(value) < np.inf, f"{name} holds NaN or inf: remove or fill in those values."
+    return namespace(value).isfinite(value), f"{name} holds NaN or inf: remove or fill in those values."
 
 
 def count(value: Any, name: str, minimum: int = 1) -> int:

@@ -137,8 +137,14 @@ def dataset(
 
 
 def _to_device(array: Any) -> Array:
-    # A copy: on a CPU, JAX may otherwise share memory with an array the caller later changes.
-    return array if checks.is_traced(array) else jax.device_put(np.array(array, order="C"))
+    if checks.is_traced(array):
+        return array
+    # On a CPU, JAX adopts an array that is aligned to 64 bytes and copies any other. An aligned
+    # copy of our own is then the only one, and the caller may change the original.
+    room = np.empty(array.nbytes + 64, np.uint8)
+    copy = room[-room.ctypes.data % 64 :][: array.nbytes].view(array.dtype).reshape(array.shape)
+    copy[...] = array
+    return jax.device_put(copy)
 
 
 def precision(X: Any, Y: Any) -> np.dtype:
@@ -148,7 +154,7 @@ def precision(X: Any, Y: Any) -> np.dtype:
 
 def _convert(array: Any, dtype: np.dtype, name: str) -> Any:
     with np.errstate(over="ignore"):
-        converted = array.astype(dtype)
+        converted = array.astype(dtype, copy=False)
     if not checks.is_traced(array) and np.isinf(converted).any() and not np.isinf(array).any():
         raise ValueError(f"{name} holds values too large for {dtype}: rescale it.")
     return converted
@@ -194,10 +200,12 @@ def _read_targets(Y: Any, mask: Any, dtype: np.dtype) -> tuple[Any, Any]:
     Y = _convert(Y, dtype, "Y").reshape(len(Y), -1)
     if not checks.is_traced(Y):
         mask = ~np.isnan(Y) if mask is None else mask & ~np.isnan(Y)
+    if mask is not None and not checks.is_traced(mask) and mask.all():
+        mask = None
     if mask is not None:
         Y = checks.namespace(Y, mask).where(mask, Y, 0)
-    checks.require([(abs(Y) < np.inf, "Y holds inf. Mark an entry that is missing with NaN.")])
-    return Y, None if mask is None or (not checks.is_traced(mask) and mask.all()) else mask
+    checks.require([(checks.finite(Y, "Y")[0], "Y holds inf. Mark a missing entry with NaN.")])
+    return Y, mask
 
 
 def task_condition(task: Any, m: int) -> checks.Condition:

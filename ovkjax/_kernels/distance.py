@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float
 
-from .._linalg import epsilon, mm
+from .._linalg import einsum, epsilon, mm
 
 # Up to this many inputs, differences fuse into one loop that is as fast as a matrix product.
 _FUSED = 6
@@ -35,14 +35,20 @@ def squared_distance(
     return lax.cond(safe, by_product, lambda: _by_differences(a, b, scale))
 
 
+def contiguous_columns(b: Float[Array, "b d"]) -> Float[Array, "d b"]:
+    """bᵀ, exactly. XLA would fuse a plain transpose into the loop over a tile, and on a CPU the
+    strided reads then keep `exp` from being vectorised, which is seven times slower."""
+    return einsum("de,be->db", jnp.eye(b.shape[1], dtype=b.dtype), b)
+
+
 def _by_differences(a: Array, b: Array, scale: Array) -> Array:
     def few(a: Array, b: Array, scale: Array) -> Array:
         terms = [((x[:, None] - z[None]) * s) ** 2 for x, z, s in zip(a, b, scale, strict=True)]
         return sum(terms[1:], terms[0])
 
-    columns = a.T, b.T, scale[0]
     if a.shape[1] <= _FUSED:
-        return few(*columns)
+        return few(a.T, contiguous_columns(b), scale[0])
+    columns = a.T, b.T, scale[0]
 
     def group(x: Array) -> Array:
         x = jnp.pad(x, [(0, -len(x) % _FUSED)] + [(0, 0)] * (x.ndim - 1))

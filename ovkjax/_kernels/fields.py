@@ -10,6 +10,7 @@ from jaxtyping import Float
 
 from .._linalg import mm
 from .blocks import BlockKernel
+from .distance import contiguous_columns
 from .jet import Jet, Vectors
 from .operator import Kernel
 from .scalar import ScalarKernel, check_kernel
@@ -45,7 +46,7 @@ class Field(BlockKernel):
         raise NotImplementedError
 
     def _jet(self, a: Array, b: Array) -> Jet:
-        return self.input._jet(a.T[:, :, None] - b.T[:, None, :])
+        return self.input._jet(a.T[:, :, None] - contiguous_columns(b)[:, None, :])
 
     def _entries(self, a: Array, b: Array) -> list[list[Float[Array, "a b"]]]:
         jet, d = self._jet(a, b), a.shape[1]
