@@ -118,3 +118,20 @@ def test_export_for_cuda_has_full_precision_and_no_callback(layout, solver, cv):
     assert len(products) > 10
     assert [line for line in products if "[HIGHEST, HIGHEST]" not in line] == []
     assert not re.search(r"custom_call @\w*callback", program)
+
+
+def test_float32_data_stay_float32_under_strict_promotion():
+    case = make("masked", m=5)
+    kernel, data = case.kernel(), case.but(Y=np.sign(case.Y)).data(np.float32)
+
+    def everything(lam):
+        return (
+            ovk.sweep(kernel, data, lam[None], cv=2, solver=ovk.CG(), intercept=True),
+            ovk.fit(kernel, data, lam, loss="hinge"),
+            ovk.learn_output_kernel(kernel, data, lam),
+            ovk.tune(kernel, data, lam),
+        )
+
+    with jax.numpy_dtype_promotion("strict"):
+        results = jax.eval_shape(everything, np.float64(0.1))
+    assert {str(leaf.dtype) for leaf in jax.tree.leaves(results)} == {"float32", "int32", "bool"}

@@ -3,14 +3,13 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import optax
 from jax import Array
 from jax.flatten_util import ravel_pytree
 
 from .._linalg import epsilon
-from .._pytree import select
+from .._pytree import cast, select
 from .loop import Evaluation
 
 
@@ -59,7 +58,7 @@ class LBFGS(NamedTuple):
     def init(self, params: Any) -> _Search:
         x = ravel_pytree(params)[0]
         zero = jnp.zeros((), x.dtype)
-        memory = optax.scale_by_lbfgs(self.memory_size).init(x)
+        memory = cast(optax.scale_by_lbfgs(self.memory_size).init(x), x.dtype)
         return _Search(memory, x, zero + jnp.inf, x * 0, zero, zero, zero, zero, jnp.int32(0))
 
     def move(self, params: Any, at: Evaluation, old: _Search, value_fn: Any) -> Move:
@@ -72,7 +71,7 @@ class LBFGS(NamedTuple):
         accept = lower & (first | (slope >= 0.9 * old.slope) | (old.trials >= 8))
 
         lbfgs = optax.scale_by_lbfgs(self.memory_size)
-        memory = select(first | (slope > old.slope), old.memory, lbfgs.init(x))
+        memory = select(first | (slope > old.slope), old.memory, self.init(params).memory)
         ascent, memory = lbfgs.update(grad, memory, x)
         direction = -jnp.where(jnp.sum(ascent * grad) > 0, ascent, grad)
         # The parameters are logarithms or of order one, so a step of a few units is a long one.
@@ -88,7 +87,7 @@ class LBFGS(NamedTuple):
         length = jnp.where(jnp.isinf(high), 3 * low, low + 0.4 * (high - low))
         retry = old._replace(length=length, low=low, high=high, trials=old.trials + 1)
 
-        new = jax.tree.map(lambda a, b: jnp.where(accept, a, b).astype(b.dtype), fresh, retry)
+        new = select(accept, fresh, retry)
         stuck = (first & ~finite) | (new.trials > 15)
         return Move(unravel(new.origin + new.length * new.direction), new, stuck)
 

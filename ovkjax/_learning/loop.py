@@ -94,7 +94,7 @@ def _step(objective: Objective, run: Run, schedule: Schedule) -> Run:
         terms = jax.tree.map(lambda g, t: jnp.sum(g * t), there.grad, tangents[0])
         return there.value, sum(jax.tree.leaves(terms), jnp.zeros_like(there.value))
 
-    with full_precision():
+    with full_precision(), jax.numpy_dtype_promotion("standard"):  # optax mixes integer types
         trial, state, stuck = schedule.method.move(run.trial, at, run.state, lambda p: value(p))
     # A flat place that is worse than the best so far is no optimum.
     converged = at.is_finite() & (at.distance <= schedule.tol)
