@@ -70,7 +70,9 @@ def nonnegative(value: Any, name: str) -> Condition:
 
 
 def finite(value: Any, name: str) -> Condition:
-    return namespace(value).isfinite(value), f"{name} holds NaN or inf: remove or fill in those values."
+    return namespace(value).isfinite(
+        value
+    ), f"{name} holds NaN or inf: remove or fill in those values."
 
 
 def count(value: Any, name: str, minimum: int = 1) -> int:

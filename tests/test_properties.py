@@ -58,7 +58,9 @@ def test_fit_is_right_or_flagged(layout, k, solver, dtype, intercept):
 
     outcomes = []
 
-    @settings(max_examples=80, derandomize=True, deadline=None, database=None, phases=[Phase.generate])
+    @settings(
+        max_examples=80, derandomize=True, deadline=None, database=None, phases=[Phase.generate]
+    )
     @given(cases(layout, k, intercept, dtype))
     def check(case):
         converged, predicted = fit(case.kernel(), case.data(dtype), case.lam, case.new)

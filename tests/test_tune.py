@@ -92,6 +92,8 @@ def test_correlations_are_found_in_the_eigenbasis_of_a_fixed_input(output):
     assert tuned.kernel.input.lengthscale == 1.3
     at_best = ovk.objectives.evidence(tuned.kernel, case.data(), tuned.lam, intercept=True)
     assert_close(tuned.objective, at_best)
+    best = case.but(B=np.asarray(B), lam=np.asarray(tuned.lam))
+    assert_close(tuned.model.predict(case.new), best.predict(True))
 
 
 def test_a_penalty_on_a_sum_of_kernels_under_jit():

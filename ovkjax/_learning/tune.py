@@ -17,7 +17,6 @@ from .._kernels.output import OutputKernel
 from .._linalg import full_precision
 from .._pytree import Node, cast, static
 from .._ridge.arguments import Settings, read_lam, read_settings, warn_if_failed
-from .._ridge.fit import fit_checked
 from .._ridge.model import Model
 from .._selection.criteria import Criterion, Evidence, Holdout, LeaveOneOut
 from .._selection.scores import check_exact
@@ -115,7 +114,7 @@ def tune(
     search, run = _start(search, names, schedule)
     run = loop.minimize(search, run, schedule, f"Tuning by {objective}" if progress else None)
     kernel, lam = _decode(search, run.best)
-    model = fit_checked(kernel, data, lam, settings)
+    model = search.criterion.model(kernel, data, lam, settings)
     tuned = Tuned(kernel, lam, model, run.at.objective, run.converged, run.past(), run.steps)
     loop.warn_unless_converged(tuned, schedule, "Tuning")
     warn_if_failed(model.info, settings)

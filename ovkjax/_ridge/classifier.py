@@ -179,7 +179,8 @@ def _solve_jvp(primals: Any, tangents: Any) -> tuple[Solution, Solution]:
     eps = epsilon(t)
     slope, curvature = own.margin.slopes(t, alpha, jnp.max(alpha))
     scale = capacity * curvature
-    if own.settings.loss == "hinge":  # entries on the margin stay on it
+    hinge = own.settings.loss == "hinge"
+    if hinge:  # Entries on the margin stay on it. Such weights would ruin a solve in feature space.
         scale = jnp.where(scale > 0, unit / eps**0.7, 0)
     scale = jnp.maximum(scale, unit * eps**1.5)
 
@@ -187,7 +188,7 @@ def _solve_jvp(primals: Any, tangents: Any) -> tuple[Solution, Solution]:
         moved, shift = inputs
         return moved.capacity(shift) * own.y * slope / scale - moved.gram.matvec(solution.coef)
 
-    problem, one = own._newton_problem(scale, shift, primal=False), jnp.ones((), t.dtype)
+    problem, one = own._newton_problem(scale, shift, primal=not hinge), jnp.ones((), t.dtype)
     source = tangent_of(pull, (own, shift), tangents[:2])
     source *= jnp.where(solution.info.converged, one, jnp.nan)
     change = jax.jvp(lambda v: problem.solve(v, one), (jnp.zeros_like(t),), (source,))[1]

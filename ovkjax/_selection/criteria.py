@@ -1,5 +1,6 @@
 """The three criteria that judge a kernel and a λ."""
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -7,7 +8,9 @@ from .._data import Dataset
 from .._kernels.operator import Kernel, Separable
 from .._pytree import Node, take
 from .._ridge.arguments import Settings, shift_of, total_weight
-from .._ridge.problem import Problem
+from .._ridge.fit import fit_checked
+from .._ridge.model import Model
+from .._ridge.problem import Problem, feature_space
 from .._solvers.iterate import SolveInfo
 from .evidence import negative_log_evidence, noise_terms
 from .scores import loo_score, over_splits, pose_exactly, refit_scores
@@ -29,13 +32,17 @@ class Criterion(Node):
         """The same criterion, faster, for separable kernels with this one's input kernel."""
         return self
 
+    def model(self, kernel: Kernel, data: Dataset, lam: Array, settings: Settings) -> Model:
+        """The fit to all the data."""
+        return fit_checked(kernel, data, lam, settings)
+
 
 class _Exact(Criterion):
     def of(self, problem: Problem, y: Array, shift: Array) -> tuple[Array, SolveInfo]:
         raise NotImplementedError
 
     def _simplest(self, problem: Problem, y: Array, shift: Array) -> "_Factored":
-        return _Factored(self, problem, y, jnp.zeros((), y.dtype))
+        return _Factored(self, problem, problem, y, jnp.zeros((), y.dtype))
 
     def __call__(
         self, kernel: Kernel, data: Dataset, lam: Array, settings: Settings
@@ -54,7 +61,8 @@ class _Factored(Criterion):
     """An exact criterion with K factored already."""
 
     criterion: _Exact
-    problem: Problem
+    whole: Problem
+    problem: Problem  # the same, or its reduction to K's eigenbasis
     y: Array
     offset: Array
 
@@ -67,6 +75,18 @@ class _Factored(Criterion):
         value, info = self.criterion.of(problem, self.y, shift)
         return value + self.offset, info
 
+    def model(self, kernel: Kernel, data: Dataset, lam: Array, settings: Settings) -> Model:
+        if feature_space(self.whole.gram, self.whole.weights) is not None:
+            return super().model(kernel, data, lam, settings)
+        return _refit(self.whole, kernel, data, lam)
+
+
+@jax.jit
+def _refit(problem: Problem, kernel: Separable, data: Dataset, lam: Array) -> Model:
+    shift = shift_of(total_weight(kernel, data), lam)
+    problem = problem.with_output(kernel.output._resolve(shift.dtype), shift)
+    return Model._of(kernel, data, lam, problem.solve(data.Y, shift))
+
 
 class Evidence(_Exact):
     logarithmic = True
@@ -77,7 +97,9 @@ class Evidence(_Exact):
     def _simplest(self, problem: Problem, y: Array, shift: Array) -> _Factored:
         reduced, y = problem.reduced(y, shift)
         count, before = noise_terms(problem, shift)
-        return _Factored(self, reduced, y, (before - noise_terms(reduced, shift)[1]) / (2 * count))
+        return _Factored(
+            self, problem, reduced, y, (before - noise_terms(reduced, shift)[1]) / (2 * count)
+        )
 
 
 class LeaveOneOut(_Exact):

@@ -25,6 +25,7 @@ from .._ridge.arguments import (
 )
 from .._ridge.fit import fit_checked
 from .._ridge.model import Model
+from .._ridge.problem import feature_space
 from .._solvers.choice import Solver
 from .._solvers.iterate import SolveInfo
 from .._tiling import map_batched
@@ -159,7 +160,7 @@ def _sweep(
             lambda lam: loo_score(problem, data.Y, shift_of(n, lam)), lams, problem.batch_size(n)
         )
         path = _choose(lams, score, per_task)
-        if refit and problem.gram.separable and problem.gram.separable.input.features is not None:
+        if refit and feature_space(problem.gram, problem.weights) is not None:
             return path  # the fit in feature space is more accurate
         solution = problem.solve(data.Y, shift_of(n, path.lam))
         return path._replace(model=Model._of(kernel, data, path.lam, solution) if refit else None)
