@@ -1,0 +1,217 @@
+"""Regression that chooses its own settings."""
+
+import numbers
+from typing import Any, Self
+
+import jax
+import numpy as np
+from sklearn.model_selection import KFold, check_cv
+
+from .. import _checks as checks
+from .._kernels.dot import Linear
+from .._kernels.operator import Separable
+from .._kernels.output import OutputKernel
+from .._ridge.fit import fit
+from ._base import Regressor
+from ._family import Family
+from ._final import Final, finish, is_direct
+from ._rows import Rows, evaluate
+from ._scaling import canonical, moments, target_moments
+from ._search import Choice, search
+from ._tasks import edge_weights
+from ._trials import Pairs, plan
+
+# With fewer rows than this in the tuning sample, a task has no scale or noise level of its own.
+_OWN_SCALE = 20
+
+
+class OVKRidgeCV(Regressor):
+    """Multi-task kernel ridge regression that chooses its kernel, its coupling and λ.
+
+    It standardises X and y, and starts from a Matérn-3/2 plus a linear kernel with independent
+    tasks. It then tries couplings, and a lengthscale for each input. Each candidate is tuned by
+    evidence, and judged on held-out rows, or on held-out entries if y has gaps. A coupling must
+    win by a standard error. Last, λ is validated on all the rows.
+
+    Large data are tuned on a sample, and fitted by conjugate gradients or the Nyström method.
+    It is deterministic, and always computes in float64.
+
+    Args:
+        cv: None, a number of shuffled folds, a scikit-learn splitter, or (train, test) pairs of
+            row indices. The default takes the rows as exchangeable: give a splitter for time
+            series, or for groups of rows.
+        task_graph: as in `OVKRidge`. It is one more candidate, whose strength is tuned.
+        task_column, unseen_task: as in `OVKRidge`.
+        verbose: whether to print `summary_` after fitting.
+
+    Attributes:
+        summary_: what was chosen and why, in a few lines.
+        coupling_: "independent", "mean", "graph" or "learned".
+        lengthscale_: one for each input, in its own units. It is inf for a constant input, and
+            for all if the linear kernel won.
+        lam_: λ, for the standardised data.
+        candidates_, errors_: the names of the candidates, and their held-out mean squared errors
+            in units of y's variance.
+        model_: the `ovk.Model` from (x - x_mean_)/x_scale_ to (y - y_mean_)/y_scale_.
+        tasks_: as in `OVKRidge`.
+
+    Example:
+        >>> from ovkjax.sklearn import OVKRidgeCV
+        >>> X = np.linspace(0, 6, 60)[:, None]
+        >>> Y = np.c_[np.sin(X), 100 * np.sin(X)] + np.random.default_rng(0).normal(0, 0.01, (60, 2))
+        >>> bool(OVKRidgeCV().fit(X[::2], Y[::2]).score(X[1::2], Y[1::2]) > 0.99)
+        True
+    """
+
+    def __init__(
+        self,
+        *,
+        cv: Any = None,
+        task_graph: Any = None,
+        task_column: int | str | None = None,
+        unseen_task: str = "error",
+        verbose: bool = False,
+    ) -> None:
+        self.cv = cv
+        self.task_graph = task_graph
+        self.task_column = task_column
+        self.unseen_task = unseen_task
+        self.verbose = verbose
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
+        """Fit to y of shape (n,) or (n, m), in which NaN means "not observed".
+
+        `groups` is passed to the splitter `cv`.
+        """
+        given = self._read(X, y, sample_weight)
+        rows, places = canonical(given._replace(X=given.X.astype(float), Y=given.Y.astype(float)))
+        splits = self._splits(given, groups, places)
+        with jax.enable_x64(True):
+            edges = self._edges()
+            rows, varies = self._standardize(rows)
+            if varies.any():
+                self._select(rows, varies, edges, splits)
+            else:
+                self._fit_constants(rows)
+        if self.verbose:
+            print(self.summary_)
+        return self
+
+    def _on_empty(self, message: str) -> None:
+        raise ValueError(f"{message}, so nothing says how to predict it. Drop that column.")
+
+    def _splits(self, rows: Rows, groups: Any, places: np.ndarray) -> Pairs | None:
+        if self.cv is None:
+            if groups is not None:
+                raise ValueError("groups needs a splitter that uses them, such as cv=GroupKFold().")
+            return None
+        folds = isinstance(self.cv, numbers.Integral)
+        splitter = KFold(self.cv, shuffle=True, random_state=0) if folds else check_cv(self.cv)
+        splits = []
+        for train, test in splitter.split(rows.X, rows.Y if rows.task is None else rows.task, groups):
+            train = np.setdiff1d(places[train], [-1])
+            test = np.setdiff1d(places[test], np.append(train, -1))
+            if len(train) and len(test):
+                splits.append((train, test))
+        if not splits:
+            raise ValueError("cv has no split with observed targets on both sides.")
+        return splits
+
+    def _edges(self) -> np.ndarray | None:
+        if self.task_graph is None:
+            return None
+        edges = edge_weights(self.task_graph, self.tasks_)
+        return np.asarray(OutputKernel.from_graph(edges, 1.0).parameters["edge_weights"])
+
+    def _standardize(self, rows: Rows) -> tuple[Rows, np.ndarray]:
+        """The rows in standard units, and which tasks are not constant."""
+        self.x_mean_, deviation = moments(rows.X, rows.weights)
+        # Nothing is known of an input that never varied, so it has no effect when it does.
+        self.x_scale_ = np.where(deviation > 0, deviation, np.inf)
+        self._pooled = rows.task is not None and bool(
+            plan(rows, None).sample.total(np.ones(1)).min() < _OWN_SCALE
+            or not target_moments(rows, pooled=False)[1].all()
+        )
+        self.y_mean_, deviation = target_moments(rows, self._pooled)
+        self.y_scale_ = np.where(deviation > 0, deviation, 1)
+        Y = (rows.Y - rows.spread(self.y_mean_)) / rows.spread(self.y_scale_)
+        return rows._replace(X=self._inputs(rows.X), Y=Y), deviation > 0
+
+    def _inputs(self, X: np.ndarray) -> np.ndarray:
+        X = (X - self.x_mean_) / self.x_scale_
+        return np.c_[X, np.ones(len(X))] if self._pooled else X
+
+    def _evaluate(self, X: np.ndarray, task: np.ndarray | None) -> np.ndarray:
+        tasks = np.arange(len(self.tasks_))[None] if task is None else task[:, None]
+        values = evaluate(self.model_, self._inputs(X), task)
+        return values * self.y_scale_[tasks] + self.y_mean_[tasks]
+
+    def _select(
+        self, rows: Rows, varies: np.ndarray, edges: np.ndarray | None, splits: Pairs | None
+    ) -> None:
+        # A constant output has unbounded evidence, which would drown the others'.
+        live = rows
+        if not varies.all():
+            live = rows._replace(Y=rows.Y[:, varies], num_tasks=int(varies.sum()))
+        graph = None if edges is None else _spectrum(edges[np.ix_(varies, varies)])
+        family = Family(graph, len(self.x_mean_), live.num_tasks, self._pooled)
+        trials = plan(live, splits)
+        choice = search(family, trials, try_linear=not is_direct(rows))
+        params, linear = choice.params, choice.winner.input == "linear"
+
+        # `sweep` has one λ for all tasks, so each task is rescaled to the same noise level.
+        noise, scales = family.noise(params), np.ones(rows.num_tasks)
+        level = float(np.exp(np.log(noise).mean()))
+        scales[varies] = np.sqrt(noise / level)
+        self.y_scale_ = self.y_scale_ * scales
+        rows = rows._replace(Y=rows.Y / rows.spread(scales))
+        output = _rescaled(family.output(params), varies, scales, choice.winner.coupling)
+        kernel = Separable(family.linear(params) if linear else family.input(params), output)
+        final = finish(kernel, rows, level, family.intercept, splits)
+
+        self.lengthscale_ = self.x_scale_ * (np.inf if linear else family.lengthscales(params))
+        self.coupling_, self.lam_ = choice.winner.coupling, float(final.model.lam)
+        self.candidates_ = [candidate.name for candidate in choice.tried]
+        self.errors_ = np.array([candidate.error for candidate in choice.tried])
+        where = f"Tuned on {trials.sample.size} of {rows.size} rows. Judged on {trials.description}."
+        self.summary_ = _summary(choice, final, where)
+        if trials.trials and np.isnan(self.errors_).all():
+            message = "No candidate's solve converged in validation, so the simplest was kept."
+            checks.warn(message, checks.ConvergenceWarning)
+        self._keep(final.model)
+
+    def _fit_constants(self, rows: Rows) -> None:
+        self.lengthscale_ = np.full(len(self.x_mean_), np.inf)
+        self.coupling_, self.lam_ = "independent", 1.0
+        self.candidates_, self.errors_ = [], np.zeros(0)
+        self.summary_ = "Chose a constant for each task, since y does not vary."
+        kernel = Separable(Linear(), OutputKernel.identity(rows.num_tasks))
+        self._keep(fit(kernel, rows._replace(Y=0 * rows.Y).dataset(), self.lam_))
+
+
+def _spectrum(edges: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Of the graph's Laplacian, scaled to a mean eigenvalue of one."""
+    values, vectors = np.linalg.eigh(np.diag(edges.sum(1)) - edges)
+    return np.maximum(values, 0) / (values.mean() or 1), vectors
+
+
+def _rescaled(
+    output: OutputKernel, varies: np.ndarray, scales: np.ndarray, coupling: str
+) -> OutputKernel:
+    """B for outputs divided by `scales`, with the constant ones put back as independent tasks."""
+    parts = output.parameters
+    factor, diagonal = np.zeros((len(varies), parts["factor"].shape[1])), np.ones(len(varies))
+    factor[varies], diagonal[varies] = parts["factor"], parts["diagonal"]
+    if coupling == "independent":
+        return OutputKernel.from_diagonal(diagonal / scales**2)
+    return OutputKernel.from_factor(factor / scales[:, None], diagonal / scales**2)
+
+
+def _summary(choice: Choice, final: Final, where: str) -> str:
+    lines = [f"Chose {choice.winner.name}.", where]
+    for candidate in choice.tried:
+        if candidate.losses.size:
+            mark = "*" if candidate is choice.winner else " "
+            lines.append(f"  {mark} {candidate.error:<9.4g} {candidate.name}")
+    lam = float(final.model.lam)
+    return "\n".join([*lines, f"λ = {lam:.3g} by {final.validation}. Fitted by {final.solver}."])

@@ -1,0 +1,73 @@
+"""Training rows on the host, and their padding to a few sizes that share compiled programs."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._data import Dataset, dataset
+from .._ridge.model import Model
+
+# Beyond this many rows, padding costs more than compiling does.
+_PADDED_UP_TO = 4096
+
+
+class Rows(NamedTuple):
+    """Y is (n, m) with NaN for gaps, or (n, 1) if each row has its own `task`."""
+
+    X: np.ndarray
+    Y: np.ndarray
+    task: np.ndarray | None
+    weights: np.ndarray
+    num_tasks: int
+
+    @property
+    def size(self) -> int:
+        return len(self.X)
+
+    @property
+    def observed(self) -> np.ndarray:
+        return ~np.isnan(self.Y)
+
+    @property
+    def useful(self) -> np.ndarray:
+        """Whether a row has any effect on a fit."""
+        return (self.weights > 0) & self.observed.any(1)
+
+    def take(self, index: Any) -> "Rows":
+        task = None if self.task is None else self.task[index]
+        return Rows(self.X[index], self.Y[index], task, self.weights[index], self.num_tasks)
+
+    def only(self, entries: np.ndarray) -> "Rows":
+        return self._replace(Y=np.where(entries, self.Y, np.nan))
+
+    def spread(self, values: np.ndarray) -> np.ndarray:
+        """One value a task, shaped to broadcast against Y."""
+        return values[None] if self.task is None else values[self.task, None]
+
+    def total(self, values: np.ndarray) -> np.ndarray:
+        """Each task's sum, over its observed entries, of values that broadcast against Y."""
+        values = np.where(self.observed, values, 0.0)
+        if self.task is None:
+            return values.sum(0)
+        return np.bincount(self.task, values[:, 0], self.num_tasks)
+
+    def dataset(self, size: int = 0) -> Dataset:
+        """The rows, followed by some of weight zero."""
+        extra = padded_size(max(size, self.size)) - self.size
+        rows = self.take(np.r_[: self.size, np.zeros(extra, int)])
+        rows.weights[self.size :], rows.Y[self.size :] = 0, 1
+        Y = rows.Y if rows.task is None else rows.Y[:, 0]
+        return dataset(rows.X, Y, task=rows.task, weights=rows.weights, num_tasks=self.num_tasks)
+
+
+def padded_size(n: int) -> int:
+    """n rounded up: to a multiple of 32 at first, and later by an eighth at most."""
+    step = max(32, 2 ** (n.bit_length() - 4))
+    return n if n > _PADDED_UP_TO else -(-n // step) * step
+
+
+def evaluate(model: Model, X: np.ndarray, task: np.ndarray | None = None) -> np.ndarray:
+    """The model's values: (n, m), or (n, 1) with `task`."""
+    index = np.minimum(np.arange(padded_size(len(X))), len(X) - 1)
+    values = model.predict(X[index], None if task is None else task[index])
+    return np.array(values).reshape(len(index), -1)[: len(X)]

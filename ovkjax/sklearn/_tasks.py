@@ -1,0 +1,74 @@
+"""Task labels of any type, and graphs over them."""
+
+from typing import Any
+
+import numpy as np
+
+
+def read_labels(labels: Any) -> np.ndarray:
+    """One label a row, none of them missing."""
+    missing = np.asarray(labels.isna()).any() if hasattr(labels, "isna") else False
+    array = np.asarray(labels)
+    if missing or (array != array).any() or (array.dtype == object and None in list(array)):
+        raise ValueError("task_column has missing values: every row needs a task.")
+    return array
+
+
+def distinct(labels: np.ndarray) -> np.ndarray:
+    """The sorted labels. Those that cannot be compared are sorted by type, then as text."""
+    if labels.dtype != object:
+        return np.unique(labels)
+    found = list(dict.fromkeys(labels))
+    try:
+        found.sort()
+    except TypeError:
+        found.sort(key=lambda label: (type(label).__name__, str(label)))
+    if any(all(isinstance(label, kind) for label in found) for kind in (str, int, float)):
+        return np.array(found)
+    return np.fromiter(found, object, len(found))
+
+
+def locate(labels: np.ndarray, tasks: np.ndarray) -> np.ndarray:
+    """Each label's position among the tasks, or -1."""
+    places = {label: place for place, label in enumerate(tasks)}
+    return np.fromiter((places.get(label, -1) for label in labels), int, len(labels))
+
+
+def listing(labels: np.ndarray) -> str:
+    names = distinct(labels)
+    return ", ".join(map(str, names[:5])) + (f" and {len(names) - 5} more" if names[5:].size else "")
+
+
+def graph_labels(graph: Any) -> np.ndarray | None:
+    """The names of a labelled table's nodes, or None for a plain array."""
+    if not hasattr(graph, "columns"):
+        return None
+    columns = np.asarray(graph.columns)
+    index = np.asarray(getattr(graph, "index", columns))
+    unique = len(set(columns)) == len(columns) == len(index)
+    if not unique or set(index) != set(columns):
+        raise ValueError("task_graph must name each task once in its rows and once in its columns.")
+    return columns
+
+
+def edge_weights(graph: Any, tasks: np.ndarray) -> np.ndarray:
+    """The graph's matrix in the order of `tasks`."""
+    columns, m = graph_labels(graph), len(tasks)
+    edges = np.asarray(graph.toarray() if hasattr(graph, "toarray") else graph, float)
+    if columns is None:
+        if edges.shape != (m, m):
+            raise ValueError(
+                f"task_graph has shape {edges.shape}, but the data have {m} tasks. Pass a "
+                "DataFrame whose rows and columns name the tasks, to have them matched by name."
+            )
+        return edges
+    places = locate(tasks, columns)
+    if (places < 0).any():
+        raise ValueError(
+            f"task_graph does not name the tasks {listing(tasks[places < 0])}. A task's name is "
+            "its label in task_column, or its column in a DataFrame y."
+        )
+    if len(columns) > m:
+        extra = columns[locate(columns, tasks) < 0]
+        raise ValueError(f"task_graph names {listing(extra)}, for which y has no column.")
+    return edges[np.ix_(locate(tasks, np.asarray(getattr(graph, "index", columns))), places)]
