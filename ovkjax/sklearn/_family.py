@@ -21,6 +21,7 @@ from .._kernels.scalar import ScalarKernel
 from .._kernels.stationary import Matern
 from .._pytree import Node, static
 from ..objectives import evidence
+from ._compile import quick_jit
 
 # All but "factor" are logarithms, and all are zero at a neutral guess for standardised data.
 Params = dict[str, Any]
@@ -131,7 +132,7 @@ class Family(Node):
         return _NOISE * checks.namespace(params).exp(params["noise"] + params["noises"])
 
 
-@jax.jit
+@quick_jit
 @jax.value_and_grad
 def _evidence(params: Params, family: Family, data: Dataset) -> Array:
     lam = family.noise(params) / data.weights.sum()

@@ -1,18 +1,22 @@
 """The last step of `OVKRidgeCV`: λ by validation on all the rows, with a solver for their size."""
 
 import warnings
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from .._checks import ConvergenceWarning, warn
+from .._data import Dataset
 from .._kernels.dot import Linear
 from .._kernels.operator import Separable
+from .._kernels.output import OutputKernel
 from .._ridge.fit import fit
 from .._ridge.model import Model
-from .._selection.sweep import sweep
+from .._selection.sweep import Path, sweep
 from .._solvers.choice import CG
-from ._family import NOISE_RANGE
+from ._compile import quick_jit
+from ._family import NOISE_RANGE, OFF, Family, Params
 from ._rows import Rows
 from ._trials import Pairs, entry_folds
 
@@ -24,12 +28,18 @@ _ITERATIVE, _CENTERS = 20_000, 2048
 _TOL = 1e-5
 # One in this many rows or entries is held out where leave-one-out is too dear.
 _HELD_OUT = 5
-# How often the grid moves on when the best λ is at its edge.
-_MOVES = 4
+# The most grids to try, when the best λ keeps falling at an edge.
+_GRIDS = 4
+
+_INTERCEPTS: tuple[Any, ...] = (True, "shared")
+_LEAVE_ONE_OUT = {i: quick_jit(partial(sweep, cv="loo", intercept=i)) for i in _INTERCEPTS}
 
 
 class Final(NamedTuple):
+    """`model` predicts Y divided by `scales`."""
+
     model: Model
+    scales: np.ndarray
     solver: str
     validation: str
 
@@ -38,6 +48,44 @@ def is_direct(rows: Rows) -> bool:
     if rows.task is None and rows.observed.all():
         return rows.size <= _EIGEN
     return bool(rows.observed.sum() <= _CHOLESKY)
+
+
+def finish(
+    family: Family,
+    params: Params,
+    rows: Rows,
+    *,
+    splits: Pairs | None = None,
+    varies: np.ndarray | None = None,
+    size: int = 0,
+) -> Final:
+    """Fit tuned parameters at the best λ. The family knows only the tasks in `varies`."""
+    varies = np.ones(rows.num_tasks, bool) if varies is None else varies
+    # `sweep` has one λ for all tasks, so each task is rescaled to the same noise level.
+    noises, scales = family.noise(params), np.ones(rows.num_tasks)
+    noise = float(np.exp(np.log(noises).mean()))
+    scales[varies] = np.sqrt(noises / noise)
+    data = rows._replace(Y=rows.Y / rows.spread(scales)).dataset(size)
+
+    kernel = _kernel(family, params, varies, scales, simplify=not is_direct(rows))
+    solver, how = _solver(kernel, rows)
+    cv, validation = _validation(rows, splits, len(data.X))
+    model = _fit_at_best(kernel, data, noise, cv, solver, family.intercept)
+    return Final(model, scales, how, validation)
+
+
+def _kernel(
+    family: Family, params: Params, varies: np.ndarray, scales: np.ndarray, simplify: bool
+) -> Separable:
+    """Dropping the terms that are off speeds a large solve, and costs a small one a compilation."""
+    parts = family.output(params).parameters
+    factor, diagonal = np.zeros((len(varies), parts["factor"].shape[1])), np.ones(len(varies))
+    factor[varies], diagonal[varies] = parts["factor"], parts["diagonal"]
+    output = OutputKernel.from_factor(factor / scales[:, None], diagonal / scales**2)
+    if simplify and params["mean"] == params["edges"] == OFF and not params["factor"].any():
+        output = OutputKernel.from_diagonal(diagonal / scales**2)
+    linear = simplify and params["curve"] == OFF
+    return Separable(family.linear(params) if linear else family.input(params), output)
 
 
 def _solver(kernel: Separable, rows: Rows) -> tuple[Any, str]:
@@ -60,34 +108,38 @@ def _validation(rows: Rows, splits: Pairs | None, size: int) -> tuple[Any, str]:
     return [(folds > 0, folds == 0)], f"{np.sum(folds == 0)} held-out entries"
 
 
-def finish(
-    kernel: Separable, rows: Rows, noise: float, intercept: Any, splits: Pairs | None
-) -> Final:
-    """Search a grid of nλ around `noise`, and fit at the best."""
-    data, n = rows.dataset(), rows.weights.sum()
-    solver, how = _solver(kernel, rows)
-    cv, validation = _validation(rows, splits, len(data.X))
-    exact = isinstance(cv, str)
-    steps = np.logspace(-1, 1, 9) if exact else np.logspace(-1, 1, 5)
-    options = {"solver": solver, "intercept": intercept}
-    for _ in range(_MOVES):
-        noise = float(np.clip(noise, NOISE_RANGE[0] / steps[0], NOISE_RANGE[1] / steps[-1]))
-        with warnings.catch_warnings():
-            # The grid is not the user's to widen, and a λ that failed is never chosen.
-            warnings.filterwarnings("ignore", "The best λ is at an edge")
-            warnings.filterwarnings("ignore", category=ConvergenceWarning)
-            path = sweep(kernel, data, noise * steps / n, cv=cv, refit=exact, **options)
+def _fit_at_best(
+    kernel: Separable, data: Dataset, noise: float, cv: Any, solver: Any, intercept: Any
+) -> Model:
+    """Search a grid of nλ around `noise`, and move it while the best is at an edge."""
+    n, (least, most) = np.sum(np.asarray(data.weights)), NOISE_RANGE
+    steps = np.logspace(-1, 1, 9 if isinstance(cv, str) else 5)
+    for _ in range(_GRIDS):
+        grid = steps * np.clip(noise, least / steps[0], most / steps[-1])
+        path = _sweep(kernel, data, grid / n, cv, solver, intercept)
         errors = np.asarray(path.errors)
         if np.isnan(errors).all():
-            lam, noise = noise * steps[-1] / n, noise * steps[-1] ** 2
+            lam, noise = grid[-1] / n, grid[-1] * steps[-1]
             continue
-        lam, noise = float(path.lam), float(path.lam) * n
-        neighbour = errors[1 if np.nanargmin(errors) == 0 else -2]
-        inside = NOISE_RANGE[0] * 1.01 < noise < NOISE_RANGE[1] / 1.01
-        if not (path.at_edge and inside and np.nanmin(errors) < 0.999 * neighbour):
+        best = np.nanargmin(errors)
+        lam, noise = grid[best] / n, grid[best]
+        falling = errors[best] < 0.999 * errors[1 if best == 0 else -2]
+        if not (path.at_edge and falling and 1.01 * least < noise < most / 1.01):
             break
     if np.isnan(errors).all():
         warn("No solve converged in validation, so λ is a guess.", ConvergenceWarning)
     elif path.model is not None and path.model.info.converged:
-        return Final(path.model, how, validation)
-    return Final(fit(kernel, data, lam, **options), how, validation)
+        return path.model
+    return fit(kernel, data, lam, solver=solver, intercept=intercept)
+
+
+def _sweep(
+    kernel: Separable, data: Dataset, lams: np.ndarray, cv: Any, solver: Any, intercept: Any
+) -> Path:
+    if isinstance(cv, str):
+        return _LEAVE_ONE_OUT[intercept](kernel, data, lams)
+    with warnings.catch_warnings():
+        # The grid is not the user's to widen, and a λ that failed is never chosen.
+        warnings.filterwarnings("ignore", "The best λ is at an edge")
+        warnings.filterwarnings("ignore", category=ConvergenceWarning)
+        return sweep(kernel, data, lams, cv=cv, refit=False, solver=solver, intercept=intercept)

@@ -7,7 +7,6 @@ import jax
 import numpy as np
 from sklearn.model_selection import KFold, check_cv
 
-from .. import _checks as checks
 from .._kernels.dot import Linear
 from .._kernels.operator import Separable
 from .._kernels.output import OutputKernel
@@ -19,7 +18,7 @@ from ._rows import Rows, evaluate
 from ._scaling import canonical, moments, target_moments
 from ._search import Choice, search
 from ._tasks import edge_weights
-from ._trials import Pairs, plan
+from ._trials import Pairs, Plan, plan
 
 # With fewer rows than this in the tuning sample, a task has no scale or noise level of its own.
 _OWN_SCALE = 20
@@ -31,7 +30,7 @@ class OVKRidgeCV(Regressor):
     It standardises X and y, and starts from a Matérn-3/2 plus a linear kernel with independent
     tasks. It then tries couplings, and a lengthscale for each input. Each candidate is tuned by
     evidence, and judged on held-out rows, or on held-out entries if y has gaps. A coupling must
-    win by a standard error. Last, λ is validated on all the rows.
+    gain 1% and a standard error. Last, λ is validated on all the rows.
 
     Large data are tuned on a sample, and fitted by conjugate gradients or the Nyström method.
     It is deterministic, and always computes in float64.
@@ -50,8 +49,8 @@ class OVKRidgeCV(Regressor):
         lengthscale_: one for each input, in its own units. It is inf for a constant input, and
             for all if the linear kernel won.
         lam_: λ, for the standardised data.
-        candidates_, errors_: the names of the candidates, and their held-out mean squared errors
-            in units of y's variance.
+        candidates_, errors_: the names of the candidates, and their held-out squared errors
+            relative to the first's.
         model_: the `ovk.Model` from (x - x_mean_)/x_scale_ to (y - y_mean_)/y_scale_.
         tasks_: as in `OVKRidge`.
 
@@ -143,7 +142,7 @@ class OVKRidgeCV(Regressor):
 
     def _evaluate(self, X: np.ndarray, task: np.ndarray | None) -> np.ndarray:
         tasks = np.arange(len(self.tasks_))[None] if task is None else task[:, None]
-        values = evaluate(self.model_, self._inputs(X), task)
+        values = evaluate(self.model_, self._inputs(X), task, checked=True)
         return values * self.y_scale_[tasks] + self.y_mean_[tasks]
 
     def _select(
@@ -157,27 +156,14 @@ class OVKRidgeCV(Regressor):
         family = Family(graph, len(self.x_mean_), live.num_tasks, self._pooled)
         trials = plan(live, splits)
         choice = search(family, trials, try_linear=not is_direct(rows))
-        params, linear = choice.params, choice.winner.input == "linear"
+        final = finish(family, choice.params, rows, splits=splits, varies=varies)
 
-        # `sweep` has one λ for all tasks, so each task is rescaled to the same noise level.
-        noise, scales = family.noise(params), np.ones(rows.num_tasks)
-        level = float(np.exp(np.log(noise).mean()))
-        scales[varies] = np.sqrt(noise / level)
-        self.y_scale_ = self.y_scale_ * scales
-        rows = rows._replace(Y=rows.Y / rows.spread(scales))
-        output = _rescaled(family.output(params), varies, scales, choice.winner.coupling)
-        kernel = Separable(family.linear(params) if linear else family.input(params), output)
-        final = finish(kernel, rows, level, family.intercept, splits)
-
-        self.lengthscale_ = self.x_scale_ * (np.inf if linear else family.lengthscales(params))
+        linear = choice.winner.input == "linear"
+        self.y_scale_ = self.y_scale_ * final.scales
+        self.lengthscale_ = self.x_scale_ * (np.inf if linear else family.lengthscales(choice.params))
         self.coupling_, self.lam_ = choice.winner.coupling, float(final.model.lam)
-        self.candidates_ = [candidate.name for candidate in choice.tried]
-        self.errors_ = np.array([candidate.error for candidate in choice.tried])
-        where = f"Tuned on {trials.sample.size} of {rows.size} rows. Judged on {trials.description}."
-        self.summary_ = _summary(choice, final, where)
-        if trials.trials and np.isnan(self.errors_).all():
-            message = "No candidate's solve converged in validation, so the simplest was kept."
-            checks.warn(message, checks.ConvergenceWarning)
+        self.candidates_, self.errors_ = list(choice.errors), np.array([*choice.errors.values()])
+        self.summary_ = _summary(choice, final, trials, rows.size)
         self._keep(final.model)
 
     def _fit_constants(self, rows: Rows) -> None:
@@ -195,23 +181,13 @@ def _spectrum(edges: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return np.maximum(values, 0) / (values.mean() or 1), vectors
 
 
-def _rescaled(
-    output: OutputKernel, varies: np.ndarray, scales: np.ndarray, coupling: str
-) -> OutputKernel:
-    """B for outputs divided by `scales`, with the constant ones put back as independent tasks."""
-    parts = output.parameters
-    factor, diagonal = np.zeros((len(varies), parts["factor"].shape[1])), np.ones(len(varies))
-    factor[varies], diagonal[varies] = parts["factor"], parts["diagonal"]
-    if coupling == "independent":
-        return OutputKernel.from_diagonal(diagonal / scales**2)
-    return OutputKernel.from_factor(factor / scales[:, None], diagonal / scales**2)
-
-
-def _summary(choice: Choice, final: Final, where: str) -> str:
-    lines = [f"Chose {choice.winner.name}.", where]
-    for candidate in choice.tried:
-        if candidate.losses.size:
-            mark = "*" if candidate is choice.winner else " "
-            lines.append(f"  {mark} {candidate.error:<9.4g} {candidate.name}")
+def _summary(choice: Choice, final: Final, trials: Plan, n: int) -> str:
+    lines = [f"Chose {choice.winner.name}, tuned on {trials.sample.size} of {n} rows."]
+    if len(choice.errors) > 1:
+        lines.append(f"Relative error on {trials.description}:")
+        for name, error in choice.errors.items():
+            lines.append(f"  {'*' if name == choice.winner.name else ' '} {error:.3f}  {name}")
+    elif not trials.trials:
+        lines.append("There are too few rows to validate anything else.")
     lam = float(final.model.lam)
     return "\n".join([*lines, f"λ = {lam:.3g} by {final.validation}. Fitted by {final.solver}."])

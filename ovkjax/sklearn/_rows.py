@@ -6,9 +6,12 @@ import numpy as np
 
 from .._data import Dataset, dataset
 from .._ridge.model import Model
+from ._compile import quick_jit
 
 # Beyond this many rows, padding costs more than compiling does.
 _PADDED_UP_TO = 4096
+# Up to this many operations, a prediction takes less time than optimising its program would.
+_SMALL = 2**24
 
 
 class Rows(NamedTuple):
@@ -55,19 +58,30 @@ class Rows(NamedTuple):
         """The rows, followed by some of weight zero."""
         extra = padded_size(max(size, self.size)) - self.size
         rows = self.take(np.r_[: self.size, np.zeros(extra, int)])
-        rows.weights[self.size :], rows.Y[self.size :] = 0, 1
+        # A direct solve pays for the missing entries if they are few, and else for the observed.
+        filler = 1 if self.observed.mean() >= 0.75 else np.nan
+        rows.weights[self.size :], rows.Y[self.size :] = 0, filler
         Y = rows.Y if rows.task is None else rows.Y[:, 0]
         return dataset(rows.X, Y, task=rows.task, weights=rows.weights, num_tasks=self.num_tasks)
 
 
 def padded_size(n: int) -> int:
-    """n rounded up: to a multiple of 32 at first, and later by an eighth at most."""
-    step = max(32, 2 ** (n.bit_length() - 4))
+    """n rounded up: to a multiple of 32 at first, and later by a sixteenth at most."""
+    step = 32 if n < 256 else 2 ** (n.bit_length() - 5)
     return n if n > _PADDED_UP_TO else -(-n // step) * step
 
 
-def evaluate(model: Model, X: np.ndarray, task: np.ndarray | None = None) -> np.ndarray:
-    """The model's values: (n, m), or (n, 1) with `task`."""
-    index = np.minimum(np.arange(padded_size(len(X))), len(X) - 1)
-    values = model.predict(X[index], None if task is None else task[index])
+_predict = quick_jit(Model.predict)
+
+
+def evaluate(
+    model: Model, X: np.ndarray, task: np.ndarray | None, *, size: int = 0, checked: bool = False
+) -> np.ndarray:
+    """The model's values: (n, m), or (n, 1) with `task`.
+
+    Inputs that are `checked` already can skip the eager call, and so compile sooner.
+    """
+    predict = _predict if checked and len(X) * model.X.size <= _SMALL else Model.predict
+    index = np.minimum(np.arange(padded_size(max(size, len(X)))), len(X) - 1)
+    values = predict(model, X[index], None if task is None else task[index])
     return np.array(values).reshape(len(index), -1)[: len(X)]

@@ -1,27 +1,25 @@
-"""Choosing between candidates, each tuned by evidence, on rows that their tuning never saw."""
+"""Choosing between candidates, each tuned by evidence, on rows that its tuning never saw."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
-import jax
 import numpy as np
-from jax import Array
 
-from .._data import Dataset
-from .._ridge.fit import fit
 from ._family import OFF, Family, Params, tuned
-from ._rows import Rows, padded_size
-from ._trials import Plan, Trial
+from ._final import finish
+from ._rows import Rows, evaluate
+from ._trials import Plan
 
 # Up to this size all trials are padded to the sample's, so that they share its compilation.
 _SHARED_UP_TO = 400
 # A free B needs this many observed entries for each task.
 _ENTRIES_A_TASK = 10
+# Further trials are skipped once the verdict is clear by this many standard errors, on at least
+# this many rows.
+_CLEAR, _FEWEST = 2, 50
 
-_INPUTS = {
-    "shared": "one lengthscale",
-    "each": "a lengthscale per input",
-    "linear": "linear",
-}
+_INPUTS = {"shared": "one lengthscale", "each": "a lengthscale per input", "linear": "linear"}
 _COUPLINGS = {
     "independent": "independent tasks",
     "mean": "tasks coupled to their mean",
@@ -31,87 +29,69 @@ _COUPLINGS = {
 
 
 class Candidate(NamedTuple):
-    """`params` has one tuning for each trial, and `losses` one value for each held-out row."""
+    """It starts from its `parent`'s tuned parameters, as changed by `extend`."""
 
     input: str
     coupling: str
     free: tuple[str, ...]
-    params: list[Params]
-    losses: np.ndarray
+    parent: "Candidate | None" = None
+    extend: Callable[[Params, Rows], Params] = lambda params, rows: params
 
     @property
     def name(self) -> str:
         return f"{_INPUTS[self.input]}, {_COUPLINGS[self.coupling]}"
 
-    @property
-    def error(self) -> float:
-        """The held-out mean squared error, which is NaN if a solve failed."""
-        return float(self.losses.sum()) if self.losses.size else np.nan
-
-    def beats(self, other: "Candidate", margin: float) -> bool:
-        """Whether its error is lower by `margin` standard errors of the paired difference."""
-        if np.isnan(self.error + other.error):
-            return not np.isnan(self.error)
-        gains = other.losses - self.losses
-        return bool(gains.sum() > margin * gains.std() * len(gains) ** 0.5)
-
 
 class Choice(NamedTuple):
+    """`errors` has each candidate's held-out error over the first's, or NaN if a solve failed."""
+
     winner: Candidate
     params: Params
-    tried: list[Candidate]
+    errors: dict[str, float]
 
 
 def search(family: Family, plan: Plan, *, try_linear: bool) -> Choice:
     """Start from the simplest model, and keep each extension that pays."""
     judge = _Judge(family, plan)
-    start = judge.tune(family.start(), family.basics, plan.sample)
-    base = Candidate("shared", "independent", family.basics, [start], np.zeros(0))
+    best = base = Candidate("shared", "independent", family.basics)
+    errors = {base.name: 1.0}
     if not plan.trials:
-        return Choice(base, start, [base])
-    starts = [start] * len(plan.trials)
-    best = base = judge(base._replace(params=starts), ready=judge.is_tuned_on_sample)
-    tried = [base]
+        return Choice(base, judge.tune(family.start(), base.free, plan.sample), errors)
 
-    def consider(candidate: Candidate, margin: float) -> None:
+    def consider(candidate: Candidate, fraction: float = 0, deviations: float = 0) -> None:
         nonlocal best
-        tried.append(judge(candidate))
-        if tried[-1].beats(best, margin):
-            best = tried[-1]
+        wins, ratio = judge.duel(candidate, best, fraction, deviations)
+        errors[candidate.name] = errors[best.name] * ratio
+        best = candidate if wins else best
 
-    for coupling in _couplings(family, plan.sample):
-        pairs = zip(base.params, plan.trials, strict=True)
-        starts = [_couple(coupling, params, trial.tune) for params, trial in pairs]
-        free = {"mean": "mean", "graph": "eta", "learned": "factor"}[coupling]
-        consider(base._replace(coupling=coupling, free=(*base.free, free), params=starts), 1)
+    for coupling, free in _couplings(family, plan.sample).items():
+        coupled = Candidate("shared", coupling, (*base.free, free), base, partial(_couple, coupling))
+        consider(coupled, fraction=0.01, deviations=1)
     if family.inputs > 1:
-        consider(best._replace(input="each", free=(*best.free, "relevance")), 0)
+        consider(Candidate("each", best.coupling, (*best.free, "relevance"), best))
     if try_linear:
         # It is far cheaper on many rows, so it wins unless it is clearly worse.
-        flat = {"curve": np.array(OFF), "slope": np.zeros(())}
-        free_linear = tuple(name for name in best.free if name != "length")
-        starts = [params | flat for params in best.params]
-        consider(best._replace(input="linear", free=free_linear, params=starts), -1)
+        rest = tuple(name for name in best.free if name != "length")
+        consider(Candidate("linear", best.coupling, rest, best, _flatten), deviations=-1)
 
-    if judge.is_tuned_on_sample:
-        return Choice(best, best.params[0], tried)
-    params = start if best is base else judge.tune(best.params[0], best.free, plan.sample)
-    return Choice(best, params, tried)
+    params = judge.params(best, 0)
+    if plan.trials[0].tune is not plan.sample:
+        params = judge.tune(params, best.free, plan.sample)
+    return Choice(best, params, errors)
 
 
-def _couplings(family: Family, sample: Rows) -> list[str]:
-    if family.tasks == 1:
-        return []
-    couplings = [] if family.graph is None else ["graph"]
-    if sample.task is not None:
-        couplings.append("mean")
-    if sample.observed.sum() >= _ENTRIES_A_TASK * family.tasks:
-        couplings.append("learned")
-    return couplings
+def _couplings(family: Family, sample: Rows) -> dict[str, str]:
+    """Those worth trying, simplest first, and the parameter that each sets free."""
+    apply = {
+        ("graph", "eta"): family.graph is not None,
+        ("mean", "mean"): sample.task is not None,
+        ("learned", "factor"): sample.observed.sum() >= _ENTRIES_A_TASK * family.tasks,
+    }
+    return dict(pair for pair, applies in apply.items() if applies and family.tasks > 1)
 
 
 def _couple(coupling: str, params: Params, rows: Rows) -> Params:
-    """A start at which the tasks share half of their variance."""
+    """A start at which the tasks share about half of their variance."""
     if coupling == "graph":
         return params | {"edges": np.zeros(())}
     if coupling == "mean":
@@ -131,38 +111,54 @@ def _couple(coupling: str, params: Params, rows: Rows) -> Params:
     return params | {"factor": factor, "noise": params["noise"] + np.log(2)}
 
 
+def _flatten(params: Params, rows: Rows) -> Params:
+    return params | {"curve": np.array(OFF), "slope": np.zeros(())}
+
+
 class _Judge:
+    """Tunes and scores a candidate in a trial when first asked to."""
+
     def __init__(self, family: Family, plan: Plan) -> None:
         self.family, self.trials = family, plan.trials
         self.size = plan.sample.size if plan.sample.size <= _SHARED_UP_TO else 0
-        self.is_tuned_on_sample = [trial.tune is plan.sample for trial in plan.trials] == [True]
+        self._params: dict[tuple[str, int], Params] = {}
+        self._losses: dict[tuple[str, int], np.ndarray] = {}
 
     def tune(self, start: Params, free: tuple[str, ...], rows: Rows) -> Params:
-        count = max(int(rows.observed.sum()), 1)
-        return tuned(self.family, start, free, rows.dataset(self.size), count)
+        return tuned(self.family, start, free, rows.dataset(self.size), int(rows.observed.sum()))
 
-    def __call__(self, candidate: Candidate, ready: bool = False) -> Candidate:
-        """The candidate, tuned in each trial unless it is `ready`, with its losses."""
-        params = [
-            start if ready else self.tune(start, candidate.free, trial.tune)
-            for start, trial in zip(candidate.params, self.trials, strict=True)
-        ]
-        losses = [self._losses(p, trial) for p, trial in zip(params, self.trials, strict=True)]
-        weight = sum(trial.test.total(trial.test.weights[:, None]).sum() for trial in self.trials)
-        return candidate._replace(params=params, losses=np.concatenate(losses) / weight)
+    def params(self, candidate: Candidate, i: int) -> Params:
+        if (candidate.name, i) not in self._params:
+            parent, rows = candidate.parent, self.trials[i].tune
+            start = candidate.extend(self.params(parent, i) if parent else self.family.start(), rows)
+            self._params[candidate.name, i] = self.tune(start, candidate.free, rows)
+        return self._params[candidate.name, i]
 
-    def _losses(self, params: Params, trial: Trial) -> np.ndarray:
-        test = trial.test
-        size = padded_size(max(other.test.size for other in self.trials))
-        padded = test.take(np.minimum(np.arange(size), test.size - 1))
-        data = trial.train.dataset(self.size)
-        values = _predict(params, self.family, data, padded.X, padded.task)
-        errors = np.asarray(values).reshape(size, -1)[: test.size] - test.Y
-        return test.weights * np.where(test.observed, errors**2, 0).sum(1)
+    def losses(self, candidate: Candidate, i: int) -> np.ndarray:
+        """Each held-out row's weighted squared error, after the same last step as the winner's."""
+        if (candidate.name, i) not in self._losses:
+            _, train, test = self.trials[i]
+            final = finish(self.family, self.params(candidate, i), train, size=self.size)
+            values = evaluate(final.model, test.X, test.task, size=self.size, checked=True)
+            errors = np.where(test.observed, values * test.spread(final.scales) - test.Y, 0)
+            solved = 1 if final.model.info.converged else np.nan
+            self._losses[candidate.name, i] = solved * test.weights * np.sum(errors**2, 1)
+        return self._losses[candidate.name, i]
 
+    def duel(
+        self, new: Candidate, old: Candidate, fraction: float, deviations: float
+    ) -> tuple[bool, float]:
+        """Whether `new` wins, and the ratio of the two errors on the same rows.
 
-@jax.jit
-def _predict(params: Params, family: Family, data: Dataset, X: Array, task: Array | None) -> Array:
-    lam = family.noise(params) / data.weights.sum()
-    model = fit(family.kernel(params), data, lam, intercept=family.intercept)
-    return jax.numpy.where(model.info.converged, model.predict(X, task), np.nan)
+        It must gain this `fraction` of the error, and this many standard errors of the paired
+        difference.
+        """
+        for count in range(1, len(self.trials) + 1):
+            ours, theirs = (np.hstack([self.losses(c, i) for i in range(count)]) for c in (new, old))
+            if np.isnan(ours.sum() + theirs.sum()):
+                return not np.isnan(ours.sum()), np.nan
+            gain, noise = np.sum(theirs - ours), np.std(theirs - ours) * len(ours) ** 0.5
+            bar = max(fraction * theirs.sum(), deviations * noise) if fraction else deviations * noise
+            if abs(gain - bar) > _CLEAR * noise and len(ours) >= _FEWEST:
+                break
+        return bool(gain > bar), float(ours.sum() / theirs.sum()) if theirs.any() else 1.0

@@ -39,10 +39,10 @@ def plan(rows: Rows, splits: Pairs | None) -> Plan:
     if splits is not None:
         parts = [(shuffled(rows.take(a)), shuffled(rows.take(b))) for a, b in splits]
         trials = [_trial(_sample(a), b.take(slice(_PLENTY))) for a, b in parts]
-        return Plan(_sample(shuffled(rows)), trials, f"{len(trials)} given splits")
+        return Plan(_sample(shuffled(rows)), trials, "the given splits")
     rows = shuffled(rows)
     if rows.size < _FEWEST:
-        return Plan(rows, [], "nothing: there are too few rows")
+        return Plan(rows, [], "nothing")
     if not rows.observed.all():
         return _by_entries(rows)
     if rows.size > _SAMPLE + _ENOUGH:
@@ -50,12 +50,12 @@ def plan(rows: Rows, splits: Pairs | None) -> Plan:
         if rows.task is not None:
             known = rest.spread(sample.total(np.ones(1)))[:, 0] > 0
             rest = rest.take(known) if known.sum() >= _ENOUGH else rest
-        return Plan(sample, [_trial(sample, rest)], f"{rest.size} held-out rows")
+        return Plan(sample, [_trial(sample, rest)], "held-out rows")
     order = np.arange(rows.size) if rows.task is None else np.argsort(rows.task, kind="stable")
     folds = np.argsort(order) % _FOLDS
     used = range(_folds_needed(rows.size))
     trials = [_trial(rows.take(folds != f), rows.take(folds == f)) for f in used]
-    return Plan(rows, trials, f"{sum(trial.test.size for trial in trials)} held-out rows")
+    return Plan(rows, trials, "held-out rows")
 
 
 def _trial(train: Rows, test: Rows) -> Trial:
@@ -107,5 +107,4 @@ def _by_entries(rows: Rows) -> Plan:
         train = rows.only(~hidden).take(slice(_SAMPLE + _ENOUGH))
         tune = _sample(rows.take(slice(judged, None)))
         trials = [Trial(tune, train, rows.only(hidden).take(slice(judged)))]
-    held = sum(int(trial.test.observed.sum()) for trial in trials)
-    return Plan(_sample(rows), trials, f"{held} held-out entries")
+    return Plan(_sample(rows), trials, "held-out entries")

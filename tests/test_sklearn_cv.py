@@ -1,0 +1,201 @@
+"""`OVKRidgeCV` on data whose structure is known."""
+
+import pickle
+
+import jax
+import numpy as np
+import pandas as pd
+import pytest
+from sklearn.gaussian_process.kernels import Matern
+from sklearn.metrics import r2_score
+from sklearn.model_selection import GroupKFold, TimeSeriesSplit
+
+import ovkjax as ovk
+from ovkjax.sklearn import OVKRidgeCV, _final, _trials
+from ovkjax.sklearn._rows import Rows
+from ovkjax.sklearn._scaling import canonical
+
+rng = np.random.default_rng(0)
+X, NEW = rng.uniform(-2, 2, (90, 3)), rng.uniform(-2, 2, (90, 3))
+
+
+def unrelated(X):
+    return np.c_[np.sin(2 * X[:, 0]), np.cos(2 * X[:, 1])]
+
+
+Y = unrelated(X) + rng.normal(0, 0.1, (90, 2))
+
+
+@pytest.fixture(scope="module")
+def model():
+    with jax.enable_x64(False):
+        return OVKRidgeCV().fit(X, Y)
+
+
+def test_finds_the_relevant_inputs_and_keeps_unrelated_outputs_apart(model):
+    assert model.score(NEW, unrelated(NEW)) > 0.95
+    assert model.lengthscale_[2] > 5 * model.lengthscale_[:2].max()
+    assert model.coupling_ == "independent"
+    assert model.summary_.startswith("Chose a lengthscale per input, independent tasks")
+    assert len(model.candidates_) == len(model.errors_) == 3
+
+
+def test_predictions_equal_a_dense_solve_at_the_reported_settings(model):
+    kernel = model.model_.kernel
+    features = (X - X.mean(0)) / X.std(0) / kernel.input.right.lengthscale
+    K = Matern(model.lengthscale_, nu=1.5)(X) + features @ features.T
+    for t, gain in enumerate(np.diag(kernel.output.matrix)):
+        ones = np.ones((90, 1))
+        system = np.block([[gain * K + 90 * model.lam_ * np.eye(90), ones], [ones.T, 0]])
+        solution = np.linalg.solve(system, np.append(Y[:, t], 0))
+        expected = gain * K @ solution[:-1] + solution[-1]
+        np.testing.assert_allclose(model.predict(X)[:, t], expected, atol=1e-8)
+
+
+def test_state_is_plain_and_pickles(model):
+    leaves = jax.tree.leaves(vars(model))
+    assert all(isinstance(leaf, np.ndarray | str | float | int) for leaf in leaves)
+    assert (pickle.loads(pickle.dumps(model)).predict(NEW) == model.predict(NEW)).all()
+
+
+def test_units_and_row_order_do_not_matter(model):
+    units = np.array([1e-9, 1e9])
+    other = OVKRidgeCV().fit((X * [1e6, 1, 1e-6] + [1.7e9, 0, 0])[::-1], (Y * units)[::-1])
+    predicted = other.predict(NEW * [1e6, 1, 1e-6] + [1.7e9, 0, 0]) / units
+    np.testing.assert_allclose(predicted, model.predict(NEW), atol=1e-4)
+
+
+def test_copies_of_rows_are_weights():
+    copies = np.arange(90) % 3 + (np.arange(90) > 20)
+    weighted = OVKRidgeCV().fit(X, Y, copies).predict(NEW)
+    repeated = OVKRidgeCV().fit(X.repeat(copies, 0), Y.repeat(copies, 0)).predict(NEW)
+    np.testing.assert_allclose(weighted, repeated, atol=1e-9)
+
+
+def test_separate_measurements_that_agree_are_not_merged():
+    levels = np.arange(40.0)[:, None]
+    rows, places = canonical(Rows(levels % 2, (levels % 3 > 0) * 1.0, None, np.ones(40), 1))
+    assert rows.size == 40
+    assert (rows.X[places] == levels % 2).all()
+
+
+def test_constant_inputs_and_outputs():
+    fitted = OVKRidgeCV().fit(np.c_[X[:, :2], np.full(90, 0.1)], np.c_[Y, np.full(90, 0.3)])
+    predicted = fitted.predict(NEW)
+    assert fitted.lengthscale_[2] == np.inf
+    assert r2_score(unrelated(NEW), predicted[:, :2]) > 0.95
+    np.testing.assert_allclose(predicted[:, 2], 0.3, atol=1e-12)
+    assert (OVKRidgeCV().fit(X[:1], [4.0]).predict(NEW) == 4).all()
+
+
+def test_noise_is_not_fitted():
+    noise = np.random.default_rng(1).normal(size=(90, 2))
+    assert OVKRidgeCV().fit(X, noise).predict(NEW).std(0).max() < 0.3
+
+
+def test_exact_data_are_fitted_without_a_warning():
+    W = np.array([[1.0, 2], [0, -1], [3, 1]])
+    np.testing.assert_allclose(OVKRidgeCV().fit(X, X @ W).predict(NEW), NEW @ W, atol=1e-3)
+
+
+def test_a_coupling_fills_a_gap():
+    rng, x = np.random.default_rng(1), np.linspace(0, 10, 64)[:, None]
+    truth = np.sin(2 * x) * [1, -50]
+    gappy = truth + rng.normal(size=truth.shape) * [0.2, 1]
+    gappy[20:44, 0] = np.nan
+    fitted = OVKRidgeCV().fit(x, gappy)
+    assert fitted.coupling_ == "learned"
+    assert "held-out entries" in fitted.summary_
+    assert r2_score(truth[20:44, 0], fitted.predict(x)[20:44, 0]) > 0.95
+
+
+def test_many_small_tasks_share_their_mean():
+    rng, task = np.random.default_rng(2), np.arange(120) % 30
+    x, offsets = rng.uniform(-2, 2, (2, 120)), rng.normal(size=30)
+    train, test = (pd.DataFrame({"x": v, "site": [f"s{t}" for t in task]}) for v in x)
+    truth = np.sin(2 * x) + offsets[task]
+    fitted = OVKRidgeCV(task_column="site", unseen_task="average")
+    fitted.fit(train, truth[0] + rng.normal(0, 0.1, 120))
+    assert fitted.coupling_ == "mean"
+    assert fitted.score(test, truth[1]) > 0.97
+    new = fitted.predict(test.assign(site="new"))
+    assert r2_score(np.sin(2 * x[1]) + offsets.mean(), new) > 0.95
+
+
+@pytest.mark.slow
+def test_a_graph_that_knows_the_clusters_wins():
+    rng, task, names = np.random.default_rng(3), np.arange(120) % 30, np.arange(100, 132)
+    x, sign = rng.uniform(-2, 2, 120), 1 - 2 * (names % 2)
+    graph = pd.DataFrame(np.equal.outer(sign, sign) * 1.0, names, names).iloc[::-1]
+    y = sign[task] * np.sin(2 * x) + rng.normal(0, 0.1, 120)
+    fitted = OVKRidgeCV(task_column=1, task_graph=graph).fit(np.c_[x, names[task]], y)
+    assert fitted.coupling_ == "graph"
+    assert fitted.score(np.c_[x, np.full(120, 131)], -np.sin(2 * x)) > 0.9
+
+
+@pytest.mark.slow
+def test_large_tasks_keep_their_own_units():
+    rng, task = np.random.default_rng(4), np.arange(120) % 2
+    x = rng.uniform(-2, 2, 120)
+    y = (np.sin(2 * x) + rng.normal(0, 0.1, 120)) * np.where(task, -1e4, 1) + 50 * task
+    fitted = OVKRidgeCV(task_column=0).fit(np.c_[task, x], y)
+    assert fitted.score(np.c_[0 * task, x], np.sin(2 * x)) > 0.98
+    assert fitted.score(np.c_[0 * task + 1, x], 50 - 1e4 * np.sin(2 * x)) > 0.98
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("cv", [3, GroupKFold(3), TimeSeriesSplit(3)])
+def test_given_splits(cv):
+    groups = np.arange(90) // 10 if isinstance(cv, GroupKFold) else None
+    fitted = OVKRidgeCV(cv=cv).fit(X, Y, groups=groups)
+    assert "by the given splits" in fitted.summary_
+    assert fitted.score(NEW, unrelated(NEW)) > 0.95
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", ["complete", "masked", "per-task"])
+@pytest.mark.parametrize("solver", ["conjugate gradients"])
+def test_routes_for_large_data(monkeypatch, layout, solver):
+    limits = {"_EIGEN": 200, "_CHOLESKY": 200, "_CENTERS": 100}
+    for name, value in (limits | {"_ITERATIVE": 300 if "Nys" in solver else 1000}).items():
+        monkeypatch.setattr(_final, name, value)
+    monkeypatch.setattr(_trials, "_SAMPLE", 96)
+    monkeypatch.setattr(_trials, "_ENOUGH", 64)
+    rng = np.random.default_rng(5)
+    x, task = rng.uniform(-2, 2, (500, 2)), np.arange(500) % 2
+    truth = unrelated(x)
+    y = truth + rng.normal(0, 0.1, truth.shape)
+    if layout == "masked":
+        y[rng.random(y.shape) < 0.3] = np.nan
+    if layout == "per-task":
+        x, y, truth = np.c_[x, task], y[np.arange(500), task], truth[np.arange(500), task]
+    fitted = OVKRidgeCV(task_column=2 if layout == "per-task" else None).fit(x, y)
+    assert solver in fitted.summary_
+    assert fitted.score(x, truth) > 0.98
+
+
+@pytest.mark.slow
+def test_a_failed_solve_warns(monkeypatch):
+    monkeypatch.setattr(_final, "_solver", lambda *_: (ovk.CG(1e-300, 1, rank=1), "one step"))
+    with pytest.warns(ovk.ConvergenceWarning):
+        OVKRidgeCV(cv=2).fit(X, Y)
+
+
+@pytest.mark.parametrize(("n", "gaps"), [(100, 0), (2000, 0), (100, 0.3), (900, 0.3), (900, 0.01)])
+def test_no_trial_sees_what_it_is_judged_on(n, gaps):
+    entries = np.arange(3.0 * n).reshape(n, 3)
+    entries[np.random.default_rng(0).random((n, 3)) < gaps] = np.nan
+    trials = _trials.plan(Rows(np.zeros((n, 1)), entries, None, np.ones(n), 3), None).trials
+    assert trials
+    for tune, train, test in trials:
+        assert test.observed.any()
+        assert not np.isin(test.Y, np.r_[tune.Y, train.Y]).any()
+
+
+def test_bad_input():
+    with pytest.raises(ValueError, match="no observed value for 1"):
+        OVKRidgeCV().fit(X, Y * [1, np.nan])
+    with pytest.raises(ValueError, match="groups needs a splitter"):
+        OVKRidgeCV().fit(X, Y, groups=np.arange(90))
+    with pytest.raises(ValueError, match="edge_weights"):
+        OVKRidgeCV(task_graph=-np.ones((2, 2))).fit(X, Y)
