@@ -87,7 +87,10 @@ def school() -> bool:
         peer = RidgeCV(np.logspace(-2, 4, 13)).fit(wide[train], data.Y[train])
         scores.append((100 * ours, 100 * peer.score(wide[test], data.Y[test])))
         chosen = model.summary_.splitlines()[0]
-        print(f"  {scores[-1][0]:.2f} (peer {scores[-1][1]:.2f})  {seconds:.0f} s  {chosen}", flush=True)
+        print(
+            f"  {scores[-1][0]:.2f} (peer {scores[-1][1]:.2f})  {seconds:.0f} s  {chosen}",
+            flush=True,
+        )
     ours, peer = np.mean(scores, 0)
     print(f"OVKRidgeCV {ours:.2f}; RidgeCV with a column for each school {peer:.2f}")
     return verdict("37 or more", ours >= 37)

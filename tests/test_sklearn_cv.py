@@ -11,7 +11,7 @@ from sklearn.metrics import r2_score
 from sklearn.model_selection import GroupKFold, TimeSeriesSplit
 
 import ovkjax as ovk
-from ovkjax.sklearn import OVKRidgeCV, _final, _trials
+from ovkjax.sklearn import OVKRidgeCV, _routes, _trials
 from ovkjax.sklearn._rows import Rows
 from ovkjax.sklearn._scaling import canonical
 
@@ -154,11 +154,11 @@ def test_given_splits(cv):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("layout", ["complete", "masked", "per-task"])
-@pytest.mark.parametrize("solver", ["conjugate gradients"])
+@pytest.mark.parametrize("solver", ["conjugate gradients", "Nyström"])
 def test_routes_for_large_data(monkeypatch, layout, solver):
     limits = {"_EIGEN": 200, "_CHOLESKY": 200, "_CENTERS": 100}
     for name, value in (limits | {"_ITERATIVE": 300 if "Nys" in solver else 1000}).items():
-        monkeypatch.setattr(_final, name, value)
+        monkeypatch.setattr(_routes, name, value)
     monkeypatch.setattr(_trials, "_SAMPLE", 96)
     monkeypatch.setattr(_trials, "_ENOUGH", 64)
     rng = np.random.default_rng(5)
@@ -176,7 +176,7 @@ def test_routes_for_large_data(monkeypatch, layout, solver):
 
 @pytest.mark.slow
 def test_a_failed_solve_warns(monkeypatch):
-    monkeypatch.setattr(_final, "_solver", lambda *_: (ovk.CG(1e-300, 1, rank=1), "one step"))
+    monkeypatch.setattr(_routes, "_solver", lambda *_: (ovk.CG(1e-300, 1, rank=1), "one step"))
     with pytest.warns(ovk.ConvergenceWarning):
         OVKRidgeCV(cv=2).fit(X, Y)
 

@@ -106,7 +106,9 @@ class OVKClassifier(ClassifierMixin, Estimator):
                 "with NaN where a label is missing."
             )
         dtype = np.asarray(y).dtype
-        self._levels = np.array([-1 if -1 in found else 0, 1], dtype if dtype.kind in "biuf" else int)
+        self._levels = np.array(
+            [-1 if -1 in found else 0, 1], dtype if dtype.kind in "biuf" else int
+        )
         self.classes_ = np.arange(Y.shape[1])
         return np.where(np.isnan(Y), np.nan, np.where(Y == 1, 1.0, -1.0))
 

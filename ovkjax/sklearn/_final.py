@@ -1,38 +1,26 @@
-"""The last step of `OVKRidgeCV`: λ by validation on all the rows, with a solver for their size."""
+"""The last step of `OVKRidgeCV`: λ by validation on all the rows, and the fit at that λ."""
 
-import warnings
-from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from .._checks import ConvergenceWarning, warn
 from .._data import Dataset
-from .._kernels.dot import Linear
 from .._kernels.operator import Separable
 from .._kernels.output import OutputKernel
-from .._ridge.fit import fit
 from .._ridge.model import Model
-from .._selection.sweep import Path, sweep
-from .._solvers.choice import CG
-from ._compile import quick_jit
 from ._family import NOISE_RANGE, OFF, Family, Params
+from ._routes import Route, route_for
 from ._rows import Rows
-from ._trials import Pairs, entry_folds
+from ._trials import Pairs
 
-# The most rows for an eigendecomposition, and the most entries for a Cholesky factor at each λ.
-_EIGEN, _CHOLESKY = 3072, 1536
-# The most rows for conjugate gradients, and the centres of the Nyström estimator beyond them.
-_ITERATIVE, _CENTERS = 20_000, 2048
-# Validation cannot see a smaller residual.
-_TOL = 1e-5
-# One in this many rows or entries is held out where leave-one-out is too dear.
-_HELD_OUT = 5
 # The most grids to try, when the best λ keeps falling at an edge.
 _GRIDS = 4
-
-_INTERCEPTS: tuple[Any, ...] = (True, "shared")
-_LEAVE_ONE_OUT = {i: quick_jit(partial(sweep, cv="loo", intercept=i)) for i in _INTERCEPTS}
+# An independent task chooses its own λ if it has this many entries.
+_OWN_LAM = 20
+# The evidence can misjudge the lengthscales of data that are far from Gaussian. So all are doubled
+# or halved, up to this many times, while the validated error falls by this fraction.
+_DOUBLINGS, _LEAST_GAIN = 3, 0.01
 
 
 class Final(NamedTuple):
@@ -40,14 +28,21 @@ class Final(NamedTuple):
 
     model: Model
     scales: np.ndarray
-    solver: str
-    validation: str
+    params: Params
+    route: Route
 
 
-def is_direct(rows: Rows) -> bool:
-    if rows.task is None and rows.observed.all():
-        return rows.size <= _EIGEN
-    return bool(rows.observed.sum() <= _CHOLESKY)
+class _Posed(NamedTuple):
+    kernel: Separable
+    data: Dataset
+    lam: float
+    scales: np.ndarray
+
+
+class _Validated(NamedTuple):
+    error: float
+    noises: np.ndarray
+    params: Params
 
 
 def finish(
@@ -58,88 +53,89 @@ def finish(
     splits: Pairs | None = None,
     varies: np.ndarray | None = None,
     size: int = 0,
+    stretch: bool = False,
 ) -> Final:
-    """Fit tuned parameters at the best λ. The family knows only the tasks in `varies`."""
+    """Fit tuned parameters at the best λ, and with `stretch` at the best scale of the inputs.
+
+    The family knows only the tasks in `varies`. The others are constant.
+    """
+    route = route_for(rows, splits, family.intercept, linear=params["curve"] == OFF, size=size)
     varies = np.ones(rows.num_tasks, bool) if varies is None else varies
-    # `sweep` has one λ for all tasks, so each task is rescaled to the same noise level.
-    noises, scales = family.noise(params), np.ones(rows.num_tasks)
-    noise = float(np.exp(np.log(noises).mean()))
-    scales[varies] = np.sqrt(noises / noise)
-    data = rows._replace(Y=rows.Y / rows.spread(scales)).dataset(size)
-
-    kernel = _kernel(family, params, varies, scales, simplify=not is_direct(rows))
-    solver, how = _solver(kernel, rows)
-    cv, validation = _validation(rows, splits, len(data.X))
-    model = _fit_at_best(kernel, data, noise, cv, solver, family.intercept)
-    return Final(model, scales, how, validation)
-
-
-def _kernel(
-    family: Family, params: Params, varies: np.ndarray, scales: np.ndarray, simplify: bool
-) -> Separable:
-    """Dropping the terms that are off speeds a large solve, and costs a small one a compilation."""
-    parts = family.output(params).parameters
-    factor, diagonal = np.zeros((len(varies), parts["factor"].shape[1])), np.ones(len(varies))
-    factor[varies], diagonal[varies] = parts["factor"], parts["diagonal"]
-    output = OutputKernel.from_factor(factor / scales[:, None], diagonal / scales**2)
-    if simplify and params["mean"] == params["edges"] == OFF and not params["factor"].any():
-        output = OutputKernel.from_diagonal(diagonal / scales**2)
-    linear = simplify and params["curve"] == OFF
-    return Separable(family.linear(params) if linear else family.input(params), output)
-
-
-def _solver(kernel: Separable, rows: Rows) -> tuple[Any, str]:
-    if is_direct(rows):
-        return None, "a direct solve"
-    if isinstance(kernel.input, Linear):
-        return None, "a solve in feature space"
-    return CG(tol=_TOL), "conjugate gradients"
-
-
-def _validation(rows: Rows, splits: Pairs | None, size: int) -> tuple[Any, str]:
-    if splits is not None:
-        return splits, "the given splits"
-    if is_direct(rows):
-        return "loo", "leave-one-out"
-    if rows.observed.all():
-        test = np.random.default_rng(0).permutation(rows.size) % _HELD_OUT == 0
-        return [(np.flatnonzero(~test), np.flatnonzero(test))], f"{test.sum()} held-out rows"
-    folds = np.pad(entry_folds(rows, _HELD_OUT), [(0, size - rows.size), (0, 0)], constant_values=1)
-    return [(folds > 0, folds == 0)], f"{np.sum(folds == 0)} held-out entries"
-
-
-def _fit_at_best(
-    kernel: Separable, data: Dataset, noise: float, cv: Any, solver: Any, intercept: Any
-) -> Model:
-    """Search a grid of nλ around `noise`, and move it while the best is at an edge."""
-    n, (least, most) = np.sum(np.asarray(data.weights)), NOISE_RANGE
-    steps = np.logspace(-1, 1, 9 if isinstance(cv, str) else 5)
-    for _ in range(_GRIDS):
-        grid = steps * np.clip(noise, least / steps[0], most / steps[-1])
-        path = _sweep(kernel, data, grid / n, cv, solver, intercept)
-        errors = np.asarray(path.errors)
-        if np.isnan(errors).all():
-            lam, noise = grid[-1] / n, grid[-1] * steps[-1]
-            continue
-        best = np.nanargmin(errors)
-        lam, noise = grid[best] / n, grid[best]
-        falling = errors[best] < 0.999 * errors[1 if best == 0 else -2]
-        if not (path.at_edge and falling and 1.01 * least < noise < most / 1.01):
+    problem = _Problem(family, params, rows, varies, route)
+    best = first = problem.validate(params)
+    for step in (np.log(2), -np.log(2)) if stretch and route.is_cheap else ():
+        for _ in range(_DOUBLINGS):
+            other = problem.validate(best.params | {"length": best.params["length"] + step})
+            if not other.error < (1 - _LEAST_GAIN) * best.error:
+                break
+            best = other
+        if best is not first:
             break
-    if np.isnan(errors).all():
+    if np.isnan(best.error):
         warn("No solve converged in validation, so λ is a guess.", ConvergenceWarning)
-    elif path.model is not None and path.model.info.converged:
-        return path.model
-    return fit(kernel, data, lam, solver=solver, intercept=intercept)
+    kernel, data, lam, scales = problem.pose(best.params, best.noises)
+    return Final(route.fit(kernel, data, lam), scales, best.params, route)
 
 
-def _sweep(
-    kernel: Separable, data: Dataset, lams: np.ndarray, cv: Any, solver: Any, intercept: Any
-) -> Path:
-    if isinstance(cv, str):
-        return _LEAVE_ONE_OUT[intercept](kernel, data, lams)
-    with warnings.catch_warnings():
-        # The grid is not the user's to widen, and a λ that failed is never chosen.
-        warnings.filterwarnings("ignore", "The best λ is at an edge")
-        warnings.filterwarnings("ignore", category=ConvergenceWarning)
-        return sweep(kernel, data, lams, cv=cv, refit=False, solver=solver, intercept=intercept)
+class _Problem:
+    """The fit as a function of the input kernel's parameters and each task's noise, nλ."""
+
+    def __init__(
+        self, family: Family, params: Params, rows: Rows, varies: np.ndarray, route: Route
+    ) -> None:
+        self.family, self.rows, self.route = family, rows, route
+        parts, m = family.output(params).parameters, rows.num_tasks
+        self.factor = np.zeros((m, parts["factor"].shape[1]))
+        self.diagonal, self.noises = np.ones(m), np.ones(m)
+        self.factor[varies], self.diagonal[varies] = parts["factor"], parts["diagonal"]
+        self.noises[varies] = family.noise(params)
+        self.independent = params["mean"] == params["edges"] == OFF and not params["factor"].any()
+
+    def pose(self, params: Params, noises: np.ndarray) -> _Posed:
+        """`sweep` has one λ for all tasks, so each task is rescaled to the same noise."""
+        rows, level = self.rows, np.exp(np.log(noises).mean())
+        scales = np.sqrt(noises / level)
+        data = rows._replace(Y=rows.Y / rows.spread(scales)).dataset(self.route.size)
+        input_ = self.family.input(params)
+        output = OutputKernel.from_factor(self.factor / scales[:, None], self.diagonal / scales**2)
+        # Dropping the terms that are off speeds a large solve, and costs a small one a compilation.
+        if not self.route.is_direct and self.independent:
+            output = OutputKernel.from_diagonal(self.diagonal / scales**2)
+        if not self.route.is_direct and params["curve"] == OFF:
+            input_ = self.family.linear(params)
+        return _Posed(Separable(input_, output), data, level / rows.weights.sum(), scales)
+
+    def validate(self, params: Params) -> _Validated:
+        """Scale the noises by a grid of factors, and move on while the best is at an edge."""
+        steps, noises, error = self.route.steps, self.noises, np.nan
+        own = self.independent and not self.family.pooled
+        signal = self.diagonal + np.sum(self.factor**2, 1)
+        least, most = signal * NOISE_RANGE[0], signal * NOISE_RANGE[1]
+        for _ in range(_GRIDS):
+            lift = np.maximum(least / (steps[0] * noises), 1)
+            noises = noises * (lift if own else lift.max())
+            kernel, data, lam, scales = self.pose(params, noises)
+            errors = self.route.task_errors(kernel, data, lam * steps) * scales**2
+            if np.isnan(errors).all():
+                noises = noises * steps[-1] / steps[0]
+                continue
+            index, error, falling = self._choose(errors, own)
+            noises = noises * steps[index]
+            room = np.where(index == 0, (lift if own else lift.max()) == 1, noises < most)
+            if not (falling & room).any():
+                break
+        return _Validated(error, noises, params)
+
+    def _choose(self, errors: np.ndarray, own: bool) -> tuple[np.ndarray, float, np.ndarray]:
+        """Each task's place in the grid, the mean error there, and if it falls beyond the edge."""
+        rows, tasks = self.rows, np.arange(self.rows.num_tasks)
+        scored = ~np.isnan(errors).all(0)
+        shares = rows.total(rows.weights[:, None]) * scored
+        errors = np.where(scored, errors, 0)
+        overall = errors @ shares / shares.sum()
+        own_curve = own & scored & (rows.total(np.ones(1)) >= _OWN_LAM)
+        curves = np.where(own_curve, errors, overall[:, None])
+        index = np.argmin(np.where(np.isnan(curves), np.inf, curves), 0)
+        inner = np.clip(index, 1, len(errors) - 2)
+        falling = curves[index, tasks] < 0.999 * curves[inner, tasks]
+        return index, float(errors[index, tasks] @ shares / shares.sum()), falling

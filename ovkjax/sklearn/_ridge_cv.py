@@ -13,7 +13,8 @@ from .._kernels.output import OutputKernel
 from .._ridge.fit import fit
 from ._base import Regressor
 from ._family import Family
-from ._final import Final, finish, is_direct
+from ._final import Final, finish
+from ._routes import is_direct
 from ._rows import Rows, evaluate
 from ._scaling import canonical, moments, target_moments
 from ._search import Choice, search
@@ -107,7 +108,9 @@ class OVKRidgeCV(Regressor):
         folds = isinstance(self.cv, numbers.Integral)
         splitter = KFold(self.cv, shuffle=True, random_state=0) if folds else check_cv(self.cv)
         splits = []
-        for train, test in splitter.split(rows.X, rows.Y if rows.task is None else rows.task, groups):
+        for train, test in splitter.split(
+            rows.X, rows.Y if rows.task is None else rows.task, groups
+        ):
             train = np.setdiff1d(places[train], [-1])
             test = np.setdiff1d(places[test], np.append(train, -1))
             if len(train) and len(test):
@@ -156,11 +159,13 @@ class OVKRidgeCV(Regressor):
         family = Family(graph, len(self.x_mean_), live.num_tasks, self._pooled)
         trials = plan(live, splits)
         choice = search(family, trials, try_linear=not is_direct(rows))
-        final = finish(family, choice.params, rows, splits=splits, varies=varies)
+        final = finish(family, choice.params, rows, splits=splits, varies=varies, stretch=True)
 
         linear = choice.winner.input == "linear"
         self.y_scale_ = self.y_scale_ * final.scales
-        self.lengthscale_ = self.x_scale_ * (np.inf if linear else family.lengthscales(choice.params))
+        self.lengthscale_ = self.x_scale_ * (
+            np.inf if linear else family.lengthscales(final.params)
+        )
         self.coupling_, self.lam_ = choice.winner.coupling, float(final.model.lam)
         self.candidates_, self.errors_ = list(choice.errors), np.array([*choice.errors.values()])
         self.summary_ = _summary(choice, final, trials, rows.size)
@@ -190,4 +195,4 @@ def _summary(choice: Choice, final: Final, trials: Plan, n: int) -> str:
     elif not trials.trials:
         lines.append("There are too few rows to validate anything else.")
     lam = float(final.model.lam)
-    return "\n".join([*lines, f"λ = {lam:.3g} by {final.validation}. Fitted by {final.solver}."])
+    return "\n".join([*lines, f"λ = {lam:.3g} {final.route.description}."])

@@ -65,7 +65,9 @@ def search(family: Family, plan: Plan, *, try_linear: bool) -> Choice:
         best = candidate if wins else best
 
     for coupling, free in _couplings(family, plan.sample).items():
-        coupled = Candidate("shared", coupling, (*base.free, free), base, partial(_couple, coupling))
+        coupled = Candidate(
+            "shared", coupling, (*base.free, free), base, partial(_couple, coupling)
+        )
         consider(coupled, fraction=0.01, deviations=1)
     if family.inputs > 1:
         consider(Candidate("each", best.coupling, (*best.free, "relevance"), best))
@@ -130,7 +132,9 @@ class _Judge:
     def params(self, candidate: Candidate, i: int) -> Params:
         if (candidate.name, i) not in self._params:
             parent, rows = candidate.parent, self.trials[i].tune
-            start = candidate.extend(self.params(parent, i) if parent else self.family.start(), rows)
+            start = candidate.extend(
+                self.params(parent, i) if parent else self.family.start(), rows
+            )
             self._params[candidate.name, i] = self.tune(start, candidate.free, rows)
         return self._params[candidate.name, i]
 
@@ -154,11 +158,15 @@ class _Judge:
         difference.
         """
         for count in range(1, len(self.trials) + 1):
-            ours, theirs = (np.hstack([self.losses(c, i) for i in range(count)]) for c in (new, old))
+            ours, theirs = (
+                np.hstack([self.losses(c, i) for i in range(count)]) for c in (new, old)
+            )
             if np.isnan(ours.sum() + theirs.sum()):
                 return not np.isnan(ours.sum()), np.nan
             gain, noise = np.sum(theirs - ours), np.std(theirs - ours) * len(ours) ** 0.5
-            bar = max(fraction * theirs.sum(), deviations * noise) if fraction else deviations * noise
+            bar = (
+                max(fraction * theirs.sum(), deviations * noise) if fraction else deviations * noise
+            )
             if abs(gain - bar) > _CLEAR * noise and len(ours) >= _FEWEST:
                 break
         return bool(gain > bar), float(ours.sum() / theirs.sum()) if theirs.any() else 1.0

@@ -36,7 +36,9 @@ def locate(labels: np.ndarray, tasks: np.ndarray) -> np.ndarray:
 
 def listing(labels: np.ndarray) -> str:
     names = distinct(labels)
-    return ", ".join(map(str, names[:5])) + (f" and {len(names) - 5} more" if names[5:].size else "")
+    return ", ".join(map(str, names[:5])) + (
+        f" and {len(names) - 5} more" if names[5:].size else ""
+    )
 
 
 def graph_labels(graph: Any) -> np.ndarray | None:

@@ -1,0 +1,108 @@
+"""How `OVKRidgeCV` solves and validates at each size."""
+
+import warnings
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._checks import ConvergenceWarning
+from .._data import Dataset
+from .._kernels.operator import Separable
+from .._ridge.fit import fit
+from .._ridge.model import Model
+from .._selection.sweep import sweep
+from .._solvers.choice import CG, Nystrom
+from ._compile import quick_jit
+from ._rows import Rows, padded_size
+from ._trials import Pairs, entry_folds
+
+# The most rows for an eigendecomposition, and the most entries for a Cholesky factor at each λ.
+_EIGEN, _CHOLESKY = 3072, 1536
+# The most rows for conjugate gradients, and the centres of the Nyström estimator beyond them.
+_ITERATIVE, _CENTERS = 20_000, 2048
+# Validation cannot see a smaller residual.
+_TOL = 1e-5
+# One in this many rows or entries is held out where leave-one-out is too dear.
+_HELD_OUT = 5
+
+_INTERCEPTS: tuple[Any, ...] = (True, "shared")
+_LEAVE_ONE_OUT = {i: quick_jit(partial(sweep, cv="loo", intercept=i)) for i in _INTERCEPTS}
+
+
+class Route(NamedTuple):
+    """`size` is the padded number of rows. `is_cheap` says that all λ share one factorisation."""
+
+    solver: Any
+    cv: Any
+    intercept: Any
+    size: int
+    is_direct: bool
+    is_cheap: bool
+    description: str
+
+    @property
+    def steps(self) -> np.ndarray:
+        """The grid of λ, as factors."""
+        if self.is_cheap:
+            return np.logspace(-4, 4, 33)
+        return np.logspace(-1, 1, 9 if self.is_direct else 5)
+
+    def task_errors(self, kernel: Separable, data: Dataset, lams: np.ndarray) -> np.ndarray:
+        if self.cv == "loo":
+            return np.asarray(_LEAVE_ONE_OUT[self.intercept](kernel, data, lams).task_errors)
+        options = {"cv": self.cv, "solver": self.solver, "intercept": self.intercept}
+        with warnings.catch_warnings():
+            # The grid is not the user's to widen, and a λ that failed is never chosen.
+            warnings.filterwarnings("ignore", "The best λ is at an edge")
+            warnings.filterwarnings("ignore", category=ConvergenceWarning)
+            return np.asarray(sweep(kernel, data, lams, refit=False, **options).task_errors)
+
+    def fit(self, kernel: Separable, data: Dataset, lam: float) -> Model:
+        if self.cv == "loo":
+            # A grid of one value fits by a program that is compiled already, or soon.
+            lams = np.full(len(self.steps) if self.is_cheap else 1, lam)
+            model = _LEAVE_ONE_OUT[self.intercept](kernel, data, lams).model
+            if model is not None and model.info.converged:
+                return model
+        return fit(kernel, data, lam, solver=self.solver, intercept=self.intercept)
+
+
+def is_direct(rows: Rows) -> bool:
+    if _is_complete(rows):
+        return rows.size <= _EIGEN
+    return bool(rows.observed.sum() <= _CHOLESKY)
+
+
+def _is_complete(rows: Rows) -> bool:
+    return rows.task is None and bool(rows.observed.all())
+
+
+def route_for(rows: Rows, splits: Pairs | None, intercept: Any, linear: bool, size: int) -> Route:
+    size, direct = padded_size(max(size, rows.size)), is_direct(rows)
+    solver, how = _solver(rows, linear)
+    cv, validation = _validation(rows, splits, size)
+    cheap = direct and _is_complete(rows)
+    return Route(solver, cv, intercept, size, direct, cheap, f"by {validation}. Fitted by {how}")
+
+
+def _solver(rows: Rows, linear: bool) -> tuple[Any, str]:
+    if is_direct(rows):
+        return None, "a direct solve"
+    if linear:
+        return None, "a solve in feature space"
+    if rows.size > _ITERATIVE:
+        return Nystrom(centers=_CENTERS), f"the Nyström method with {_CENTERS} centres"
+    return CG(tol=_TOL), "conjugate gradients"
+
+
+def _validation(rows: Rows, splits: Pairs | None, size: int) -> tuple[Any, str]:
+    if splits is not None:
+        return splits, "the given splits"
+    if is_direct(rows):
+        return "loo", "leave-one-out"
+    if rows.observed.all():
+        test = np.random.default_rng(0).permutation(rows.size) % _HELD_OUT == 0
+        return [(np.flatnonzero(~test), np.flatnonzero(test))], f"{test.sum()} held-out rows"
+    folds = np.pad(entry_folds(rows, _HELD_OUT), [(0, size - rows.size), (0, 0)], constant_values=1)
+    return [(folds > 0, folds == 0)], f"{np.sum(folds == 0)} held-out entries"
