@@ -175,6 +175,28 @@ def test_routes_for_large_data(monkeypatch, layout, solver):
 
 
 @pytest.mark.slow
+def test_many_sparse_outputs_learn_their_coupling_from_all_rows(monkeypatch):
+    monkeypatch.setattr(_routes, "_CHOLESKY", 400)
+    monkeypatch.setattr(_trials, "_SAMPLE", 96)
+    monkeypatch.setattr(_trials, "_ENOUGH", 32)
+    rng = np.random.default_rng(6)
+    x = rng.uniform(-2, 2, (150, 1))
+    truth = np.c_[np.sin(3 * x), np.cos(2 * x)] @ rng.normal(size=(2, 20))
+    y = np.where(rng.random(truth.shape) < 0.2, truth + rng.normal(0, 0.4, truth.shape), np.nan)
+    fitted = OVKRidgeCV().fit(x, y)
+    assert fitted.coupling_ == "learned"
+    assert "learned from all rows" in fitted.summary_.splitlines()[0]
+    assert r2_score(truth, fitted.predict(x), multioutput="variance_weighted") > 0.95
+
+
+def test_splits_that_hold_out_only_copies_are_set_aside(model):
+    halves = [(np.arange(90), np.arange(90, 180))]
+    fitted = OVKRidgeCV(cv=halves).fit(np.r_[X, X], np.r_[Y, Y])
+    assert "cv was not used" in fitted.summary_
+    assert (fitted.predict(NEW) == model.predict(NEW)).all()
+
+
+@pytest.mark.slow
 def test_a_failed_solve_warns(monkeypatch):
     monkeypatch.setattr(_routes, "_solver", lambda *_: (ovk.CG(1e-300, 1, rank=1), "one step"))
     with pytest.warns(ovk.ConvergenceWarning):

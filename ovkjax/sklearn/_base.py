@@ -27,7 +27,8 @@ class Estimator(BaseEstimator):
 
     def _begin(self, X: Any, y: Any) -> tuple[np.ndarray, np.ndarray | None]:
         # A fit that fails must not leave the last model beside this one's tasks.
-        vars(self).pop("model_", None)
+        if hasattr(self, "model_"):
+            del self.model_
         if self.unseen_task not in ("error", "average"):
             raise ValueError(f'unseen_task must be "error" or "average"; got {self.unseen_task!r}.')
         require_y(self, y)

@@ -1,5 +1,7 @@
 """The last step of `OVKRidgeCV`: λ by validation on all the rows, and the fit at that λ."""
 
+import copy
+import warnings
 from typing import NamedTuple
 
 import numpy as np
@@ -8,6 +10,7 @@ from .._checks import ConvergenceWarning, warn
 from .._data import Dataset
 from .._kernels.operator import Separable
 from .._kernels.output import OutputKernel
+from .._learning.output import learn_output_kernel
 from .._ridge.model import Model
 from ._family import NOISE_RANGE, OFF, Family, Params
 from ._routes import Route, route_for
@@ -18,18 +21,25 @@ from ._trials import Pairs
 _GRIDS = 4
 # An independent task chooses its own λ if it has this many entries.
 _OWN_LAM = 20
-# The evidence can misjudge the lengthscales of data that are far from Gaussian. So all are doubled
-# or halved, up to this many times, while the validated error falls by this fraction.
-_DOUBLINGS, _LEAST_GAIN = 3, 0.01
+# A change here must lower the validated error by this fraction.
+_LEAST_GAIN = 0.01
+# The most times that all lengthscales are doubled or halved.
+_DOUBLINGS = 3
+# The most rows from which a coupling is learned by conjugate gradients.
+_RELEARNED = 4096
 
 
 class Final(NamedTuple):
-    """`model` predicts Y divided by `scales`."""
+    """`model` predicts Y divided by `scales`.
+
+    If a coupling was learned from all rows, `relearned` has whether it won, and its relative error.
+    """
 
     model: Model
     scales: np.ndarray
     params: Params
     route: Route
+    relearned: tuple[bool, float] | None
 
 
 class _Posed(NamedTuple):
@@ -53,17 +63,35 @@ def finish(
     splits: Pairs | None = None,
     varies: np.ndarray | None = None,
     size: int = 0,
-    stretch: bool = False,
+    thorough: bool = False,
 ) -> Final:
-    """Fit tuned parameters at the best λ, and with `stretch` at the best scale of the inputs.
+    """Fit tuned parameters at the best λ, and if `thorough` check what else the size allows.
 
     The family knows only the tasks in `varies`. The others are constant.
     """
     route = route_for(rows, splits, family.intercept, linear=params["curve"] == OFF, size=size)
     varies = np.ones(rows.num_tasks, bool) if varies is None else varies
     problem = _Problem(family, params, rows, varies, route)
-    best = first = problem.validate(params)
-    for step in (np.log(2), -np.log(2)) if stretch and route.is_cheap else ():
+    best, relearned = problem.validate(params), None
+    if thorough and route.is_cheap:
+        best = _stretched(problem, best)
+    elif thorough and route.holds_out_entries and varies.sum() > 1 and rows.size <= _RELEARNED:
+        # A tuning sample with gaps has few rows, often too few to show how many outputs relate.
+        coupled = problem.relearned(best)
+        other = coupled.validate(params)
+        wins = other.error < (1 - _LEAST_GAIN) * best.error
+        relearned = wins, other.error / best.error
+        problem, best = (coupled, other) if wins else (problem, best)
+    if np.isnan(best.error):
+        warn("No solve converged in validation, so λ is a guess.", ConvergenceWarning)
+    kernel, data, lam, scales = problem.pose(best.params, best.noises)
+    return Final(route.fit(kernel, data, lam), scales, best.params, route, relearned)
+
+
+def _stretched(problem: "_Problem", first: _Validated) -> _Validated:
+    """The evidence can misjudge the lengthscales of data that are far from Gaussian."""
+    best = first
+    for step in (np.log(2), -np.log(2)):
         for _ in range(_DOUBLINGS):
             other = problem.validate(best.params | {"length": best.params["length"] + step})
             if not other.error < (1 - _LEAST_GAIN) * best.error:
@@ -71,10 +99,7 @@ def finish(
             best = other
         if best is not first:
             break
-    if np.isnan(best.error):
-        warn("No solve converged in validation, so λ is a guess.", ConvergenceWarning)
-    kernel, data, lam, scales = problem.pose(best.params, best.noises)
-    return Final(route.fit(kernel, data, lam), scales, best.params, route)
+    return best
 
 
 class _Problem:
@@ -125,6 +150,32 @@ class _Problem:
             if not (falling & room).any():
                 break
         return _Validated(error, noises, params)
+
+    def relearned(self, best: _Validated) -> "_Problem":
+        """The same problem with B learned under the trace penalty, without the held-out entries."""
+        kernel, _, lam, scales = self.pose(best.params, best.noises)
+        ((train, _),) = self.route.cv
+        rows = self.rows._replace(Y=self.rows.Y / scales).only(train[: self.rows.size])
+        amplitude = np.mean((self.diagonal + np.sum(self.factor**2, 1)) / scales**2)
+        options = {"solver": self.route.solver, "intercept": self.route.intercept}
+        with warnings.catch_warnings():
+            # However far the learning got, validation judges the B that it reached.
+            warnings.filterwarnings("ignore", category=ConvergenceWarning)
+            learned = learn_output_kernel(
+                kernel,
+                rows.dataset(self.route.size),
+                2 * lam / amplitude,  # a learned B wants about twice the λ
+                tol=1e-2,
+                max_steps=30,
+                progress=False,
+                **options,
+            )
+        values, vectors = np.linalg.eigh(np.nan_to_num(learned.kernel.output.matrix))
+        other = copy.copy(self)
+        other.factor = scales[:, None] * vectors * np.sqrt(amplitude * np.maximum(values, 0))
+        other.diagonal = 1e-6 * amplitude * scales**2
+        other.noises, other.independent = 2 * best.noises, False
+        return other
 
     def _choose(self, errors: np.ndarray, own: bool) -> tuple[np.ndarray, float, np.ndarray]:
         """Each task's place in the grid, the mean error there, and if it falls beyond the edge."""

@@ -58,7 +58,7 @@ class OVKRidgeCV(Regressor):
     Example:
         >>> from ovkjax.sklearn import OVKRidgeCV
         >>> X = np.linspace(0, 6, 60)[:, None]
-        >>> Y = np.c_[np.sin(X), 100 * np.sin(X)] + np.random.default_rng(0).normal(0, 0.01, (60, 2))
+        >>> Y = np.sin(X) * [1, 100] + np.random.default_rng(0).normal(0, 0.01, (60, 2))
         >>> bool(OVKRidgeCV().fit(X[::2], Y[::2]).score(X[1::2], Y[1::2]) > 0.99)
         True
     """
@@ -93,6 +93,8 @@ class OVKRidgeCV(Regressor):
                 self._select(rows, varies, edges, splits)
             else:
                 self._fit_constants(rows)
+        if splits is None and self.cv is not None:
+            self.summary_ += "\ncv was not used: it holds out only copies of its training rows."
         if self.verbose:
             print(self.summary_)
         return self
@@ -107,17 +109,14 @@ class OVKRidgeCV(Regressor):
             return None
         folds = isinstance(self.cv, numbers.Integral)
         splitter = KFold(self.cv, shuffle=True, random_state=0) if folds else check_cv(self.cv)
-        splits = []
-        for train, test in splitter.split(
-            rows.X, rows.Y if rows.task is None else rows.task, groups
-        ):
-            train = np.setdiff1d(places[train], [-1])
-            test = np.setdiff1d(places[test], np.append(train, -1))
-            if len(train) and len(test):
-                splits.append((train, test))
+        pairs = splitter.split(rows.X, rows.Y if rows.task is None else rows.task, groups)
+        splits = [(np.setdiff1d(places[a], [-1]), np.setdiff1d(places[b], [-1])) for a, b in pairs]
+        splits = [(train, test) for train, test in splits if len(train) and len(test)]
         if not splits:
             raise ValueError("cv has no split with observed targets on both sides.")
-        return splits
+        # A copy of a training row tests nothing.
+        splits = [(train, np.setdiff1d(test, train)) for train, test in splits]
+        return [(train, test) for train, test in splits if len(test)] or None
 
     def _edges(self) -> np.ndarray | None:
         if self.task_graph is None:
@@ -159,14 +158,17 @@ class OVKRidgeCV(Regressor):
         family = Family(graph, len(self.x_mean_), live.num_tasks, self._pooled)
         trials = plan(live, splits)
         choice = search(family, trials, try_linear=not is_direct(rows))
-        final = finish(family, choice.params, rows, splits=splits, varies=varies, stretch=True)
+        final = finish(family, choice.params, rows, splits=splits, varies=varies, thorough=True)
+        if final.relearned is not None:
+            choice = _with_relearned(choice, *final.relearned)
 
         linear = choice.winner.input == "linear"
         self.y_scale_ = self.y_scale_ * final.scales
         self.lengthscale_ = self.x_scale_ * (
             np.inf if linear else family.lengthscales(final.params)
         )
-        self.coupling_, self.lam_ = choice.winner.coupling, float(final.model.lam)
+        self.coupling_ = choice.winner.coupling.replace("relearned", "learned")
+        self.lam_ = float(final.model.lam)
         self.candidates_, self.errors_ = list(choice.errors), np.array([*choice.errors.values()])
         self.summary_ = _summary(choice, final, trials, rows.size)
         self._keep(final.model)
@@ -184,6 +186,12 @@ def _spectrum(edges: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Of the graph's Laplacian, scaled to a mean eigenvalue of one."""
     values, vectors = np.linalg.eigh(np.diag(edges.sum(1)) - edges)
     return np.maximum(values, 0) / (values.mean() or 1), vectors
+
+
+def _with_relearned(choice: Choice, wins: bool, ratio: float) -> Choice:
+    candidate = choice.winner._replace(coupling="relearned")
+    errors = choice.errors | {candidate.name: choice.errors[choice.winner.name] * ratio}
+    return choice._replace(winner=candidate if wins else choice.winner, errors=errors)
 
 
 def _summary(choice: Choice, final: Final, trials: Plan, n: int) -> str:

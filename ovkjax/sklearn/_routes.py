@@ -48,6 +48,10 @@ class Route(NamedTuple):
             return np.logspace(-4, 4, 33)
         return np.logspace(-1, 1, 9 if self.is_direct else 5)
 
+    @property
+    def holds_out_entries(self) -> bool:
+        return self.cv != "loo" and self.cv[0][0].ndim == 2
+
     def task_errors(self, kernel: Separable, data: Dataset, lams: np.ndarray) -> np.ndarray:
         if self.cv == "loo":
             return np.asarray(_LEAVE_ONE_OUT[self.intercept](kernel, data, lams).task_errors)

@@ -25,6 +25,7 @@ _COUPLINGS = {
     "mean": "tasks coupled to their mean",
     "graph": "tasks coupled by the graph",
     "learned": "a learned coupling",
+    "relearned": "a coupling learned from all rows",
 }
 
 
