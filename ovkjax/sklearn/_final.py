@@ -19,7 +19,7 @@ from ._trials import Pairs
 
 # The most grids to try, when the best λ keeps falling at an edge.
 _GRIDS = 4
-# An independent task chooses its own λ if it has this many entries.
+# An independent task chooses its own λ if validation scores this many of its entries.
 _OWN_LAM = 20
 # A change here must lower the validated error by this fraction.
 _LEAST_GAIN = 0.01
@@ -116,6 +116,11 @@ class _Problem:
         self.noises[varies] = family.noise(params)
         self.independent = params["mean"] == params["edges"] == OFF and not params["factor"].any()
 
+    @property
+    def signal(self) -> np.ndarray:
+        """The diagonal of B."""
+        return self.diagonal + np.sum(self.factor**2, 1)
+
     def pose(self, params: Params, noises: np.ndarray) -> _Posed:
         """`sweep` has one λ for all tasks, so each task is rescaled to the same noise."""
         rows, level = self.rows, np.exp(np.log(noises).mean())
@@ -124,7 +129,8 @@ class _Problem:
         input_ = self.family.input(params)
         output = OutputKernel.from_factor(self.factor / scales[:, None], self.diagonal / scales**2)
         # Dropping the terms that are off speeds a large solve, and costs a small one a compilation.
-        if not self.route.is_direct and self.independent:
+        small = self.route.is_direct or (self.route.holds_out_entries and rows.size <= _RELEARNED)
+        if not small and self.independent:
             output = OutputKernel.from_diagonal(self.diagonal / scales**2)
         if not self.route.is_direct and params["curve"] == OFF:
             input_ = self.family.linear(params)
@@ -134,8 +140,7 @@ class _Problem:
         """Scale the noises by a grid of factors, and move on while the best is at an edge."""
         steps, noises, error = self.route.steps, self.noises, np.nan
         own = self.independent and not self.family.pooled
-        signal = self.diagonal + np.sum(self.factor**2, 1)
-        least, most = signal * NOISE_RANGE[0], signal * NOISE_RANGE[1]
+        least, most = np.outer(NOISE_RANGE, self.signal)
         for _ in range(_GRIDS):
             lift = np.maximum(least / (steps[0] * noises), 1)
             noises = noises * (lift if own else lift.max())
@@ -153,10 +158,14 @@ class _Problem:
 
     def relearned(self, best: _Validated) -> "_Problem":
         """The same problem with B learned under the trace penalty, without the held-out entries."""
-        kernel, _, lam, scales = self.pose(best.params, best.noises)
         ((train, _),) = self.route.cv
-        rows = self.rows._replace(Y=self.rows.Y / scales).only(train[: self.rows.size])
-        amplitude = np.mean((self.diagonal + np.sum(self.factor**2, 1)) / scales**2)
+        rows, m = self.rows.only(train[: self.rows.size]), self.rows.num_tasks
+        kernel = Separable(
+            self.pose(best.params, best.noises).kernel.input, OutputKernel.identity(m)
+        )
+        # The sample's noise levels are as uncertain as its B, so the tasks share their median.
+        # A learned B wants about twice the λ of independent tasks.
+        noise = 2 * np.median(best.noises / self.signal)
         options = {"solver": self.route.solver, "intercept": self.route.intercept}
         with warnings.catch_warnings():
             # However far the learning got, validation judges the B that it reached.
@@ -164,7 +173,7 @@ class _Problem:
             learned = learn_output_kernel(
                 kernel,
                 rows.dataset(self.route.size),
-                2 * lam / amplitude,  # a learned B wants about twice the λ
+                noise / rows.weights.sum(),
                 tol=1e-2,
                 max_steps=30,
                 progress=False,
@@ -172,9 +181,8 @@ class _Problem:
             )
         values, vectors = np.linalg.eigh(np.nan_to_num(learned.kernel.output.matrix))
         other = copy.copy(self)
-        other.factor = scales[:, None] * vectors * np.sqrt(amplitude * np.maximum(values, 0))
-        other.diagonal = 1e-6 * amplitude * scales**2
-        other.noises, other.independent = 2 * best.noises, False
+        other.factor = vectors * np.sqrt(np.maximum(values, 0))
+        other.diagonal, other.noises, other.independent = np.full(m, 1e-6), np.full(m, noise), False
         return other
 
     def _choose(self, errors: np.ndarray, own: bool) -> tuple[np.ndarray, float, np.ndarray]:
@@ -184,7 +192,7 @@ class _Problem:
         shares = rows.total(rows.weights[:, None]) * scored
         errors = np.where(scored, errors, 0)
         overall = errors @ shares / shares.sum()
-        own_curve = own & scored & (rows.total(np.ones(1)) >= _OWN_LAM)
+        own_curve = own & scored & (self.route.scored(rows) >= _OWN_LAM)
         curves = np.where(own_curve, errors, overall[:, None])
         index = np.argmin(np.where(np.isnan(curves), np.inf, curves), 0)
         inner = np.clip(index, 1, len(errors) - 2)

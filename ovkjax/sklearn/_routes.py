@@ -52,6 +52,13 @@ class Route(NamedTuple):
     def holds_out_entries(self) -> bool:
         return self.cv != "loo" and self.cv[0][0].ndim == 2
 
+    def scored(self, rows: Rows) -> np.ndarray:
+        """How many of each task's entries are held out at some time."""
+        held = np.full((self.size, rows.Y.shape[1]), self.cv == "loo")
+        for _, test in [] if self.cv == "loo" else self.cv:
+            held[test] = True
+        return rows.total(held[: rows.size])
+
     def task_errors(self, kernel: Separable, data: Dataset, lams: np.ndarray) -> np.ndarray:
         if self.cv == "loo":
             return np.asarray(_LEAVE_ONE_OUT[self.intercept](kernel, data, lams).task_errors)
