@@ -25,8 +25,6 @@ _OWN_LAM = 20
 _LEAST_GAIN = 0.01
 # The most times that all lengthscales are doubled or halved.
 _DOUBLINGS = 3
-# The most rows from which a coupling is learned by conjugate gradients.
-_RELEARNED = 4096
 
 
 class Final(NamedTuple):
@@ -75,7 +73,7 @@ def finish(
     best, relearned = problem.validate(params), None
     if thorough and route.is_cheap:
         best = _stretched(problem, best)
-    elif thorough and route.holds_out_entries and varies.sum() > 1 and rows.size <= _RELEARNED:
+    elif thorough and route.can_relearn and varies.sum() > 1:
         # A tuning sample with gaps has few rows, often too few to show how many outputs relate.
         coupled = problem.relearned(best)
         other = coupled.validate(params)
@@ -129,7 +127,7 @@ class _Problem:
         input_ = self.family.input(params)
         output = OutputKernel.from_factor(self.factor / scales[:, None], self.diagonal / scales**2)
         # Dropping the terms that are off speeds a large solve, and costs a small one a compilation.
-        small = self.route.is_direct or (self.route.holds_out_entries and rows.size <= _RELEARNED)
+        small = self.route.is_direct or self.route.can_relearn
         if not small and self.independent:
             output = OutputKernel.from_diagonal(self.diagonal / scales**2)
         if not self.route.is_direct and params["curve"] == OFF:

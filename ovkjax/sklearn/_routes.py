@@ -21,6 +21,8 @@ from ._trials import Pairs, entry_folds
 _EIGEN, _CHOLESKY = 3072, 1536
 # The most rows for conjugate gradients, and the centres of the Nyström estimator beyond them.
 _ITERATIVE, _CENTERS = 20_000, 2048
+# The most rows from which a coupling is learned by conjugate gradients.
+_RELEARNED = 4096
 # Validation cannot see a smaller residual.
 _TOL = 1e-5
 # One in this many rows or entries is held out where leave-one-out is too dear.
@@ -49,8 +51,10 @@ class Route(NamedTuple):
         return np.logspace(-1, 1, 9 if self.is_direct else 5)
 
     @property
-    def holds_out_entries(self) -> bool:
-        return self.cv != "loo" and self.cv[0][0].ndim == 2
+    def can_relearn(self) -> bool:
+        """Whether a coupling can be learned from all rows, and judged on held-out entries."""
+        affordable = isinstance(self.solver, CG) and self.size <= _RELEARNED
+        return affordable and self.cv[0][0].ndim == 2
 
     def scored(self, rows: Rows) -> np.ndarray:
         """How many of each task's entries are held out at some time."""
