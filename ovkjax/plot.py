@@ -1,0 +1,245 @@
+"""Pictures of results. Each function draws on `ax`, or on a new figure, and returns the axes.
+
+It needs Matplotlib: `pip install "ovkjax[plot]"`.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+try:
+    from matplotlib.axes import Axes
+    from matplotlib.ticker import MaxNLocator
+except ImportError as error:
+    raise ImportError('ovkjax.plot needs Matplotlib: pip install "ovkjax[plot]".') from error
+
+from . import _checks as checks
+from ._data import Dataset
+from ._gram.build import check_pair
+from ._kernels.operator import Kernel, Separable
+from ._kernels.output import OutputKernel
+from ._learning.output import Learned
+from ._learning.tune import Tuned
+from ._ridge.arguments import read_lam
+from ._ridge.model import Model
+from ._selection.sweep import Path
+from .bounds._certificate import Certificate
+from .bounds._dimension import dimension_at, warn_if_unresolved
+from .bounds._risk import _TERMS, ExcessRisk
+from .bounds._spectrum import operator_spectrum
+
+__all__ = ["bound_terms", "convergence", "history", "lam_path", "spectrum", "task_correlation"]
+
+_FAILED: dict[str, Any] = {"marker": "x", "color": "C3", "ls": "", "label": "did not converge"}
+_GUIDE: dict[str, Any] = {"color": "0.35", "ls": "--", "lw": 1}
+# Beyond these numbers of tasks, text would overlap.
+_MOST_VALUES, _MOST_LABELS = 8, 30
+
+
+def lam_path(path: Path, *, names: Sequence[Any] | None = None, ax: Axes | None = None) -> Axes:
+    """The held-out error against λ, with the chosen λ and any failed solves marked.
+
+    Args:
+        path: from `sweep`.
+        names: a name for each task, to draw each task's error too. That is also done if each task
+            has chosen its own λ.
+        ax: where to draw.
+    """
+    path = _read(path, Path, "path must come from ovk.sweep", "at_edge")
+    order, m = np.argsort(path.lams), path.task_errors.shape[1]
+    lams, labels = np.asarray(path.lams)[order], _names(names, m)
+    ax = _axes(ax)
+    mean = ax.plot(lams, path.errors[order], ".-", label="all tasks", zorder=3)[0]
+    if names is not None or path.lam.ndim:
+        mean.set_color("black")
+        for t, errors in enumerate(path.task_errors[order].T):
+            label = labels[t] if m <= _MOST_VALUES else None
+            line = ax.plot(lams, errors, lw=1, label=label)[0]
+            if path.lam.ndim:
+                chosen = lams == path.lam[t]
+                ax.plot(lams[chosen], errors[chosen], "o", color=line.get_color())
+    if path.lam.ndim == 0 and np.isfinite(path.lam):
+        ax.axvline(float(path.lam), label=f"λ = {path.lam:.2g}", **_GUIDE)
+    if len(failed := np.asarray(path.lams)[~path.info.converged]):
+        ax.plot(failed, np.full(len(failed), 0.04), transform=ax.get_xaxis_transform(), **_FAILED)
+    ax.set(xscale="log", xlabel="λ", ylabel="held-out error")
+    ax.legend(title="best λ is at an edge" if path.at_edge else None, frameon=False)
+    return ax
+
+
+def task_correlation(
+    kernel: OutputKernel | Kernel | Model,
+    *,
+    names: Sequence[Any] | None = None,
+    ax: Axes | None = None,
+) -> Axes:
+    """Bₛₜ/√(BₛₛBₜₜ), the correlation that the kernel assumes. A task with Bₜₜ = 0 is grey.
+
+    Args:
+        kernel: an output kernel, a `Separable` kernel, or a model that has one.
+        names: a name for each task.
+        ax: where to draw.
+    """
+    output: Any = kernel.kernel if isinstance(kernel, Model) else kernel
+    output = output.output if isinstance(output, Separable) else output
+    message = "kernel must be an OutputKernel, or one Separable kernel such as kernel.terms[0]"
+    output = _read(output, OutputKernel, message)
+    output._form._check_structure()
+    B = np.asarray(output.matrix, float)
+    m, size = len(B), np.sqrt(np.where(B.diagonal() > 0, B.diagonal(), np.nan))
+    correlation, labels = B / size[:, None] / size[None], _names(names, m)
+    ax = _axes(ax)
+    image = ax.imshow(correlation, cmap="RdBu_r", vmin=-1, vmax=1, interpolation="nearest")
+    ax.figure.colorbar(image, ax=ax, label="task correlation", ticks=[-1, 0, 1])
+    ticks = range(0, m, 1 if m <= _MOST_LABELS else -(-m // 10))
+    shown = [labels[t] for t in ticks]
+    ax.set_xticks(ticks, shown, rotation=90 if sum(map(len, shown)) > 30 else 0)
+    ax.set_yticks(ticks, shown)
+    ax.set_facecolor("0.7")
+    for s, t in np.argwhere(np.isfinite(correlation)) if m <= _MOST_VALUES else ():
+        color = "white" if abs(correlation[s, t]) > 0.6 else "black"
+        ax.text(t, s, f"{correlation[s, t]:z.2f}", ha="center", va="center", color=color, size=8)
+    return ax
+
+
+def convergence(result: Path | Model, *, ax: Axes | None = None) -> Axes:
+    """The final residual of each solve against λ, and on a second axis its iterations.
+
+    Args:
+        result: from `sweep`, a model, or models from `vmap` over a scalar λ.
+        ax: where to draw.
+    """
+    result = _read(result, (Path, Model), "result must come from ovk.sweep or ovk.fit")
+    lams, info = np.asarray(result.lams if isinstance(result, Path) else result.lam), result.info
+    if lams.ndim > 1 or lams.shape != info.residual.shape:
+        raise ValueError("result must have one scalar λ for each solve. Read result.info instead.")
+    order = np.argsort(lams.ravel())
+    lams, residual, steps, converged = (
+        np.ravel(a)[order] for a in (lams, info.residual, info.iterations, info.converged)
+    )
+    ax = _axes(ax)
+    # An exact zero has no place on a logarithmic axis.
+    residual = np.where(residual == 0, np.finfo(residual.dtype).eps, residual)
+    ax.plot(lams, residual, ".-", color="C0", label="residual")
+    placed = np.isfinite(residual)
+    if (missed := ~converged & placed).any():
+        ax.plot(lams[missed], residual[missed], ms=9, **_FAILED)
+    if not placed.all():
+        style = _FAILED | {"marker": "^", "label": "not finite"}
+        ax.plot(lams[~placed], 0.96 + 0 * lams[~placed], transform=ax.get_xaxis_transform(), **style)
+    ax.set(xscale="log", yscale="log" if placed.any() else "linear")
+    ax.set(xlabel="λ", ylabel="relative residual")
+    lines = list(ax.lines)
+    if steps.any():
+        twin = ax.twinx()
+        lines += twin.plot(lams, steps, "s:", ms=3, color="C1", label="iterations")
+        twin.set(ylabel="iterations", ylim=(0, 1.1 * steps.max()))
+        twin.yaxis.set_major_locator(MaxNLocator(integer=True))
+    ax.legend(handles=lines, frameon=False)
+    return ax
+
+
+def history(result: Learned | Tuned, *, ax: Axes | None = None) -> Axes:
+    """The objective after each step, and the least that the duality gap allows, if there is one.
+
+    Args:
+        result: from `learn_output_kernel` or `tune`.
+        ax: where to draw.
+    """
+    message = "result must come from ovk.learn_output_kernel or ovk.tune"
+    result = _read(result, (Learned, Tuned), message, "steps")
+    values, ax = result.history[: int(result.steps)], _axes(ax)
+    label = "converged" if result.converged else "did not converge"
+    ax.plot(np.arange(1, len(values) + 1), values, ".-", label=label)
+    if isinstance(result, Learned) and np.isfinite(result.gap):
+        ax.axhline(float(result.objective - result.gap), label="lower bound", **_GUIDE)
+    ax.set(xlabel="step", ylabel="objective")
+    ax.xaxis.set_major_locator(MaxNLocator(integer=True))
+    ax.legend(frameon=False)
+    return ax
+
+
+def spectrum(kernel: Kernel, data: Dataset, lam: Any, *, ax: Axes | None = None) -> Axes:
+    """The eigenvalues t of WG/n, with λ and the effective dimension Σ t/(t + λ).
+
+    It costs what `bounds.effective_dimension` does. Eigenvalues lost in rounding are left out.
+
+    Args:
+        kernel, data: as in `fit`.
+        lam: λ, a scalar.
+        ax: where to draw.
+    """
+    check_pair(kernel, data)
+    lam = read_lam(lam, data, scalar=True)
+    values, dimension = jax.device_get(_spectrum(kernel, data, lam))
+    warn_if_unresolved(dimension)
+    floor = max(np.finfo(values.dtype).eps * values.max(), -2 * values.min())
+    values, ax = np.sort(values[values > floor])[::-1], _axes(ax)
+    ax.plot(np.arange(1, len(values) + 1), values, ".-", ms=3, lw=1)
+    ax.axhline(float(lam), label=f"λ = {lam:.2g}", **_GUIDE)
+    if dimension > 0:
+        ax.axvline(dimension, color="C1", lw=1, label=f"effective dimension {dimension:.1f}")
+    ax.set(xscale="log", yscale="log", xlabel="rank", ylabel="eigenvalue")
+    ax.legend(frameon=False, loc="lower left")
+    return ax
+
+
+@jax.jit
+def _spectrum(kernel: Kernel, data: Dataset, lam: Any) -> tuple[jax.Array, jax.Array]:
+    values = operator_spectrum(kernel, data)
+    return values, dimension_at(values, lam)
+
+
+def bound_terms(bound: Certificate | ExcessRisk, *, ax: Axes | None = None) -> Axes:
+    """A bar for each term of a bound and for their sum. The title says if it promises nothing.
+
+    Args:
+        bound: from `bounds.certify`, `bounds.excess_risk` or `bounds.minimize_excess_risk`.
+        ax: where to draw.
+    """
+    message = "bound must come from ovk.bounds.certify or ovk.bounds.excess_risk"
+    bound = _read(bound, (Certificate, ExcessRisk), message, "value")
+    caveats, ax = ["vacuous"] if bound.vacuous else [], _axes(ax)
+    if isinstance(bound, Certificate):
+        title, names = "Error", ["ramp loss", "complexity", "confidence"]
+        terms = [bound.ramp_loss, bound.complexity, bound.confidence]
+        ax.axvline(0.5, **_GUIDE)
+        ax.set_xlabel("mean error over tasks (a coin has 0.5)")
+    else:
+        title, names, terms = "Excess risk", list(_TERMS), list(bound.terms)
+        caveats += [] if bound.guaranteed else ["not guaranteed"]
+        ax.set(xscale="log", xlabel="squared error")
+    colors = ["C0"] * len(terms) + ["0.35"]
+    bars = ax.barh([*names, "sum"], np.array([*terms, bound.value]), color=colors)
+    ax.bar_label(bars, fmt="%.3g", padding=3)
+    ax.margins(x=0.2)
+    ax.yaxis.set_inverted(True)
+    ax.set_title(f"{title} ≤ {bound.value:.3g}" + (f" ({', '.join(caveats)})" if caveats else ""))
+    return ax
+
+
+def _read(result: Any, kind: Any, message: str, scalar: str | None = None) -> Any:
+    """The result on the host. The field named by `scalar` has axes only in a batch."""
+    if not isinstance(result, kind):
+        raise ValueError(f"{message}; got {type(result).__name__}.")
+    if checks.is_traced(result):
+        raise ValueError("Traced values cannot be drawn: plot outside jit, vmap and grad.")
+    if scalar is not None and np.ndim(getattr(result, scalar)):
+        raise ValueError("This is a batch: draw jax.tree.map(lambda a: a[i], batch) for one i.")
+    return jax.device_get(result)
+
+
+def _names(names: Sequence[Any] | None, m: int) -> list[str]:
+    if names is not None and (isinstance(names, str) or len(names) != m):
+        raise ValueError(f"names must hold a name for each of the {m} tasks; got {names!r}.")
+    return [str(name) for name in (range(m) if names is None else names)]
+
+
+def _axes(ax: Axes | None) -> Axes:
+    if ax is not None:
+        return ax
+    from matplotlib import pyplot  # choosing a back end is left to those who need one
+
+    return pyplot.subplots(figsize=(5, 3.4), layout="constrained")[1]
