@@ -5,6 +5,7 @@ from ._checks import ConvergenceWarning
 from ._data import Dataset, dataset
 from ._gram.build import gram
 from ._gram.validity import check_kernel
+from ._io.files import load, save
 from ._kernels.blocks import CustomMatrix
 from ._kernels.curves import quadrature
 from ._kernels.custom import Custom, Features, Precomputed
@@ -51,9 +52,11 @@ __all__ = [
     "fit",
     "gram",
     "learn_output_kernel",
+    "load",
     "objectives",
     "penalties",
     "quadrature",
+    "save",
     "sweep",
     "tune",
     "unconstrain",

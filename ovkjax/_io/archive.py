@@ -1,0 +1,133 @@
+"""The container: a ZIP archive of a JSON header and NumPy arrays, each with its checksum."""
+
+import contextlib
+import io
+import json
+import os
+import shutil
+import uuid
+import zipfile
+import zlib
+from collections.abc import Iterator
+from typing import IO, Any
+
+import numpy as np
+
+FORMAT, VERSION = "ovkjax", 1
+_HEADER = "header.json"
+
+File = str | os.PathLike[str] | IO[bytes]
+Arrays = dict[str, np.ndarray]
+
+# zipfile reports a damaged field as whatever following it leads to.
+_DAMAGE = (
+    zipfile.BadZipFile,
+    zlib.error,
+    EOFError,
+    OSError,
+    KeyError,
+    RuntimeError,
+    ValueError,
+    OverflowError,
+)
+
+
+def describe(file: File) -> str:
+    return repr(os.fspath(file)) if isinstance(file, str | os.PathLike) else "The file"
+
+
+def damaged(file: File, detail: object) -> ValueError:
+    return ValueError(
+        f"{describe(file)} is truncated or corrupted ({detail}). Copy or save it again."
+    )
+
+
+def newer(file: File, detail: str) -> ValueError:
+    return ValueError(f"{describe(file)} is from a newer ovkjax: {detail}. Upgrade ovkjax.")
+
+
+def _is_path(file: File, method: str) -> bool:
+    if isinstance(file, str | os.PathLike):
+        return True
+    if isinstance(file, io.TextIOBase) or not hasattr(file, method):
+        raise ValueError(f"file must be a path or an open binary file; got {type(file).__name__}.")
+    return False
+
+
+def write(file: File, content: dict[str, Any], arrays: Arrays) -> None:
+    header = json.dumps({"format": FORMAT, "version": VERSION} | content, indent=1, allow_nan=False)
+    target: Any = _replacing(file) if _is_path(file, "write") else contextlib.nullcontext(file)
+    # A bare ZipInfo has a fixed date, so equal models make equal files.
+    with target as stream, zipfile.ZipFile(stream, "w") as archive:
+        archive.writestr(zipfile.ZipInfo(_HEADER), header)
+        for name, array in arrays.items():
+            large = array.nbytes > 2**30
+            with archive.open(zipfile.ZipInfo(name), "w", force_zip64=large) as member:
+                np.lib.format.write_array(member, array, allow_pickle=False)
+
+
+@contextlib.contextmanager
+def _replacing(path: Any) -> Iterator[IO[bytes]]:
+    """A file that takes the place of `path` only once all of it is on the disk."""
+    target = os.path.realpath(path)
+    folder = os.path.dirname(target)
+    if os.path.exists(target) and not os.path.isfile(target):
+        raise ValueError(f"{describe(path)} is not a regular file. Name one, or pass an open file.")
+    if not os.path.isdir(folder):
+        raise FileNotFoundError(f"Cannot save to {describe(path)}: its folder does not exist.")
+    draft = os.path.join(folder, f".ovkjax-{uuid.uuid4().hex}.tmp")
+    try:
+        with open(draft, "xb") as stream:
+            if os.path.exists(target):
+                shutil.copymode(target, draft)
+            yield stream
+            stream.flush()
+            os.fsync(stream.fileno())
+        os.replace(draft, target)
+    finally:
+        with contextlib.suppress(FileNotFoundError):
+            os.remove(draft)
+
+
+def read(file: File) -> tuple[dict[str, Any], Arrays]:
+    source: Any = file
+    with open(source, "rb") if _is_path(file, "read") else contextlib.nullcontext(source) as stream:
+        if not stream.seekable():
+            return _read(file, io.BytesIO(stream.read()))
+        return _read(file, stream)
+
+
+def _read(file: File, stream: IO[bytes]) -> tuple[dict[str, Any], Arrays]:
+    stream.seek(0)
+    start = stream.read(30 + len(_HEADER))
+    ours = start[30:] == _HEADER.encode()  # where ZIP puts the first member's name
+    foreign = f"{describe(file)} was not written by ovk.save"
+    if not ours and not b"PK\x03\x04".startswith(start[:4]):
+        hint = ": it looks like a pickle, which is never opened" if start[0] == 0x80 else ""
+        raise ValueError(f"{foreign}{hint}.")
+    with _reading(file):
+        archive = zipfile.ZipFile(stream)
+        names = archive.namelist()
+        header = json.loads(archive.read(_HEADER)) if ours or _HEADER in names else None
+    if not isinstance(header, dict) or header.get("format") != FORMAT:
+        raise ValueError(f"{foreign}: it is a ZIP archive with no ovkjax header.")
+    version = header.get("version")
+    if type(version) is not int or version < 1:
+        raise damaged(file, f"its format version is {version!r}")
+    if version > VERSION:
+        raise newer(file, f"its format is version {version}, and this one reads up to {VERSION}")
+    with _reading(file):
+        # A checksum is verified only when a member is read to its end.
+        return header, {
+            name: np.lib.format.read_array(io.BytesIO(archive.read(name)), allow_pickle=False)
+            for name in names
+            if name != _HEADER
+        }
+
+
+@contextlib.contextmanager
+def _reading(file: File) -> Iterator[None]:
+    try:
+        yield
+    except _DAMAGE as error:
+        raise damaged(file, error) from error

@@ -1,0 +1,121 @@
+"""The names that files use for classes and their fields.
+
+Tags and keys are permanent. When a class or a field is renamed, only the right-hand side changes.
+"""
+
+from functools import cache
+from typing import Any, NamedTuple
+
+from .. import penalties
+from .._kernels import blocks, custom, dot, fields, operator, output, scalar, stationary
+from .._ridge.model import Model
+from .._solvers import choice
+from .._solvers.iterate import SolveInfo
+
+
+class Entry(NamedTuple):
+    """`keys` maps each key in a file to an attribute. A file may lack those in `optional`."""
+
+    cls: Any
+    keys: dict[str, str]
+    optional: tuple[str, ...] = ()
+
+
+def _entry(cls: type, **keys: str) -> Entry:
+    return Entry(cls, keys)
+
+
+NODES = {
+    "model": _entry(
+        Model,
+        kernel="kernel",
+        lam="lam",
+        inputs="X",
+        task="task",
+        coef="coef",
+        intercept="intercept",
+        info="info",
+        loss="loss",
+        feature_weights="_primal",
+        center_weights="_expansion",
+        vector_output="_flat",
+    ),
+    "solve_info": _entry(
+        SolveInfo, converged="converged", residual="residual", iterations="iterations"
+    ),
+    "kernel.separable": _entry(operator.Separable, input="input", output="output"),
+    "kernel.sum": _entry(operator.KernelSum, terms="_terms"),
+    "kernel.scaled": _entry(blocks.ScaledBlocks, base="base", scale="scale"),
+    "kernel.curl_free": _entry(fields.CurlFree, input="input"),
+    "kernel.div_free": _entry(fields.DivFree, input="input"),
+    "kernel.custom": _entry(blocks.CustomMatrix, function="function", params="params"),
+    "scalar.rbf": _entry(stationary.RBF, lengthscale="lengthscale"),
+    "scalar.matern": _entry(stationary.Matern, lengthscale="lengthscale", nu="nu"),
+    "scalar.rational_quadratic": _entry(
+        stationary.RationalQuadratic, lengthscale="lengthscale", alpha="alpha"
+    ),
+    "scalar.periodic": _entry(stationary.Periodic, lengthscale="lengthscale", period="period"),
+    "scalar.linear": _entry(dot.Linear, lengthscale="lengthscale"),
+    "scalar.polynomial": _entry(
+        dot.Polynomial, degree="degree", offset="offset", lengthscale="lengthscale"
+    ),
+    "scalar.sum": _entry(scalar.Sum, left="left", right="right"),
+    "scalar.product": _entry(scalar.Product, left="left", right="right"),
+    "scalar.scaled": _entry(scalar.Scaled, base="base", scale="scale"),
+    "scalar.precomputed": _entry(custom.Precomputed, matrix="matrix"),
+    "scalar.custom": _entry(custom.Custom, function="function", params="params"),
+    "scalar.features": _entry(custom.Features, base="base", function="apply", params="params"),
+    # Each of these stands for an `OutputKernel` of that form.
+    "output.identity": _entry(output.Identity, num_tasks="m"),
+    "output.diagonal": _entry(output.Diagonal, diagonal="diagonal"),
+    "output.matrix": _entry(output.Full, matrix="matrix"),
+    "output.coupling": _entry(output.Coupling, coupling="coupling"),
+    "output.factor": _entry(output.Factor, factor="factor", diagonal="diagonal"),
+    "output.graph": _entry(output.Graph, edge_weights="edge_weights", eta="eta"),
+    "output.mean_coupled": _entry(output.Mean, num_tasks="m", c="c", eta="eta"),
+    "output.kernel": _entry(output.Sampled, kernel="kernel", grid="grid"),
+    # The rest occur as the settings of estimators.
+    "penalty.schatten": _entry(penalties.Schatten, q="q"),
+    "penalty.trace_inverse": _entry(penalties.TraceInverse, q="q"),
+    "penalty.rank": _entry(penalties.Rank, rank="d"),
+    "solver.direct": _entry(choice.Direct),
+    "solver.cg": _entry(
+        choice.CG,
+        tol="tol",
+        max_iter="max_iter",
+        memory="memory",
+        rank="rank",
+        basis="basis",
+        mesh="mesh",
+    ),
+    "solver.nystrom": _entry(choice.Nystrom, centers="_points", count="_count", cg="_iteration"),
+}
+TAGS = {entry.cls: tag for tag, entry in NODES.items()}
+
+
+@cache
+def estimators() -> dict[str, Entry]:
+    """Apart from the others, because these import scikit-learn."""
+    from ..sklearn import OVKClassifier, OVKRidge, OVKRidgeCV
+
+    def settings(*names: str) -> dict[str, str]:
+        return {name: name for name in names}
+
+    def fitted(*names: str) -> dict[str, str]:
+        return {f"fitted_{name}": f"{name}_" for name in names}
+
+    shared = settings("task_graph", "task_column", "unseen_task") | fitted("model", "tasks")
+    shared |= fitted("n_features_in", "feature_names_in") | {"named_outputs": "_named"}
+    given = shared | settings("kernel", "lam", "output", "eta", "intercept", "solver")
+    regressor = {"vector_output": "_flat"}
+    chosen = fitted("x_mean", "x_scale", "y_mean", "y_scale", "lengthscale", "coupling", "lam")
+    chosen |= fitted("candidates", "errors", "summary") | {"constant_input": "_pooled"}
+    classes = fitted("classes") | {"multilabel": "_multilabel", "label_levels": "_levels"}
+    optional = ("fitted_feature_names_in", "label_levels")
+    return {
+        "estimator.ridge": Entry(OVKRidge, given | regressor, optional),
+        "estimator.ridge_cv": Entry(
+            OVKRidgeCV, shared | settings("cv", "verbose") | regressor | chosen, optional
+        ),
+        "estimator.classifier": Entry(OVKClassifier, given | settings("loss") | classes, optional),
+    }
