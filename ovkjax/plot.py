@@ -34,6 +34,8 @@ __all__ = ["bound_terms", "convergence", "history", "lam_path", "spectrum", "tas
 
 _FAILED: dict[str, Any] = {"marker": "x", "color": "C3", "ls": "", "label": "did not converge"}
 _GUIDE: dict[str, Any] = {"color": "0.35", "ls": "--", "lw": 1}
+_LEGEND: dict[str, Any] = {"framealpha": 0.9, "edgecolor": "none"}
+_BATCH = "This is a batch: draw jax.tree.map(lambda a: a[i], batch) for one i."
 # Beyond these numbers of tasks, text would overlap.
 _MOST_VALUES, _MOST_LABELS = 8, 30
 
@@ -63,9 +65,9 @@ def lam_path(path: Path, *, names: Sequence[Any] | None = None, ax: Axes | None 
     if path.lam.ndim == 0 and np.isfinite(path.lam):
         ax.axvline(float(path.lam), label=f"λ = {path.lam:.2g}", **_GUIDE)
     if len(failed := np.asarray(path.lams)[~path.info.converged]):
-        ax.plot(failed, np.full(len(failed), 0.04), transform=ax.get_xaxis_transform(), **_FAILED)
+        ax.plot(failed, np.full(len(failed), 0.96), transform=ax.get_xaxis_transform(), **_FAILED)
     ax.set(xscale="log", xlabel="λ", ylabel="held-out error")
-    ax.legend(title="best λ is at an edge" if path.at_edge else None, frameon=False)
+    ax.legend(title="best λ is at an edge" if path.at_edge else None, **_LEGEND)
     return ax
 
 
@@ -86,7 +88,10 @@ def task_correlation(
     output = output.output if isinstance(output, Separable) else output
     message = "kernel must be an OutputKernel, or one Separable kernel such as kernel.terms[0]"
     output = _read(output, OutputKernel, message)
-    output._form._check_structure()
+    try:
+        output._form._check_structure()
+    except ValueError as error:
+        raise ValueError(_BATCH) from error
     B = np.asarray(output.matrix, float)
     m, size = len(B), np.sqrt(np.where(B.diagonal() > 0, B.diagonal(), np.nan))
     correlation, labels = B / size[:, None] / size[None], _names(names, m)
@@ -95,7 +100,7 @@ def task_correlation(
     ax.figure.colorbar(image, ax=ax, label="task correlation", ticks=[-1, 0, 1])
     ticks = range(0, m, 1 if m <= _MOST_LABELS else -(-m // 10))
     shown = [labels[t] for t in ticks]
-    ax.set_xticks(ticks, shown, rotation=90 if sum(map(len, shown)) > 30 else 0)
+    ax.set_xticks(ticks, shown, rotation=90 if len(shown) * max(map(len, shown)) > 24 else 0)
     ax.set_yticks(ticks, shown)
     ax.set_facecolor("0.7")
     for s, t in np.argwhere(np.isfinite(correlation)) if m <= _MOST_VALUES else ():
@@ -128,7 +133,9 @@ def convergence(result: Path | Model, *, ax: Axes | None = None) -> Axes:
         ax.plot(lams[missed], residual[missed], ms=9, **_FAILED)
     if not placed.all():
         style = _FAILED | {"marker": "^", "label": "not finite"}
-        ax.plot(lams[~placed], 0.96 + 0 * lams[~placed], transform=ax.get_xaxis_transform(), **style)
+        ax.plot(
+            lams[~placed], 0.96 + 0 * lams[~placed], transform=ax.get_xaxis_transform(), **style
+        )
     ax.set(xscale="log", yscale="log" if placed.any() else "linear")
     ax.set(xlabel="λ", ylabel="relative residual")
     lines = list(ax.lines)
@@ -137,7 +144,7 @@ def convergence(result: Path | Model, *, ax: Axes | None = None) -> Axes:
         lines += twin.plot(lams, steps, "s:", ms=3, color="C1", label="iterations")
         twin.set(ylabel="iterations", ylim=(0, 1.1 * steps.max()))
         twin.yaxis.set_major_locator(MaxNLocator(integer=True))
-    ax.legend(handles=lines, frameon=False)
+    ax.legend(handles=lines, **_LEGEND)
     return ax
 
 
@@ -157,7 +164,7 @@ def history(result: Learned | Tuned, *, ax: Axes | None = None) -> Axes:
         ax.axhline(float(result.objective - result.gap), label="lower bound", **_GUIDE)
     ax.set(xlabel="step", ylabel="objective")
     ax.xaxis.set_major_locator(MaxNLocator(integer=True))
-    ax.legend(frameon=False)
+    ax.legend(**_LEGEND)
     return ax
 
 
@@ -182,7 +189,7 @@ def spectrum(kernel: Kernel, data: Dataset, lam: Any, *, ax: Axes | None = None)
     if dimension > 0:
         ax.axvline(dimension, color="C1", lw=1, label=f"effective dimension {dimension:.1f}")
     ax.set(xscale="log", yscale="log", xlabel="rank", ylabel="eigenvalue")
-    ax.legend(frameon=False, loc="lower left")
+    ax.legend(**_LEGEND, loc="lower left")
     return ax
 
 
@@ -227,8 +234,8 @@ def _read(result: Any, kind: Any, message: str, scalar: str | None = None) -> An
     if checks.is_traced(result):
         raise ValueError("Traced values cannot be drawn: plot outside jit, vmap and grad.")
     if scalar is not None and np.ndim(getattr(result, scalar)):
-        raise ValueError("This is a batch: draw jax.tree.map(lambda a: a[i], batch) for one i.")
-    return jax.device_get(result)
+        raise ValueError(_BATCH)
+    return jax.tree.map(np.asarray, result)
 
 
 def _names(names: Sequence[Any] | None, m: int) -> list[str]:
