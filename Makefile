@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 PYTEST = $(BIN)/python -m pytest -n 2 --dist loadfile
 
-.PHONY: demo test test-slow lint wheel
+.PHONY: demo docs test test-slow lint wheel
 
 $(VENV)/.ready: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -12,6 +12,11 @@ $(VENV)/.ready: pyproject.toml
 
 demo: $(VENV)/.ready
 	$(BIN)/python -m ovkjax
+
+# The API reference, from the docstrings: open site/index.html.
+docs: $(VENV)/.ready
+	$(BIN)/python -m pdoc --docformat google --no-show-source --output-directory site \
+		ovkjax ovkjax.sklearn ovkjax.plot ovkjax.datasets docs/results.py
 
 test: $(VENV)/.ready
 	$(PYTEST) -m 'not slow'
