@@ -15,8 +15,8 @@ demo: $(VENV)/.ready
 
 # The API reference, from the docstrings: open site/index.html.
 docs: $(VENV)/.ready
-	$(BIN)/python -m pdoc --docformat google --no-show-source --output-directory site \
-		ovkjax ovkjax.sklearn ovkjax.plot ovkjax.datasets docs/results.py
+	$(BIN)/python -m pdoc --docformat google --no-show-source --template-directory docs/template \
+		--output-directory site ovkjax ovkjax.sklearn ovkjax.plot ovkjax.datasets docs/results.py
 
 test: $(VENV)/.ready
 	$(PYTEST) -m 'not slow'

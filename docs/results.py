@@ -1,4 +1,4 @@
-"""What ovkjax's functions return. These classes are for reading: they have no public import path."""
+"""What ovkjax's functions return. These classes have no public import path."""
 
 from ovkjax._gram.operators import Gram
 from ovkjax._learning.output import Learned
