@@ -132,7 +132,7 @@ def convergence(result: Path | Model, *, ax: Axes | None = None) -> Axes:
     if (missed := ~converged & placed).any():
         ax.plot(lams[missed], residual[missed], ms=9, **_FAILED)
     if not placed.all():
-        style = _FAILED | {"marker": "^", "label": "not finite"}
+        style: dict[str, Any] = _FAILED | {"marker": "^", "label": "not finite"}
         ax.plot(
             lams[~placed], 0.96 + 0 * lams[~placed], transform=ax.get_xaxis_transform(), **style
         )

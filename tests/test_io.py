@@ -96,14 +96,14 @@ def test_the_registry_has_every_class_and_field():
         importlib.import_module(module.name)
 
     def family(cls):
-        # The bounds have kernels of their own, which no model holds.
-        own = [c for c in cls.__subclasses__() if re.match(r"ovkjax\.(?!bounds)", c.__module__)]
+        own = [sub for sub in cls.__subclasses__() if sub.__module__.startswith("ovkjax.")]
         return {cls}.union(*map(family, own))
 
     classes = family(Parametric) | family(ovk.penalties.Penalty) | family(Solver)
     # Bases that are never instances, the default solver, and the wrapper of the output forms.
     exempt = {"Parametric", "ScalarKernel", "_Pair", "Radial", "Kernel", "BlockKernel", "Field"}
     exempt |= {"Form", "Penalty", "Solver", "Automatic", "OutputKernel"}
+    exempt |= {"_EntryKernel", "_Squared"}  # made inside a computation, and never in a model
     assert {cls.__name__ for cls in classes - set(registry.TAGS)} == exempt
     assert [field.name for field in dataclasses.fields(ovk.OutputKernel)] == ["_form"]
     for tag, entry in registry.NODES.items():
