@@ -86,7 +86,7 @@ def _evaluate(holder: Any, X: Array) -> Array:
 
 
 def _values(holder: Any, X: np.ndarray) -> np.ndarray:
-    with jax.enable_x64(X.dtype == np.float64 or jax.config.read("jax_enable_x64")):
+    with jax.enable_x64(X.dtype == np.float64):
         return np.asarray(_evaluate(holder, X))
 
 
