@@ -61,7 +61,7 @@ class Tasks(Node):
     def contract(self, features: Float[Array, "n p"], C: Array) -> Float[Array, "p m"]:
         """The transpose of `expand`."""
         if self.ids is None:
-            return mm(features.T, C)
+            return mm(C.T, features).T  # XLA would copy a transposed Φ
         return self.sum_rows(features * C).T
 
     def locate(self, flat: Int[Array, " e"]) -> tuple[Int[Array, " e"], Int[Array, " e"]]:

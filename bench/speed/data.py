@@ -95,7 +95,7 @@ def winds() -> Data:
     X = np.c_[place, np.cos(season) / 1.5, np.sin(season) / 1.5].astype(np.float32)
     test = np.random.default_rng(0).random(len(X)) < 0.01
     Y = Y.astype(np.float32)
-    return Data(X=X[~test], Y=Y[~test], new=X[test], new_Y=Y[test], scale=1.0, lam=1e-7)
+    return Data(X=X[~test], Y=Y[~test], new=X[test], new_Y=Y[test], scale=1.0, lam=1e-6)
 
 
 def synthetic(n: int, m: int, d: int) -> Data:

@@ -121,7 +121,7 @@ def school_fit(d: Any) -> Call:
 
 def winds_fit(d: Any) -> Call:
     def call() -> dict[str, Any]:
-        solver = ovk.Nystrom(2500, tol=1e-3)
+        solver = ovk.Nystrom(2500, tol=1e-2)
         model = ovk.fit(independent(d), ovk.dataset(d.X, d.Y), d.lam, solver=solver, intercept=True)
         error = np.mean((np.asarray(model.predict(d.new)) - d.new_Y) ** 2)
         return {"error": error, "iterations": model.info.iterations}

@@ -52,7 +52,7 @@ def himalaya_sweep(d: Any) -> Call:
         best, _, scores = solve_kernel_ridge_cv_eigenvalues(
             K, Y, alphas, cv=d.cv, local_alpha=each, **batches if each else {}
         )
-        errors = -backend.to_numpy(scores).ravel() * len(d.cv) / len(d.X)
+        errors = -backend.to_numpy(scores).ravel()
         lam = backend.to_numpy(best)[0] / len(d.X)
         return {"errors": errors} if each else {"lam": lam, "error": errors.mean()}
 

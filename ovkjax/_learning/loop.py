@@ -114,8 +114,10 @@ def minimize(objective: Objective, run: Run, schedule: Schedule, label: str | No
         )
     from tqdm import tqdm
 
+    first = run
     with tqdm(total=schedule.max_steps, desc=label, disable=not label, delay=2, leave=False) as bar:
-        while run.unfinished(schedule):
+        # The first step is not asked for, so that it compiles while the set-up still runs.
+        while run is first or run.unfinished(schedule):
             run = _step(objective, run, schedule)
             bar.set_postfix_str(f"objective {float(run.at.objective):.6g}", refresh=False)
             bar.update()

@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from .._kernels.base import Parametric
@@ -54,7 +55,7 @@ def _free_factor(factor: Array, nudge: float) -> Free:
     rows = factor / lengths
     # A direction that is absent has no gradient, so put a little of it in.
     _, values, Vt = jnp.linalg.svd(rows, full_matrices=False)
-    draw = jax.random.normal(jax.random.key(0), rows.shape, rows.dtype) / len(values) ** 0.5
+    draw = np.random.default_rng(0).normal(0, len(values) ** -0.5, rows.shape).astype(rows.dtype)
     absent = (values < 1e-3 * nudge + 10 * jnp.finfo(rows.dtype).eps ** 0.5).astype(rows.dtype)
     rows += nudge * mm(mm(draw, Vt.T) * absent[None], Vt)
     return {"log_scale": jnp.log(lengths), "rows": rows}

@@ -68,7 +68,9 @@ class Problem(Node):
         problem = assemble(cls, fields)
         system = problem.system(shift)
         solver = solver._for(system, solves)
-        return problem._replace(solver=solver, key=key, plan=solver._plan(system, key), basis=None)
+        return problem._replace(
+            solver=solver, key=key, plan=solver._plan(system, key, solves), basis=None
+        )
 
     def with_output(self, output: TaskMatrix, shift: Array) -> "Problem":
         """The same problem with another B, reusing what does not depend on it."""

@@ -113,16 +113,16 @@ def sweep(
             raise ValueError('With a penalty, cv cannot be "loo": A would have seen every row.')
 
     path = _sweep(kernel, data, lams, splits, settings, goal, bool(per_task), bool(refit))
+    if refit and path.model is None and goal is None:
+        # Before any value is read, so that this compiles while the sweep still runs.
+        path = path._replace(model=fit_checked(kernel, data, path.lam, settings))
     if not checks.is_traced(path):
         _warn(path, settings, goal)
-    if refit and path.model is None:
-        if goal is None:
-            path = path._replace(model=fit_checked(kernel, data, path.lam, settings))
-        else:
-            profile = pose_profile(kernel, data, None, path.lam, settings, goal)
-            learned = learn(kernel, data, profile, path.lam, settings, goal)
-            warn_if_unfinished(learned, goal)
-            path = path._replace(model=learned.model)
+    if refit and goal is not None:
+        profile = pose_profile(kernel, data, None, path.lam, settings, goal)
+        learned = learn(kernel, data, profile, path.lam, settings, goal)
+        warn_if_unfinished(learned, goal)
+        path = path._replace(model=learned.model)
     if path.model is not None:
         warn_if_failed(path.model.info, settings)
     return path

@@ -54,7 +54,7 @@ class Solver(Node):
         """The solver to use, if about this many systems will share one factor."""
         return self
 
-    def _plan(self, system: System, key: Array | None) -> Plan:
+    def _plan(self, system: System, key: Array | None, solves: int = 1) -> Plan:
         raise NotImplementedError
 
 
@@ -128,13 +128,13 @@ class CG(Solver):
             return default_rule(itemsize, self.max_iter)
         return Rule(0.7 * self.tol, self.tol, self.max_iter)
 
-    def _plan(self, system: System, key: Array | None) -> Plan:
+    def _plan(self, system: System, key: Array | None, solves: int = 1) -> Plan:
         system, rule = lax.stop_gradient(system), self._rule(_itemsize(system))
         if isinstance(system, PrimalSystem):
             return Plan(FeatureEigen.of(system), rule)
         assert isinstance(system, DualSystem)
         key = jax.random.key(0) if key is None else key
-        return Plan(preconditioner(system, self.rank, self._memory, key), rule)
+        return Plan(preconditioner(system, self.rank, self._memory, solves, key), rule)
 
 
 class Nystrom(Solver):
@@ -154,7 +154,7 @@ class Nystrom(Solver):
     _iteration: CG
 
     def __init__(
-        self, centers: Any, tol: float | None = None, max_iter: int = 1000, mesh: Mesh | None = None
+        self, centers: Any, tol: float | None = None, max_iter: int = 300, mesh: Mesh | None = None
     ) -> None:
         if isinstance(centers, numbers.Number):
             points, count = None, checks.count(centers, "centers")
@@ -174,7 +174,7 @@ class Nystrom(Solver):
     def _mesh(self) -> Mesh | None:
         return self._iteration.mesh
 
-    def _plan(self, system: System, key: Array | None) -> Plan:
+    def _plan(self, system: System, key: Array | None, solves: int = 1) -> Plan:
         assert isinstance(system, PrimalSystem)
         if refusal := _too_large(len(system.moments.mean), 0, _itemsize(system), eigen=True):
             raise ValueError(f"Nystrom {refusal}. Use fewer centers.")
@@ -198,7 +198,7 @@ class Direct(Solver):
     def _memory(self) -> int:
         return total_memory() // 8
 
-    def _plan(self, system: System, key: Array | None) -> Plan:
+    def _plan(self, system: System, key: Array | None, solves: int = 1) -> Plan:
         if refusal := _refusal(system):
             raise ValueError(refusal)
         system, rule = lax.stop_gradient(system), self._rule(_itemsize(system))

@@ -1,6 +1,7 @@
 """Nyström features Φ = K(X, Z)L⁻ᵀ, with LLᵀ = K(Z, Z), applied a tile at a time."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -75,7 +76,9 @@ class NystromFeatures(Node):
 
         def tiles(shared: Any, rows: Any, values: Array) -> Array:
             height = max(tile_size() ** 2 // p, 64)
-            return sum_blocks(lambda a, v: tile(shared, a, v), rows, values, height)
+            # In two levels, since whitening amplifies the rounding of a long running sum.
+            run = partial(sum_blocks, partial(tile, shared), size=height)
+            return sum_blocks(run, rows, values, 32 * height)
 
         shared, rows = (self.kernel, self.centers, operands), (self.rows, self.tasks.ids)
         return self.whiten(sum_rows(tiles, shared, rows, values, self.mesh))

@@ -5,11 +5,12 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.scipy.linalg import cho_solve
 from jaxtyping import Float
 
-from .._kernels.output import Basis
+from .._kernels.output import Basis, TaskMatrix
 from .._linalg import divide, einsum, epsilon, mm, psd_eigh
-from .._pytree import Node
+from .._pytree import Node, static
 from .exact import Factor
 from .iterate import Inverse
 from .system import DualSystem, EntryRoot
@@ -35,11 +36,11 @@ def pivoted_cholesky(
     block = min(_BLOCK if rank < 512 else 2 * _BLOCK, rank, n)
     steps = -(-min(rank, n) // block)
     noise = 100 * epsilon(diagonal)
+    draws = jax.random.exponential(key, (n,), jnp.float32) + 1e-9
 
     def extend(i: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
         F, left = state
-        draw = jax.random.exponential(jax.random.fold_in(key, i), (n,), jnp.float32)
-        _, pivots = lax.top_k(left.astype(jnp.float32) / (draw + 1e-9), block)
+        _, pivots = lax.top_k(left.astype(jnp.float32) / jnp.roll(draws, i), block)
         new = root[pivots, None] * columns(pivots).T * root[None] - mm(F[:, pivots].T, F)
         unit = divide(1, jnp.sqrt(diagonal[pivots]))
         values, vectors = jnp.linalg.eigh(unit[:, None] * new[:, pivots] * unit[None])
@@ -73,15 +74,53 @@ class Woodbury(Inverse):
     b: Float[Array, " m"]
     basis: Basis
 
+    @property
+    def floor(self) -> Float[Array, " m"]:
+        return 1 + self.b * self.factor.rest
+
+    @property
+    def gains(self) -> Float[Array, "m r"]:
+        return 1 / (self.floor[:, None] + self.b[:, None] * self.factor.eigen.values)
+
+    def _pull(self, t: Float[Array, "r m"]) -> Float[Array, "r m"]:
+        return t * self.b[None]
+
     def __call__(self, r: Array) -> Array:
-        F, eigen, mask = self.factor.F, self.factor.eigen, self.factor.mask
+        F, mask = self.factor.F, self.factor.mask
         R = self.basis.into(r.reshape(F.shape[1], -1))
-        floor = 1 + self.b * self.factor.rest
-        gains = self.b[:, None] / (floor[:, None] + self.b[:, None] * eigen.values)
-        t = eigen.filter(gains, mm(F, R if mask is None else mask * R))
-        fitted = mm(t.T, F).T
+        t = self._pull(mm(F, R if mask is None else mask * R))
+        fitted = mm(self.factor.eigen.filter(self.gains, t).T, F).T
         R -= fitted if mask is None else mask * fitted
-        return self.basis.back(R / floor[None]).reshape(r.shape)
+        return self.basis.back(R / self.floor[None]).reshape(r.shape)
+
+
+class CoupledWoodbury(Woodbury):
+    """The same for masked tasks, with B taken as diag(b) + WWᵀ, so that its leading directions
+    still couple them. Those add a system of their own, on F's rank times W's."""
+
+    W: Float[Array, "m k"]
+    cholesky: Float[Array, "e e"] | None = None
+
+    @classmethod
+    def of(cls, factor: "LowRank", B: TaskMatrix, scale: Array, k: int) -> "CoupledWoodbury":
+        values, basis = B.eigh(jnp.sqrt(scale))
+        assert basis.vectors is not None
+        W = basis.vectors[:, -k:] * jnp.sqrt(jnp.maximum(values[-k:] - values[:-k].mean(), 0))[None]
+        own = cls(factor, jnp.maximum(B.diagonal() * scale - jnp.sum(W**2, 1), 0), Basis(None), W)
+        V = factor.eigen.vectors
+        inner = einsum("mac,mbc->mab", V * (factor.eigen.values * own.gains)[:, None], V)
+        size = k * V.shape[1]
+        joint = einsum("mij,mab->iajb", W[:, :, None] * W[:, None], inner).reshape(size, size)
+        return own._replace(cholesky=jnp.linalg.cholesky(joint + jnp.eye(size, dtype=W.dtype)))
+
+    @property
+    def floor(self) -> Array:
+        return 1 + (self.b + jnp.sum(self.W**2, 1)) * self.factor.rest
+
+    def _pull(self, t: Array) -> Array:
+        shared = mm(self.factor.eigen.filter(self.gains, t), self.W).T
+        shared = cho_solve((self.cholesky, True), shared.ravel()).reshape(shared.shape)
+        return t * self.b[None] + mm(self.W, shared).T * self.floor[None]
 
 
 class LowRank(Factor):
@@ -89,12 +128,22 @@ class LowRank(Factor):
     eigen: Eigen
     rest: Float[Array, " #m"]
     mask: Float[Array, "n m"] | None = None
+    directions: int = static(default=0)  # of B, that couple masked tasks
+
+    def footprint(self, system: DualSystem) -> int:
+        return (
+            self.eigen.vectors.size + 3 * (self.directions * len(self.F)) ** 2
+            if self.directions
+            else 0
+        )
 
     def inverse(self, system: DualSystem, root: EntryRoot) -> Woodbury:
         assert system.gram.kronecker is not None
         B, scale = system.gram.kronecker.output, system.precision.task_scale
         if self.mask is None:
             return Woodbury(self, *B.eigh(jnp.sqrt(scale)))
+        if self.directions:
+            return CoupledWoodbury.of(self, B, scale, self.directions)
         return Woodbury(self, B.diagonal() * scale, Basis(None))
 
 
@@ -137,7 +186,12 @@ def _of_inputs(system: DualSystem, rank: int, key: Array) -> LowRank:
     typical = divide(entries.sum(0), jnp.sum(entries > 0, 0).astype(entries.dtype))
     inner, total = lax.map(moments, entries.T)
     eigen, rest = _capacitance(inner, total, rest * typical)
-    return LowRank(F, eigen, rest, jnp.sqrt(entries))
+    n, m = entries.shape
+    # As many as make factoring their system cost a few passes.
+    directions = (
+        0 if system.gram.independent else min(int((4 * n * n * m) ** (1 / 3)), 2048) // len(F)
+    )
+    return LowRank(F, eigen, rest, jnp.sqrt(entries), min(directions, m - 1))
 
 
 def _of_entries(system: DualSystem, rank: int, key: Array) -> JointLowRank:
@@ -153,14 +207,16 @@ def _of_entries(system: DualSystem, rank: int, key: Array) -> JointLowRank:
     return JointLowRank(F, *_capacitance(mm(F, F.T)[None], total[None], rest))
 
 
-def preconditioner(system: DualSystem, rank: int | None, memory: int, key: Array) -> LowRank:
-    """The preconditioner that suits the system's layout."""
+def preconditioner(
+    system: DualSystem, rank: int | None, memory: int, solves: int, key: Array
+) -> LowRank:
+    """The preconditioner that suits the system's layout, for about this many solves."""
     gram, weights = system.gram, system.precision.weights
     n, m = len(weights.rows), gram.tasks.width
     room = max(memory, 2**28) // (4 * weights.rows.dtype.itemsize)
     # The defaults make the set-up cost about as much as twenty passes.
     if gram.kronecker is not None and weights.entries is None:
-        return _of_inputs(system, rank or _rank(8 * n**0.5, room / n), key)
+        return _of_inputs(system, rank or _rank((8 if solves < 8 else 16) * n**0.5, room / n), key)
     if gram.kronecker is not None and (gram.independent or m > _FEW_TASKS):
         limits = 5 * n**0.5, 1.1 * n ** (2 / 3), room / n, (room / m) ** 0.5
         return _of_inputs(system, rank or _rank(*limits), key)

@@ -98,8 +98,10 @@ class OutputRoot(Root):
         return self.basis.back(mixed) * self.d[None]
 
     def metric(self) -> Array:
-        # About 1/diag(M), so that a feature in large units cannot hide the others' residuals.
-        return 1 / (1 + self.b[None] * self.variance)
+        # About how far a residual moves the fitted values. So a feature in large units cannot hide
+        # the others' residuals, and one that is all but zero does not count for much.
+        strength = self.b[None] * self.variance
+        return (strength + NEGLIGIBLE) / (1 + strength) / (1 + strength)
 
     def floor(self) -> Any:
         # A direction is fitted to the extent bv/(1 + bv). At small λ, rounding a zero eigenvalue
