@@ -16,7 +16,7 @@ demo: $(VENV)/.ready
 # The API reference, from the docstrings: open site/index.html.
 docs: $(VENV)/.ready
 	$(BIN)/python -m pdoc --docformat google --no-show-source --template-directory docs/template \
-		--output-directory site ovkjax ovkjax.sklearn ovkjax.plot ovkjax.datasets docs/results.py
+		--output-directory site ovkjax ovkjax.sklearn ovkjax.plot ovkjax.datasets
 
 test: $(VENV)/.ready
 	$(PYTEST) -m 'not slow'

@@ -3,7 +3,7 @@
 from . import bounds, objectives, penalties
 from ._checks import ConvergenceWarning
 from ._data import Dataset, dataset
-from ._gram.build import gram
+from ._gram.build import GramOperator, gram
 from ._gram.validity import check_kernel
 from ._io.files import load, save
 from ._kernels.blocks import CustomMatrix
@@ -15,13 +15,14 @@ from ._kernels.operator import Kernel, Separable
 from ._kernels.output import OutputKernel
 from ._kernels.scalar import ScalarKernel
 from ._kernels.stationary import RBF, Matern, Periodic, RationalQuadratic
-from ._learning.output import learn_output_kernel
+from ._learning.output import Learned, learn_output_kernel
 from ._learning.transforms import unconstrain
-from ._learning.tune import tune
+from ._learning.tune import Tuned, tune
 from ._ridge.fit import fit
 from ._ridge.model import Model
-from ._selection.sweep import sweep
+from ._selection.sweep import Path, sweep
 from ._solvers.choice import CG, Direct, Nystrom
+from ._solvers.iterate import SolveInfo
 
 __all__ = [
     "CG",
@@ -34,18 +35,23 @@ __all__ = [
     "Direct",
     "DivFree",
     "Features",
+    "GramOperator",
     "Kernel",
+    "Learned",
     "Linear",
     "Matern",
     "Model",
     "Nystrom",
     "OutputKernel",
+    "Path",
     "Periodic",
     "Polynomial",
     "Precomputed",
     "RationalQuadratic",
     "ScalarKernel",
     "Separable",
+    "SolveInfo",
+    "Tuned",
     "bounds",
     "check_kernel",
     "dataset",
