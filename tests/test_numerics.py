@@ -135,3 +135,17 @@ def test_sarcos_takes_few_passes(real_data):
     residual = table.Y - model.predict(X) - len(X) * 1e-6 * model.coef
     assert np.linalg.norm(residual) <= 1e-4 * np.linalg.norm(table.Y)
     assert model.info.iterations < 30
+
+
+def test_a_fit_that_the_rounding_of_a_singular_b_decides_is_flagged():
+    case = make("complete").but(k=linear, lam=1e-9)
+    kernel = case.kernel(ovk.OutputKernel.from_factor([[1.0], [0.3], [-0.7]]))
+    with pytest.warns(ovk.ConvergenceWarning, match="float32 precision"):
+        ovk.fit(kernel, case.data(np.float32), case.lam)
+
+
+def test_strongly_coupled_masked_tasks_take_few_passes():
+    case = make("masked", n=300, m=12).but(B=np.ones((12, 12)) + 1e-4 * np.eye(12), lam=1e-4)
+    model = ovk.fit(case.kernel(), case.data(), case.lam, solver=ovk.CG(tol=1e-8, rank=96))
+    assert_close(model.predict(case.new), case.predict(), 1e-6)
+    assert model.info.iterations < 10

@@ -3,7 +3,7 @@
 import jax
 import numpy as np
 import pytest
-from reference import assert_close, make
+from reference import assert_close, linear, make
 
 import ovkjax as ovk
 
@@ -80,3 +80,14 @@ def test_many_outputs(intercept, monkeypatch):
         return squares.sum() / weights.sum() + chosen.but(lengthscale=s).predict(intercept).sum()
 
     assert_close(grad, jax.jit(jax.grad(dense))(1.3))
+
+
+def test_many_outputs_of_a_linear_kernel_in_float32():
+    case = make("complete", n=14, m=25).but(B=np.eye(25), k=linear)
+    kernel, train, test = (
+        case.kernel(ovk.OutputKernel.identity(25)),
+        np.arange(10),
+        np.arange(10, 14),
+    )
+    path = ovk.sweep(kernel, case.data(np.float32), LAMS, cv=[(train, test)], refit=False)
+    assert_close(path.task_errors, errors(case, train, test, False), 1e-4)

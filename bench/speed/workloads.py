@@ -53,6 +53,20 @@ def validation_error(d: Any, ours: dict[str, Any], single: dict[str, Any]) -> st
     return same("error", tol=1e-2)(d, ours, {"error": error})
 
 
+def against_float64(d: Any, ours: dict[str, Any], theirs: dict[str, Any]) -> str:
+    """Both sides' best errors, on every twentieth output, against real refits in float64."""
+    K, Y = gram(type(d)(X=d.X.astype(float), scale=d.scale)), d.Y[:, ::20].astype(float)
+    errors = np.zeros((len(d.lams), Y.shape[1]))
+    for train, test in d.cv:
+        for row, lam in zip(errors, d.lams, strict=True):
+            system = K[np.ix_(train, train)] + len(K) * lam * np.eye(len(train))
+            predicted = K[np.ix_(test, train)] @ np.linalg.solve(system, Y[train])
+            row += np.sum((predicted - Y[test]) ** 2, 0) / len(K)
+    sizes = [np.abs(side["errors"][::20] / errors.min(0) - 1).max() for side in (ours, theirs)]
+    assert sizes[0] <= 1e-3, f"our errors are off by {sizes[0]:.1e}"
+    return "errors within {:.0e} and {:.0e} of float64".format(*sizes)
+
+
 def lower_error(d: Any, ours: dict[str, Any], theirs: dict[str, Any]) -> str:
     assert ours["error"] <= theirs["error"], f"test errors {ours['error']} and {theirs['error']}"
     return f"test errors {ours['error']:.3f} and {theirs['error']:.3f}"
@@ -103,7 +117,7 @@ WORKLOADS = {
     "wide-sweep": Workload(
         data.wide,
         {"ovkjax": "ours.wide_sweep", "himalaya": "peers.himalaya_sweep"},
-        same("errors", tol=1e-3),
+        against_float64,
     ),
     "school-fit": Workload(
         data.school,

@@ -15,6 +15,7 @@ from .._kernels.output import Identity, OutputKernel
 from .._layout import Tasks, Weights
 from .._linalg import mm
 from .._ridge.arguments import Settings, shift_of
+from .._ridge.problem import feature_space
 from .._solvers.choice import Nystrom
 from .._solvers.iterate import SolveInfo
 from .._tiling import map_columns
@@ -27,8 +28,11 @@ def is_wide(kernel: Kernel, train: Dataset, test: Dataset, lams: Array, settings
     alike = isinstance(kernel, Separable) and isinstance(kernel.output._form, Identity)
     plain = settings.loss == "squared" and settings.intercept != "shared" and lams.ndim == 1
     whole = train.layout == test.layout == "complete" and train._task_weights is None
-    wide = train.num_tasks > max(2 * len(test.X), 4 * train.X.shape[1])
-    return alike and plain and whole and wide and not isinstance(settings.solver, Nystrom)
+    if not (alike and plain and whole) or isinstance(settings.solver, Nystrom):
+        return False
+    # In feature space the coefficients cancel at small λ, and the usual route is cheap anyway.
+    gram = build(kernel, train.X, train._tasks, memory=0)
+    return train.num_tasks > 2 * len(test.X) and feature_space(gram, train._weights) is None
 
 
 def wide_losses(
