@@ -1,6 +1,8 @@
 """Time ovkjax beside its peers, each in a process of its own, and check that they agree.
 
 python bench/speed [--preset gpu] [--out DIR] [WORKLOAD ...]
+
+Named workloads replace their own rows in DIR's table and plot, and leave the others.
 """
 
 import argparse
@@ -88,7 +90,7 @@ def plot(rows: list[dict[str, Any]], device: str, file: Path) -> None:
     axes["ratio"].bar_label(
         axes["ratio"].barh(labels, ratios - 1, left=1), [f" {r:.3g}× " for r in ratios]
     )
-    axes["ratio"].set(xscale="log", xlim=(0.05, 1000), xlabel="their time over ours", title=device)
+    axes["ratio"].set(xscale="log", xlim=(0.02, 5000), xlabel="their time over ours", title=device)
     axes["ratio"].axvline(1, color="black", linewidth=0.8)
     found = {row["workload"]: row for row in rows if "steady" in row}
     for axis, sizes in SCALING.items():
@@ -96,6 +98,7 @@ def plot(rows: list[dict[str, Any]], device: str, file: Path) -> None:
         for key, unit, label in (("steady", 1, "seconds"), ("memory", 1e9, "peak GB")):
             ax = axes[f"{axis} {key}"]
             ax.plot(sizes, [found[f"{axis}-{size}"][key] / unit for size in sizes], "o-")
+            ax.set_ylim(top=1.15 * ax.get_ylim()[1])
             ax.set(xlabel=axis, ylabel=label, xlim=0, ylim=0, title="one fit" * (key == "steady"))
     figure.savefig(file, dpi=100)
 
@@ -125,7 +128,11 @@ def main() -> None:
     names = options.workloads or WORKLOADS
     rows = [row for name in names for row in compare(name, device, bool(options.preset), deadline)]
     options.out.mkdir(parents=True, exist_ok=True)
-    (options.out / "speed.json").write_text(json.dumps({"device": kind, "rows": rows}, indent=1))
+    record = options.out / "speed.json"
+    if record.exists() and (earlier := json.loads(record.read_text()))["device"] == kind:
+        rows += [row for row in earlier["rows"] if row["workload"] not in names]
+        rows.sort(key=lambda row: list(WORKLOADS).index(row["workload"]))
+    record.write_text(json.dumps({"device": kind, "rows": rows}, indent=1))
     (options.out / "speed.md").write_text("\n".join([header, *map(line, rows), ""]))
     plot(rows, kind, options.out / "speed.png")
     sys.exit(any(row.get("remark", "").startswith("FAILED") for row in rows))
