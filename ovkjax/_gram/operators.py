@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float, Int
 
-from .._kernels.output import TaskMatrix
 from .._kernels.scalar import Rows, ScalarKernel
+from .._kernels.task_matrix import TaskMatrix
 from .._layout import Tasks
 from .._pytree import Node, static
 from .matrix import KernelMatrix

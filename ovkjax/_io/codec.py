@@ -7,7 +7,8 @@ import jax
 import numpy as np
 
 from .. import _checks as checks
-from .._kernels.output import Form, OutputKernel
+from .._kernels.forms import Form
+from .._kernels.output import OutputKernel
 from .._pytree import Node, assemble
 from . import functions
 from .archive import Arrays

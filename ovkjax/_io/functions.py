@@ -10,7 +10,8 @@ from jax import Array
 
 from .._kernels.base import Parametric
 from .._kernels.custom import Features, pairwise
-from .._kernels.output import OutputKernel, Sampled
+from .._kernels.forms import Sampled
+from .._kernels.output import OutputKernel
 from .._linalg import full_precision
 from .._pytree import Node
 from .._ridge.model import Model

@@ -7,7 +7,7 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from .. import penalties
-from .._kernels import blocks, custom, dot, fields, operator, output, scalar, stationary
+from .._kernels import blocks, custom, dot, fields, forms, operator, scalar, stationary
 from .._ridge.model import Model
 from .._solvers import choice
 from .._solvers.iterate import SolveInfo
@@ -66,14 +66,14 @@ NODES = {
     "scalar.custom": _entry(custom.Custom, function="function", params="params"),
     "scalar.features": _entry(custom.Features, base="base", function="apply", params="params"),
     # Each of these stands for an `OutputKernel` of that form.
-    "output.identity": _entry(output.Identity, num_tasks="m"),
-    "output.diagonal": _entry(output.Diagonal, diagonal="diagonal"),
-    "output.matrix": _entry(output.Full, matrix="matrix"),
-    "output.coupling": _entry(output.Coupling, coupling="coupling"),
-    "output.factor": _entry(output.Factor, factor="factor", diagonal="diagonal"),
-    "output.graph": _entry(output.Graph, edge_weights="edge_weights", eta="eta"),
-    "output.mean_coupled": _entry(output.Mean, num_tasks="m", c="c", eta="eta"),
-    "output.kernel": _entry(output.Sampled, kernel="kernel", grid="grid"),
+    "output.identity": _entry(forms.Identity, num_tasks="m"),
+    "output.diagonal": _entry(forms.Diagonal, diagonal="diagonal"),
+    "output.matrix": _entry(forms.Full, matrix="matrix"),
+    "output.coupling": _entry(forms.Coupling, coupling="coupling"),
+    "output.factor": _entry(forms.Factor, factor="factor", diagonal="diagonal"),
+    "output.graph": _entry(forms.Graph, edge_weights="edge_weights", eta="eta"),
+    "output.mean_coupled": _entry(forms.Mean, num_tasks="m", c="c", eta="eta"),
+    "output.kernel": _entry(forms.Sampled, kernel="kernel", grid="grid"),
     # The rest occur as the settings of estimators.
     "penalty.schatten": _entry(penalties.Schatten, q="q"),
     "penalty.trace_inverse": _entry(penalties.TraceInverse, q="q"),

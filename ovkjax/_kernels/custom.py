@@ -11,7 +11,7 @@ from .. import _checks as checks
 from .._linalg import full_precision
 from .._pytree import parameter, static
 from .base import Parameter, check_square, symmetric
-from .scalar import Rows, ScalarKernel, check_kernel
+from .scalar import Rows, ScalarKernel, check_scalar_kernel
 
 
 def check_function(value: Any, name: str) -> None:
@@ -76,7 +76,7 @@ class Features(ScalarKernel):
     params: Any = parameter("tree")
 
     def _check_structure(self) -> None:
-        check_kernel(self.base, "base")
+        check_scalar_kernel(self.base, "base")
         check_function(self.apply, "apply")
 
     def _embed(self, X: Array) -> Rows:

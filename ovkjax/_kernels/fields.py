@@ -13,7 +13,7 @@ from .blocks import BlockKernel
 from .distance import contiguous_columns
 from .jet import Jet, Vectors
 from .operator import Kernel
-from .scalar import ScalarKernel, check_kernel
+from .scalar import ScalarKernel, check_scalar_kernel
 
 # Up to this many inputs a tile for each of the d² entries is no dearer than the O(d) form, and
 # its products are matrix products, which many right-hand sides share.
@@ -26,7 +26,7 @@ class Field(BlockKernel):
     input: ScalarKernel
 
     def _check_structure(self) -> None:
-        check_kernel(self.input, "input")
+        check_scalar_kernel(self.input, "input")
         self.input._check_hessian()
 
     def _scaled(self, scale: Any) -> Kernel:

@@ -9,8 +9,9 @@ from jaxtyping import Float
 
 from .. import _checks as checks
 from .base import Parametric
-from .output import OutputKernel, Sampled
-from .scalar import ScalarKernel, check_kernel
+from .forms import Sampled
+from .output import OutputKernel
+from .scalar import ScalarKernel, check_scalar_kernel
 
 
 class Kernel(Parametric):
@@ -77,7 +78,7 @@ class Separable(Kernel):
     output: OutputKernel
 
     def _check_structure(self) -> None:
-        check_kernel(self.input, "input")
+        check_scalar_kernel(self.input, "input")
         check_output(self.output)
 
     def _num_tasks(self, num_inputs: int) -> int:

@@ -85,7 +85,7 @@ def _evaluate(kernel: ScalarKernel, X: Array, Z: Array) -> Array:
     return checks.poison(kernel._block(kernel._embed(X), kernel._embed(Z)), kernel._conditions())
 
 
-def check_kernel(value: Any, name: str) -> None:
+def check_scalar_kernel(value: Any, name: str) -> None:
     if not isinstance(value, ScalarKernel):
         raise ValueError(
             f"{name} must be a scalar kernel such as ovk.RBF(1.0); got {value!r}. "

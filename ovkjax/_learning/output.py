@@ -10,8 +10,9 @@ from jaxtyping import Bool, Float, Int
 from .. import _checks as checks
 from .._autodiff import forbid_derivative
 from .._data import Dataset
+from .._kernels.forms import Full
 from .._kernels.operator import Kernel, Separable
-from .._kernels.output import Full, OutputKernel
+from .._kernels.output import OutputKernel
 from .._linalg import mm, psd_eigh
 from .._pytree import Node, assemble
 from .._ridge.arguments import Settings, read_lam, read_settings, shift_of, total_weight

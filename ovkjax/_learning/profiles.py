@@ -7,7 +7,7 @@ from jax import Array
 from jaxtyping import Bool, Float
 
 from .._gram.operators import Gram
-from .._kernels.output import TaskMatrix
+from .._kernels.task_matrix import TaskMatrix
 from .._linalg import divide, magnitude, mm, symmetrize
 from .._pytree import Node
 from .._ridge.classifier import Classifier

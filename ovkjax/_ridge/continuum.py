@@ -13,8 +13,8 @@ from .._device import tile_size
 from .._gram.blocks import BlockGram
 from .._kernels.curves import interpolate
 from .._kernels.fields import CurlFree
+from .._kernels.forms import Sampled
 from .._kernels.operator import Kernel
-from .._kernels.output import Sampled
 from .._layout import Tasks
 from .._linalg import mm
 from .._tiling import map_blocks

@@ -14,7 +14,7 @@ from .._device import tile_size
 from .._gram.build import build
 from .._gram.operators import Gram, SeparableGram
 from .._kernels.operator import Kernel
-from .._kernels.output import TaskMatrix
+from .._kernels.task_matrix import TaskMatrix
 from .._layout import Tasks
 from .._linalg import magnitude, mm, sqrt, symmetrize
 from .._pytree import Node, cast, static

@@ -7,7 +7,7 @@ from jaxtyping import Float
 
 from .._data import Dataset
 from .._kernels.operator import Kernel, Separable
-from .._kernels.output import TaskMatrix
+from .._kernels.task_matrix import TaskMatrix
 from .._pytree import Node, cast
 from .._solvers import implicit
 from .._solvers.choice import Nystrom, Plan

@@ -10,7 +10,7 @@ from jaxtyping import Float
 from .._device import default_budget, on_cpu
 from .._gram.matrix import DiagonalMatrix
 from .._gram.operators import Gram
-from .._kernels.output import TaskMatrix
+from .._kernels.task_matrix import TaskMatrix
 from .._layout import Tasks, Weights
 from .._pytree import Node, assemble, static
 from .._solvers import implicit

@@ -10,8 +10,9 @@ from jax import Array, lax
 
 from .._data import Dataset
 from .._gram.build import build
+from .._kernels.forms import Identity
 from .._kernels.operator import Kernel, Separable
-from .._kernels.output import Identity, OutputKernel
+from .._kernels.output import OutputKernel
 from .._layout import Tasks, Weights
 from .._linalg import mm
 from .._ridge.arguments import Settings, shift_of

@@ -10,7 +10,7 @@ from jaxtyping import Bool, Float
 
 from .._gram.matrix import DiagonalMatrix
 from .._gram.operators import Gram
-from .._kernels.output import Basis
+from .._kernels.task_matrix import Basis
 from .._linalg import divide, einsum, mm
 from .._pytree import Node
 from .exact import ExactInverse, Factor, block_solver

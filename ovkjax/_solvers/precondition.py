@@ -8,7 +8,7 @@ from jax import Array, lax
 from jax.scipy.linalg import cho_solve
 from jaxtyping import Float
 
-from .._kernels.output import Basis, TaskMatrix
+from .._kernels.task_matrix import Basis, TaskMatrix
 from .._linalg import divide, einsum, epsilon, mm, psd_eigh
 from .._pytree import Node, static
 from .exact import Factor

@@ -15,7 +15,7 @@ from .._gram.build import build
 from .._gram.matrix import KernelMatrix
 from .._gram.operators import SeparableGram
 from .._kernels.operator import Kernel
-from .._kernels.output import TaskMatrix
+from .._kernels.task_matrix import TaskMatrix
 from .._layout import Tasks
 from .._linalg import epsilon, mm, psd_eigh
 from .._ridge.arguments import total_weight

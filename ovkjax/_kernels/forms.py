@@ -1,0 +1,166 @@
+"""The ways to parametrise B."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+from jaxtyping import Float
+
+from .. import _checks as checks
+from .._data import read_inputs
+from .._linalg import mm, spd_inverse, symmetrize
+from .._pytree import parameter, static
+from .base import Parameter, Parametric, check_scalar, check_square
+from .curves import read_grid
+from .scalar import ScalarKernel, check_scalar_kernel
+
+
+class Form(Parametric):
+    """One way to parametrise B."""
+
+    @property
+    def size(self) -> int:
+        return len(next(self._parameters())[2])
+
+    def values(self) -> Array:
+        """B, or its diagonal."""
+        raise NotImplementedError
+
+    def inverse(self) -> Array | None:
+        """A, if the parameters give it without inverting B."""
+        return None
+
+
+class Identity(Form):
+    m: int = static()
+
+    @property
+    def size(self) -> int:
+        return self.m
+
+    def values(self) -> Array:
+        return jnp.ones(self.m)
+
+
+class Diagonal(Form):
+    diagonal: Parameter = parameter("nonnegative")
+
+    def _check_structure(self) -> None:
+        if self.diagonal.ndim != 1 or self.diagonal.size == 0:
+            raise ValueError(f"diagonal must have shape (m,); got {self.diagonal.shape}.")
+
+    def values(self) -> Array:
+        return self.diagonal
+
+
+class Full(Form):
+    matrix: Parameter = parameter("semidefinite")
+
+    def _check_structure(self) -> None:
+        check_square(self.matrix, "matrix")
+
+    def values(self) -> Array:
+        return symmetrize(self.matrix)
+
+
+class Coupling(Form):
+    coupling: Parameter = parameter("definite")
+
+    def _check_structure(self) -> None:
+        check_square(self.coupling, "coupling")
+
+    def values(self) -> Array:
+        return spd_inverse(self.inverse())
+
+    def inverse(self) -> Array:
+        return symmetrize(self.coupling)
+
+
+class Factor(Form):
+    factor: Parameter = parameter("factor")
+    diagonal: Parameter = parameter("nonnegative", default=None)
+
+    def _check_structure(self) -> None:
+        if self.factor.ndim != 2 or self.factor.size == 0:
+            raise ValueError(f"factor must have shape (m, rank); got {self.factor.shape}.")
+        if self.diagonal is not None and self.diagonal.shape not in ((), (self.size,)):
+            raise ValueError(
+                f"diagonal must be a scalar or of shape ({self.size},); got {self.diagonal.shape}."
+            )
+
+    def values(self) -> Array:
+        B = mm(self.factor, self.factor.T)
+        if self.diagonal is None:
+            return B
+        return B + jnp.diag(jnp.broadcast_to(self.diagonal, (self.size,)))
+
+
+class Graph(Form):
+    edge_weights: Parameter = parameter("graph")
+    eta: Parameter = parameter("positive")
+
+    def _check_structure(self) -> None:
+        check_square(self.edge_weights, "edge_weights")
+        check_scalar(self.eta, "eta")
+
+    def values(self) -> Array:
+        # The constant vector has eigenvalue eta, which may be lost in rounding beside the edges:
+        # lift it for the inversion, and put its exact inverse back.
+        A, m = self.inverse(), self.size
+        lift = jnp.trace(A) / m
+        return spd_inverse(A + lift / m) + (1 / self.eta - 1 / (self.eta + lift)) / m
+
+    def inverse(self) -> Array:
+        edges = symmetrize(self.edge_weights)
+        edges -= jnp.diag(jnp.diagonal(edges))
+        return jnp.diag(edges.sum(1) + self.eta) - edges
+
+
+class Mean(Form):
+    m: int = static()
+    c: Parameter = parameter("nonnegative")
+    eta: Parameter = parameter("positive")
+
+    def _check_structure(self) -> None:
+        check_scalar(self.c, "c")
+        check_scalar(self.eta, "eta")
+
+    @property
+    def size(self) -> int:
+        return self.m
+
+    def values(self) -> Array:
+        return (jnp.eye(self.m, dtype=self.c.dtype) + self.c / self.eta / self.m) / (
+            self.c + self.eta
+        )
+
+    def inverse(self) -> Array:
+        return (self.c + self.eta) * jnp.eye(self.m, dtype=self.c.dtype) - self.c / self.m
+
+
+class Sampled(Form):
+    kernel: ScalarKernel
+    grid: Float[Array, "m p"]
+
+    def _check_structure(self) -> None:
+        check_scalar_kernel(self.kernel, "kernel")
+        vars(self)["grid"] = read_grid(self.grid)
+
+    def _own_conditions(self) -> Iterator[checks.Condition]:
+        yield checks.finite(self.grid, "grid")
+        yield from self.kernel._input_conditions(self.grid)
+
+    def check_rounding(self, dtype: Any) -> None:
+        """Warn if this precision would merge positions."""
+        read_inputs(self.grid, dtype, "grid")
+
+    @property
+    def size(self) -> int:
+        return len(self.grid)
+
+    def towards(self, grid: Float[Array, "g p"]) -> Float[Array, "m g"]:
+        return self.kernel._block(self.kernel._embed(self.grid), self.kernel._embed(grid))
+
+    def values(self) -> Array:
+        return symmetrize(self.towards(self.grid))
