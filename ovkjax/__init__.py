@@ -21,8 +21,9 @@ from ._learning.tune import Tuned, tune
 from ._ridge.fit import fit
 from ._ridge.model import Model
 from ._selection.sweep import Path, sweep
-from ._solvers.choice import CG, Direct, Nystrom
+from ._solvers.direct import Direct
 from ._solvers.iterate import SolveInfo
+from ._solvers.iterative import CG, Nystrom
 
 __all__ = [
     "CG",

@@ -70,15 +70,20 @@ def nonnegative(value: Any, name: str) -> Condition:
 
 
 def finite(value: Any, name: str) -> Condition:
-    return namespace(value).isfinite(
-        value
-    ), f"{name} holds NaN or inf: remove or fill in those values."
+    holds = namespace(value).isfinite(value)
+    return holds, f"{name} holds NaN or inf: remove or fill in those values."
 
 
 def count(value: Any, name: str, minimum: int = 1) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < minimum:
         raise ValueError(f"{name} must be a whole number, at least {minimum}; got {value!r}.")
     return int(value)
+
+
+def read_key(key: Any) -> Array | None:
+    if key is not None and not isinstance(key, jax.Array):
+        raise ValueError(f"key must come from jax.random.key(seed); got {key!r}.")
+    return key
 
 
 def read(value: Any, name: str) -> Any:

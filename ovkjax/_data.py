@@ -274,13 +274,15 @@ def _check_coverage(mask: Any, task: Any, weights: np.ndarray, m: int, quiet: bo
     used = (weights > 0)[:, None] & (True if mask is None else mask)
     if not used.any():
         raise ValueError("Y has no observed entry: all are NaN, masked or of zero weight.")
-    sizes = used.sum(0) if task is None else np.bincount(task[used[:, 0]], minlength=m)
-    empty = np.flatnonzero(sizes == 0)
-    if len(empty) and not quiet:
-        hint = " Task ids start at 0." if task is not None and empty[0] == 0 else ""
+    if quiet or (mask is None and task is None):
+        return
+    present = np.flatnonzero(used.any(0)) if task is None else np.unique(task[used[:, 0]])
+    if len(present) < m:
+        first = np.setdiff1d(np.arange(len(present) + 1), present)[0]
+        hint = " Task ids start at 0." if task is not None and first == 0 else ""
         checks.warn(
-            f"{len(empty)} of the {m} tasks have no rows, the first being task {empty[0]}.{hint} "
-            f"Pass num_tasks={m} if that is intended."
+            f"{m - len(present)} of the {m} tasks have no rows, the first being task {first}."
+            f"{hint} Pass num_tasks={m} if that is intended."
         )
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float, Int
 
+from ._device import require_room
 from ._linalg import mm
 from ._pytree import Node, static
 
@@ -47,6 +48,9 @@ class Tasks(Node):
         """Each entry in its task's column."""
         if self.ids is None:
             return entries
+        remedy = "Use fewer tasks or rows. fit, sweep and predict(X, task=) need no such table."
+        shape = len(entries), self.count
+        require_room("The table of rows by tasks", shape, entries.dtype, 3, remedy)
         return entries * jax.nn.one_hot(self.ids, self.count, dtype=entries.dtype)
 
     def gather(self, values: Float[Array, "n m"]) -> Float[Array, "n k"]:

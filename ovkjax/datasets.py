@@ -2,7 +2,7 @@
 
 No data ships with ovkjax. A file is read from the folder that the environment variable
 ``OVKJAX_DATA`` names if it is there, and is otherwise downloaded once by pooch
-(``pip install "ovkjax[data]"``). Either way its SHA-256 is checked.
+(``pip install pooch``). Either way its SHA-256 is checked.
 """
 
 import hashlib
@@ -220,7 +220,7 @@ def _fetch(name: str) -> Path:
     except ImportError as error:
         where = f"is not in OVKJAX_DATA ({folder})" if folder else "is needed, OVKJAX_DATA is unset"
         raise ImportError(
-            f'{name} {where} and downloading needs pooch. Run `pip install "ovkjax[data]"`, '
+            f"{name} {where} and downloading needs pooch. Run `pip install pooch`, "
             f"or save {url} as {name} under the folder that OVKJAX_DATA names."
         ) from error
     cache = Path(pooch.os_cache("ovkjax")) / relative.parent

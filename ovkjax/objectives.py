@@ -16,7 +16,7 @@ from ._kernels.operator import Kernel
 from ._ridge.arguments import Settings, read_lam, read_settings, warn_if_failed
 from ._selection.criteria import Criterion, Evidence, Holdout, LeaveOneOut
 from ._selection.splits import read_splits
-from ._solvers.choice import Solver
+from ._solvers.plan import Solver
 
 __all__ = ["evidence", "holdout", "loo"]
 

@@ -1,6 +1,6 @@
 """Pictures of results. Each function draws on `ax`, or on a new figure, and returns the axes.
 
-It needs Matplotlib: `pip install "ovkjax[plot]"`.
+It needs Matplotlib: `pip install matplotlib`.
 """
 
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ try:
     from matplotlib.axes import Axes
     from matplotlib.ticker import MaxNLocator
 except ImportError as error:
-    raise ImportError('ovkjax.plot needs Matplotlib: pip install "ovkjax[plot]".') from error
+    raise ImportError("ovkjax.plot needs Matplotlib: pip install matplotlib.") from error
 
 from . import _checks as checks
 from ._data import Dataset

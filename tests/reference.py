@@ -102,6 +102,18 @@ class Case:
         return self.held_out(splits, intercept)
 
 
+def dense_evidence(case, intercept, used):
+    _, G, W, shift, levels = case.system(intercept)
+    E, y = np.tile(levels, (len(case.X), 1))[used], case.Y.ravel()[used]
+    covariance = G[used][:, used] + jnp.diag(shift[used] / W[used])
+    H = jnp.linalg.inv(covariance)
+    log_det = jnp.linalg.slogdet(covariance)[1] + jnp.linalg.slogdet(E.T @ H @ E)[1]
+    if E.shape[1]:
+        H -= H @ E @ jnp.linalg.solve(E.T @ H @ E, E.T @ H)
+    N = len(y) - E.shape[1]
+    return (jnp.log(y @ H @ y / N) + log_det / N) / 2
+
+
 def make(layout, n=24, m=3, d=2, seed=0, weighted=True):
     rng = np.random.default_rng(seed)
     X = rng.normal(size=(n, d))

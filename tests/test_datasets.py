@@ -225,5 +225,5 @@ def test_missing_pooch(server, monkeypatch, folder_is_set):
     if folder_is_set:
         monkeypatch.setenv("OVKJAX_DATA", str(server.local))
     monkeypatch.setitem(sys.modules, "pooch", None)
-    with pytest.raises(ImportError, match=r"ovkjax\[data\].*OVKJAX_DATA"):
+    with pytest.raises(ImportError, match=r"pip install pooch.*OVKJAX_DATA"):
         datasets.mulan("edm")

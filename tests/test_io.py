@@ -27,7 +27,7 @@ from ovkjax._io.codec import Decoder, Encoder
 from ovkjax._io.values import KINDS
 from ovkjax._kernels.base import Parametric
 from ovkjax._pytree import Node
-from ovkjax._solvers.choice import Solver
+from ovkjax._solvers.plan import Solver
 
 
 @pytest.fixture
@@ -100,9 +100,9 @@ def test_the_registry_has_every_class_and_field():
         return {cls}.union(*map(family, own))
 
     classes = family(Parametric) | family(ovk.penalties.Penalty) | family(Solver)
-    # Bases that are never instances, the default solver, and the wrapper of the output forms.
+    # Bases that are never instances, the internal solvers, and the wrapper of the output forms.
     exempt = {"Parametric", "ScalarKernel", "_Pair", "Radial", "Kernel", "BlockKernel", "Field"}
-    exempt |= {"Form", "Penalty", "Solver", "Automatic", "OutputKernel"}
+    exempt |= {"Form", "Penalty", "Solver", "Automatic", "Exact", "OutputKernel"}
     exempt |= {"_EntryKernel", "_Squared"}  # made inside a computation, and never in a model
     assert {cls.__name__ for cls in classes - set(registry.TAGS)} == exempt
     assert [field.name for field in dataclasses.fields(ovk.OutputKernel)] == ["_form"]

@@ -4,22 +4,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from reference import LAYOUTS, assert_close, make
+from reference import LAYOUTS, assert_close, dense_evidence, linear, make, rbf
 from sklearn.gaussian_process import GaussianProcessRegressor, kernels
 
 import ovkjax as ovk
-
-
-def dense_evidence(case, intercept, used):
-    _, G, W, shift, levels = case.system(intercept)
-    E, y = np.tile(levels, (len(case.X), 1))[used], case.Y.ravel()[used]
-    covariance = G[used][:, used] + jnp.diag(shift[used] / W[used])
-    H = jnp.linalg.inv(covariance)
-    log_det = jnp.linalg.slogdet(covariance)[1] + jnp.linalg.slogdet(E.T @ H @ E)[1]
-    if E.shape[1]:
-        H -= H @ E @ jnp.linalg.solve(E.T @ H @ E, E.T @ H)
-    N = len(y) - E.shape[1]
-    return (jnp.log(y @ H @ y / N) + log_det / N) / 2
 
 
 def dense_loo(case, intercept):
@@ -46,23 +34,24 @@ def compare(case, ours, dense, intercept, output=None):
 
 
 CASES = [
-    pytest.param(layout, intercept, marks=[] if (i + j) % 3 == 1 else pytest.mark.slow)
+    pytest.param(layout, intercept, k, marks=[] if (i + j) % 3 == quick else pytest.mark.slow)
+    for quick, k in enumerate([linear, rbf])
     for i, layout in enumerate(LAYOUTS)
     for j, intercept in enumerate([False, "shared", True])
 ]
 
 
-@pytest.mark.parametrize(("layout", "intercept"), CASES)
-def test_evidence(layout, intercept):
-    case = make(layout, n=15)
+@pytest.mark.parametrize(("layout", "intercept", "k"), CASES)
+def test_evidence(layout, intercept, k):
+    case = make(layout, n=15).but(k=k)
     case.X[1], case.w[4] = case.X[0], 0
     used = (case.mask * case.w[:, None]).ravel() > 0
     compare(case, ovk.objectives.evidence, lambda c: dense_evidence(c, intercept, used), intercept)
 
 
-@pytest.mark.parametrize(("layout", "intercept"), CASES)
-def test_loo(layout, intercept):
-    case = make(layout, n=15)
+@pytest.mark.parametrize(("layout", "intercept", "k"), CASES)
+def test_loo(layout, intercept, k):
+    case = make(layout, n=15).but(k=k)
     case.X[1], case.w[4] = case.X[0], 0
     compare(case, ovk.objectives.loo, lambda c: dense_loo(c, intercept), intercept)
 

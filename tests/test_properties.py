@@ -1,15 +1,17 @@
-"""Over scales, weights, masks and ranks, a result matches the dense solve or is flagged."""
+"""Over shapes, layouts, masks, weights, dtypes and scales, a result matches the dense solve or is flagged."""
+
+import itertools
 
 import jax
 import numpy as np
 import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
-from reference import LAYOUTS, linear, make, rbf
+from reference import LAYOUTS, dense_evidence, linear, make, rbf
 
 import ovkjax as ovk
 
-N, M = 40, 5
+SHAPES = [(40, 5), (7, 7), (33, 1), (12, 20), (25, 2)]
 
 
 def powers(low, high):
@@ -17,7 +19,8 @@ def powers(low, high):
 
 
 @st.composite
-def cases(draw, layout, k, intercept, dtype):
+def cases(draw, layout, k, intercept, dtype, shape):
+    N, M = shape
     seed = draw(st.integers(0, 999))
     case, rng = make(layout, n=N, m=M, seed=seed), np.random.default_rng(seed)
     unit, spread = draw(powers(-3, 3)), draw(powers(0, 2))
@@ -28,6 +31,7 @@ def cases(draw, layout, k, intercept, dtype):
     Y = draw(powers(-12, 12)) * (case.Y + bool(intercept) * draw(st.sampled_from([0, 30])))
     w = draw(powers(-4, 4)) * case.w ** draw(st.sampled_from([0, 1, 8]))
     w[: draw(st.integers(0, 4))] = 0
+    w[np.flatnonzero(case.mask.any(1))[-2:]] = w.max()
     F = rng.normal(size=(M, draw(st.integers(1, M + 2))))
     lam = draw(powers(-9, 3)) * draw(powers(0, 1)) ** rng.normal(size=M)
     arrays = {"X": X[:N], "new": X[N:], "Y": Y, "w": w, "lam": lam, "B": F @ F.T}
@@ -35,43 +39,144 @@ def cases(draw, layout, k, intercept, dtype):
     return case.but(**rounded, k=k, lengthscale=unit * draw(powers(-1, 2)))
 
 
-@pytest.mark.parametrize(
-    ("layout", "k", "solver", "dtype", "intercept"),
-    [
-        pytest.param(
-            *a, dtype, [False, True, "shared"][i % 3], marks=[] if i % 4 == 1 else pytest.mark.slow
-        )
-        for i, (a, dtype) in enumerate(
-            ((layout, k, solver), dtype)
-            for layout in LAYOUTS
-            for k in (rbf, linear)
-            for solver in (None, ovk.CG(rank=8))
-            for dtype in (np.float32, np.float64)[:: 1 if solver else -1]
-        )
-    ],
-)
-def test_fit_is_right_or_flagged(layout, k, solver, dtype, intercept):
-    @jax.jit
-    def fit(kernel, data, lam, new):
-        model = ovk.fit(kernel, data, lam, solver=solver, intercept=intercept)
-        return model.info.converged, model.predict(new)
+def settings_for(solvers, every):
+    """All layouts, kernels, dtypes and solvers, with shapes and intercepts in turn."""
+    grid = itertools.product(LAYOUTS, (rbf, linear), (np.float32, np.float64), solvers)
+    return pytest.mark.parametrize(
+        ("layout", "k", "dtype", "solver", "intercept", "shape"),
+        [
+            pytest.param(
+                *one,
+                [False, True, "shared"][i % 3],
+                SHAPES[i % 5],
+                marks=[] if i % every == 0 else pytest.mark.slow,
+            )
+            for i, one in enumerate(grid)
+        ],
+    )
 
-    outcomes = []
+
+def holds(run, agrees, *setting):
+    """`run` returns a status and a result. If the status is good, the result `agrees`."""
+    outcomes, dtype = [], setting[3]
 
     @settings(
-        max_examples=80, derandomize=True, deadline=None, database=None, phases=[Phase.generate]
+        max_examples=60, derandomize=True, deadline=None, database=None, phases=[Phase.generate]
     )
-    @given(cases(layout, k, intercept, dtype))
+    @given(cases(*setting))
     def check(case):
-        converged, predicted = fit(case.kernel(), case.data(dtype), case.lam, case.new)
-        outcomes.append(bool(converged))
+        good, result = run(case.kernel(), case.data(dtype), case.lam, case.new)
+        outcomes.append(bool(good))
         _, G, W, shift, _ = case.system()
-        if converged and np.sum(W * G.diagonal() / shift) < 1e11:  # or the reference is unsure
-            expected = case.predict(intercept)
-            size = max(np.abs(expected).max(), np.abs(case.Y).max())
-            assert np.abs(predicted - expected).max() <= size * (
-                2e-2 if dtype == np.float32 else 1e-4
-            )
+        if good and np.sum(W * G.diagonal() / shift) < 1e11:  # or the reference is unsure
+            # An intercept that only rows of zero weight would fix is not there.
+            case = case.but(mask=case.mask & (case.w > 0)[:, None])
+            agrees(case, np.asarray(result, float), 2e-2 if dtype == np.float32 else 1e-4)
 
     check()
     assert np.mean(outcomes) > 0.25
+
+
+BOTH = None, ovk.CG(rank=8)
+
+
+@settings_for(BOTH, every=7)
+def test_fit(layout, k, dtype, solver, intercept, shape):
+    @jax.jit
+    def run(kernel, data, lam, new):
+        model = ovk.fit(kernel, data, lam, solver=solver, intercept=intercept)
+        return model.info.converged, model.predict(new)
+
+    def agrees(case, predicted, tol):
+        expected = case.predict(intercept)
+        size = max(np.abs(expected).max(), np.abs(case.Y).max())
+        assert np.abs(predicted - expected).max() <= tol * size
+
+    holds(run, agrees, layout, k, intercept, dtype, shape)
+
+
+@settings_for(BOTH, every=13)
+def test_gradient_in_the_targets(layout, k, dtype, solver, intercept, shape):
+    """Predictions are linear in Y, so the gradient times Y is the prediction."""
+
+    @jax.jit
+    def run(kernel, data, lam, new):
+        def first(Y):
+            given = jax.tree.map(lambda leaf: Y if leaf is data.Y else leaf, data)
+            model = ovk.fit(kernel, given, lam, solver=solver, intercept=intercept)
+            return model.predict(new)[0, 0]
+
+        total = (jax.grad(first)(data.Y) * data.Y).sum()
+        return ~jax.numpy.isnan(total), total
+
+    def agrees(case, total, tol):
+        expected = case.predict(intercept)
+        assert abs(total - expected[0, 0]) <= tol * max(
+            np.abs(expected).max(), np.abs(case.Y).max()
+        )
+
+    holds(run, agrees, layout, k, intercept, dtype, shape)
+
+
+def errors_agree(squares, weights, error, case, tol):
+    expected = np.sqrt(squares.sum() / weights.sum())
+    assert abs(np.sqrt(error) - expected) <= tol * max(expected, np.abs(case.Y).max())
+
+
+@settings_for(BOTH, every=11)
+def test_sweep(layout, k, dtype, solver, intercept, shape):
+    rows = np.arange(shape[0])
+    splits = [(rows[rows % 2 != f], rows[f::2]) for f in range(2)]
+
+    @jax.jit
+    def run(kernel, data, lam, new):
+        options = {"solver": solver, "intercept": intercept, "refit": False}
+        path = ovk.sweep(kernel, data, lam[0] * np.array([1, 100]), cv=splits, **options)
+        return path.info.converged[0], path.errors[0]
+
+    def agrees(case, error, tol):
+        masks = [(case.rows(train), case.rows(test)) for train, test in splits]
+        errors_agree(*case.but(lam=case.lam[0]).held_out(masks, intercept), error, case, tol)
+
+    holds(run, agrees, layout, k, intercept, dtype, shape)
+
+
+@settings_for([None], every=7)
+def test_leave_one_out(layout, k, dtype, solver, intercept, shape):
+    @jax.jit
+    def run(kernel, data, lam, new):
+        error = ovk.objectives.loo(kernel, data, lam, intercept=intercept)
+        return ~jax.numpy.isnan(error), error
+
+    def agrees(case, error, tol):
+        errors_agree(*case.loo(intercept), error, case, tol)
+
+    holds(run, agrees, layout, k, intercept, dtype, shape)
+
+
+@settings_for([None], every=9)
+def test_evidence(layout, k, dtype, solver, intercept, shape):
+    @jax.jit
+    def run(kernel, data, lam, new):
+        value = ovk.objectives.evidence(kernel, data, lam, intercept=intercept)
+        return ~jax.numpy.isnan(value), value
+
+    def agrees(case, value, tol):
+        assert abs(value - dense_evidence(case, intercept, case.mask.ravel())) <= tol
+
+    holds(run, agrees, layout, k, intercept, dtype, shape)
+
+
+@settings_for([None], every=9)
+def test_effective_dimension(layout, k, dtype, solver, intercept, shape):
+    @jax.jit
+    def run(kernel, data, lam, new):
+        value = ovk.bounds.effective_dimension(kernel, data, lam[0])
+        return ~jax.numpy.isnan(value), value
+
+    def agrees(case, value, tol):
+        _, G, W, shift, _ = case.but(lam=case.lam[0]).system()
+        expected = np.trace(np.linalg.solve(W[:, None] * G + np.diag(shift), W[:, None] * G))
+        assert abs(value - expected) <= tol * max(expected, 1)
+
+    holds(run, agrees, layout, k, intercept, dtype, shape)

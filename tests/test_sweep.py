@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from reference import LAYOUTS, assert_close, linear, make
 from sklearn.kernel_ridge import KernelRidge
+from sklearn.linear_model import RidgeCV
 from sklearn.model_selection import KFold, TimeSeriesSplit, cross_val_predict
 
 import ovkjax as ovk
@@ -68,6 +69,16 @@ def test_folds(layout, solver):
         assert np.ptp(sizes, axis=0).max() <= 1
     splits = [(~case.rows(rows), case.rows(rows)) for rows in tests]
     check(run(case, 4, solver=solver, intercept=True), refits(case, splits, True))
+
+
+@pytest.mark.parametrize(("dtype", "tol"), [(np.float64, 1e-9), (np.float32, 1e-4)])
+def test_leave_one_out_of_a_linear_kernel_on_many_rows_is_ridge_cv(dtype, tol):
+    case, lams = make("complete", n=60_000, d=5, weighted=False), np.array([1e-3, 1e-2, 1.0])
+    case.X[:, 4] = case.X[:, 3]
+    kernel = ovk.Separable(ovk.Linear(), ovk.OutputKernel.identity(3))
+    path = ovk.sweep(kernel, case.data(dtype), lams, cv="loo", intercept=True)
+    ridge = RidgeCV(60_000 * lams, store_cv_results=True).fit(case.X, case.Y)
+    assert_close(path.task_errors, ridge.cv_results_.mean(0).T, tol)
 
 
 def test_n_folds_are_leave_one_out():

@@ -11,7 +11,7 @@ from jaxtyping import Bool, Float
 
 from .. import _checks as checks
 from .._data import Dataset
-from .._device import default_budget
+from .._device import budget, read_memory, require_room
 from .._kernels.blocks import BlockKernel
 from .._kernels.operator import Kernel, Separable
 from .._layout import Tasks
@@ -29,7 +29,7 @@ def build(
     mesh: Mesh | None = None,
 ) -> Gram:
     """The operator, in X's precision, storing what fits in `memory` bytes."""
-    share = (default_budget() if memory is None else memory) // len(kernel.terms)
+    share = budget(memory) // len(kernel.terms)
     terms = tuple(_term(term, X, tasks, share, mesh) for term in cast(kernel, X.dtype).terms)
     return terms[0] if len(terms) == 1 else SumGram(tasks, terms)
 
@@ -73,22 +73,26 @@ class GramOperator(Node):
     _gram: Gram
     _mask: Float[Array, "n k"]
 
-    @jax.jit
     def matvec(self, C: Any) -> Array:
         """G applied to C, which is (n, m), or (n,) if each row has one target.
 
         Entries that are not observed count as zero, and are zero in the result.
         """
-        C = jnp.asarray(C, self._mask.dtype)
+        C = C if isinstance(C, jax.Array) and jnp.isrealobj(C) else checks.read(C, "C")
         if C.shape != self._mask.shape and (*C.shape, 1) != self._mask.shape:
             raise ValueError(f"C must have the shape of Y, {self._mask.shape}; got {C.shape}.")
-        kept = jnp.where(self._mask == 0, 0, C.reshape(self._mask.shape))
+        return self._matvec(C)
+
+    @jax.jit
+    def _matvec(self, C: Array) -> Array:
+        kept = jnp.where(self._mask == 0, 0, C.astype(self._mask.dtype).reshape(self._mask.shape))
         return (self._mask * self._gram.matvec(kept)).reshape(C.shape)
 
     @jax.jit
     def dense(self) -> Float[Array, "e e"]:
         """The matrix for which `dense() @ C.ravel()` is `matvec(C).ravel()`."""
         mask = self._mask.ravel()
+        require_room("The Gram matrix", mask.shape * 2, mask.dtype, 2, "Use .matvec.")
         return mask[:, None] * self._gram.submatrix(None, jnp.arange(len(mask))) * mask[None]
 
 
@@ -110,4 +114,4 @@ def gram(kernel: Kernel, data: Dataset, *, memory: int | None = None) -> GramOpe
     observed: Bool[Array, "n k"] | bool = True if data.mask is None else data.mask
     mask = jnp.broadcast_to(observed, data.Y.shape).astype(data.Y.dtype)
     mask = checks.poison(mask, pair_conditions(kernel, data._replace(Y=mask)))
-    return GramOperator(build(kernel, data.X, data._tasks, memory), mask)
+    return GramOperator(build(kernel, data.X, data._tasks, read_memory(memory)), mask)

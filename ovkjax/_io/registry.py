@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from .. import penalties
 from .._kernels import blocks, custom, dot, fields, forms, operator, scalar, stationary
 from .._ridge.model import Model
-from .._solvers import choice
+from .._solvers import direct, iterative
 from .._solvers.iterate import SolveInfo
 
 
@@ -78,9 +78,9 @@ NODES = {
     "penalty.schatten": _entry(penalties.Schatten, q="q"),
     "penalty.trace_inverse": _entry(penalties.TraceInverse, q="q"),
     "penalty.rank": _entry(penalties.Rank, rank="d"),
-    "solver.direct": _entry(choice.Direct),
+    "solver.direct": _entry(direct.Direct),
     "solver.cg": _entry(
-        choice.CG,
+        iterative.CG,
         tol="tol",
         max_iter="max_iter",
         memory="memory",
@@ -88,7 +88,7 @@ NODES = {
         basis="basis",
         mesh="mesh",
     ),
-    "solver.nystrom": _entry(choice.Nystrom, centers="_points", count="_count", cg="_iteration"),
+    "solver.nystrom": _entry(iterative.Nystrom, centers="_points", count="_count", cg="_iteration"),
 }
 TAGS = {entry.cls: tag for tag, entry in NODES.items()}
 

@@ -38,6 +38,8 @@ def squared_distance(
 def contiguous_columns(b: Float[Array, "b d"]) -> Float[Array, "d b"]:
     """bᵀ, exactly. XLA would fuse a plain transpose into the loop over a tile, and on a CPU the
     strided reads then keep `exp` from being vectorised, which is seven times slower."""
+    if b.shape[1] > _FUSED:  # such a loop is not fused, and the product would cost d² a row
+        return b.T
     return einsum("de,be->db", jnp.eye(b.shape[1], dtype=b.dtype), b)
 
 

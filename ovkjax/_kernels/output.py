@@ -15,7 +15,7 @@ from .._pytree import assemble, cast
 from .base import Parametric, eigenvalues
 from .forms import Coupling, Diagonal, Factor, Form, Full, Graph, Identity, Mean, Sampled
 from .scalar import ScalarKernel
-from .task_matrix import TaskMatrix
+from .task_matrix import TaskMatrix, require_square
 
 
 class OutputKernel(Parametric):
@@ -102,6 +102,7 @@ class OutputKernel(Parametric):
     @property
     def coupling(self) -> Float[Array, "m m"]:
         """A = B⁻¹. A singular B has none: that is a `ValueError`, or NaN when traced."""
+        require_square(self.num_tasks, self._dtype)
         given = cast(self._form, self._dtype).inverse()
         if given is not None:
             return given
@@ -115,6 +116,8 @@ class OutputKernel(Parametric):
         return jnp.result_type(float, *jax.tree.leaves(self._form))
 
     def _resolve(self, dtype: DTypeLike) -> TaskMatrix:
+        if not isinstance(self._form, Identity | Diagonal):
+            require_square(self.num_tasks, dtype)
         return TaskMatrix(cast(self._form, dtype).values().astype(dtype))
 
 

@@ -10,6 +10,7 @@ from jaxtyping import Float
 
 from .. import _checks as checks
 from .._data import precision, read_inputs
+from .._device import require_room
 from .._pytree import cast, parameter
 from .base import Parameter, Parametric, check_scalar
 from .jet import Jet, Vectors
@@ -35,6 +36,8 @@ class ScalarKernel(Parametric):
         if X.shape[1] != Z.shape[1]:
             raise ValueError(f"X has {X.shape[1]} columns, but Z has {Z.shape[1]}.")
         checks.require([*self._input_conditions(X), *self._input_conditions(Z)])
+        remedy = "Take it a block at a time, or multiply by it with ovk.gram."
+        require_room("The kernel matrix", (len(X), len(Z)), dtype, 2, remedy)
         return _evaluate(self, X, Z)
 
     def __add__(self, other: "ScalarKernel") -> "ScalarKernel":

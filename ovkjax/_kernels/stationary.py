@@ -34,6 +34,7 @@ class Radial(ScalarKernel):
         return self._profile(squared_distance(a, b, scale, exact=not self._smooth))
 
     def _diagonal(self, a: Rows) -> Float[Array, " a"]:
+        per_input(self.lengthscale, a, "lengthscale")  # raises for a wrong shape
         return jnp.ones(len(a), a.dtype)
 
     def _slopes(self, r2: Array) -> tuple[Array, Array]:

@@ -1,11 +1,20 @@
 """B as numbers, which is all that operators and solvers see of an output kernel."""
 
+from typing import Any
+
 import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float, Int
 
+from .._device import require_room
 from .._linalg import mm, psd_eigh
 from .._pytree import Node
+
+
+def require_square(m: int, dtype: Any, copies: int = 5) -> None:
+    """Refuse more tasks than a matrix between them has room for. Five copies factor it."""
+    remedy = "So many tasks can only be independent: OutputKernel.identity or .from_diagonal."
+    require_room("The matrix between the tasks", (m, m), dtype, copies, remedy)
 
 
 class TaskMatrix(Node):
@@ -21,6 +30,7 @@ class TaskMatrix(Node):
         return self.values if self.is_diagonal else jnp.diagonal(self.values)
 
     def dense(self) -> Float[Array, "m m"]:
+        require_square(len(self.values), self.values.dtype, 2)
         return jnp.diag(self.values) if self.is_diagonal else self.values
 
     def bound(self) -> Float[Array, ""]:

@@ -10,7 +10,7 @@ from jax import Array, lax
 from .. import _checks as checks
 from .._linalg import full_precision
 from .._pytree import Node, select, static
-from .._solvers.choice import check_tolerance
+from .._solvers.plan import check_tolerance
 
 
 class Schedule(Node):

@@ -10,6 +10,7 @@ from jaxtyping import Bool, Float, Int
 from .. import _checks as checks
 from .._autodiff import forbid_derivative
 from .._data import Dataset
+from .._device import require_room
 from .._kernels.forms import Full
 from .._kernels.operator import Kernel, Separable
 from .._kernels.output import OutputKernel
@@ -18,13 +19,16 @@ from .._pytree import Node, assemble
 from .._ridge.arguments import Settings, read_lam, read_settings, shift_of, total_weight
 from .._ridge.classifier import Classifier
 from .._ridge.model import Model
-from .._solvers.choice import Nystrom, Solver
+from .._solvers.iterative import Nystrom
+from .._solvers.plan import Solver
 from ..penalties import Penalty, TraceInverse
 from . import loop
 from .profiles import MarginProfile, Profile, SquaredProfile
 
 # About how many solves one run takes, for the choice of solver.
 _SOLVES = 20
+# About how many matrices of B's size a run holds. Most are L-BFGS's memory.
+_COPIES = 100
 
 
 class Learned(Node):
@@ -146,6 +150,8 @@ def pose_profile(
     kernel, data, n, lams = forbid_derivative((kernel, data, n, lams), _NO_DERIVATIVE)
     assert isinstance(kernel, Separable)
     n = total_weight(kernel, data) if n is None else n
+    remedy = "Learn it for fewer tasks, such as Y's leading principal components."
+    require_room("The B to learn", (data.num_tasks,) * 2, data.X.dtype, _COPIES, remedy)
     gram = settings.gram(kernel, data).separable
     assert gram is not None
     gram = gram.with_output(gram.output._replace(values=gram.output.dense()))

@@ -1,6 +1,7 @@
 """Maps between a kernel's parameters and free real numbers."""
 
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any, TypeVar
 
 import jax
@@ -130,6 +131,4 @@ def unconstrain(kernel: K, *, fixed: Any = ()) -> tuple[Free, Callable[[Free], K
     """
     if not isinstance(kernel, Parametric):
         raise ValueError(f"kernel must be one of the library's kernels; got {kernel!r}.")
-    return to_free(kernel, free_names(kernel, fixed), 1e-4), lambda params: from_free(
-        kernel, params
-    )
+    return to_free(kernel, free_names(kernel, fixed), 1e-4), partial(from_free, kernel)

@@ -21,7 +21,7 @@ from .._ridge.model import Model
 from .._selection.criteria import Criterion, Evidence, Holdout, LeaveOneOut
 from .._selection.scores import check_exact
 from .._selection.splits import read_splits
-from .._solvers.choice import Solver
+from .._solvers.plan import Solver
 from . import loop
 from .transforms import Free, free_names, from_free, to_free
 

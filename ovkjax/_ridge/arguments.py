@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -15,8 +14,10 @@ from .._gram.operators import Gram
 from .._kernels.operator import Kernel, Separable
 from .._layout import Weights
 from .._pytree import Node, static
-from .._solvers.choice import CG, Nystrom, Solver, read_solver
+from .._solvers.choice import read_solver
 from .._solvers.iterate import SolveInfo
+from .._solvers.iterative import CG, Nystrom
+from .._solvers.plan import Solver
 from .._solvers.system import Intercept
 from .losses import MARGINS, check_labels
 from .problem import Problem
@@ -53,9 +54,7 @@ def read_settings(
     check_pair(kernel, data)
     if not isinstance(loss, str) or loss not in ("squared", *MARGINS):
         raise ValueError(f'loss must be "squared", "hinge" or "logistic"; got {loss!r}.')
-    if key is not None and not isinstance(key, jax.Array):
-        raise ValueError(f"key must come from jax.random.key(seed); got {key!r}.")
-    settings = Settings(read_solver(solver), _read_intercept(intercept), loss, key)
+    settings = Settings(read_solver(solver), _read_intercept(intercept), loss, checks.read_key(key))
     if loss != "squared":
         check_labels(data, loss, settings.intercept)
     if isinstance(solver, Nystrom):

@@ -9,7 +9,7 @@ from jaxtyping import Float
 
 from .. import _checks as checks
 from .._data import Dataset, read_inputs
-from .._device import tile_size
+from .._device import require_room, tile_size
 from .._gram.blocks import BlockGram
 from .._kernels.curves import interpolate
 from .._kernels.fields import CurlFree
@@ -71,6 +71,8 @@ def predict_on_grid(model: "Model", X: Array, grid: Any) -> Float[Array, "p g"]:
             f"output kernel's; got shape {grid.shape}."
         )
     checks.require(_grid_conditions(forms, grid))
+    shape = max(len(X), len(model.intercept)), len(grid)
+    require_room("The prediction", shape, X.dtype, 2, "Predict fewer rows or positions at a time.")
     return _on_grid(model, X, grid)
 
 

@@ -10,7 +10,9 @@ from jax import Array
 from .._data import Dataset
 from .._device import default_budget
 from .._kernels.operator import Kernel
-from .._solvers.choice import Automatic, Nystrom, Solver
+from .._solvers.choice import Automatic
+from .._solvers.iterative import Nystrom
+from .._solvers.plan import Solver
 from .arguments import Settings, read_lam, read_settings, shift_of, total_weight, warn_if_failed
 from .classifier import Classifier
 from .model import Model

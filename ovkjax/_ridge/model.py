@@ -10,11 +10,11 @@ from jaxtyping import Float, Int
 
 from .. import _checks as checks
 from .._data import Dataset, read_inputs, read_task, task_condition
-from .._device import tile_size
+from .._device import require_room, tile_size
 from .._gram.build import build
 from .._gram.operators import Gram, SeparableGram
 from .._kernels.operator import Kernel
-from .._kernels.task_matrix import TaskMatrix
+from .._kernels.task_matrix import TaskMatrix, require_square
 from .._layout import Tasks
 from .._linalg import magnitude, mm, sqrt, symmetrize
 from .._pytree import Node, cast, static
@@ -162,6 +162,8 @@ class Model(Node):
 @jax.jit
 def _predict(model: Model, X: Array, task: Array | None) -> Array:
     gram, m = model._gram(), len(model.intercept)
+    shape = len(X), m if task is None else 1
+    require_room("The prediction", shape, X.dtype, 2, "Predict fewer rows at a time.")
 
     def block(rows: tuple[Array, Array | None]) -> Array:
         X, task = rows
@@ -192,6 +194,7 @@ def _predict(model: Model, X: Array, task: Array | None) -> Array:
 
 def task_products(model: Model) -> tuple[Float[Array, "m m"], Float[Array, ""]]:
     """VVᵀ = B CᵀKC B over a unit squared, and that unit."""
+    require_square(len(model.intercept), model.X.dtype)
     if model._primal is not None:
         unit = magnitude(model._primal)
         return mm(model._primal.T / unit, model._primal / unit), unit

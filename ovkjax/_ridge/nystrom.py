@@ -10,8 +10,9 @@ from .._kernels.operator import Kernel, Separable
 from .._kernels.task_matrix import TaskMatrix
 from .._pytree import Node, cast
 from .._solvers import implicit
-from .._solvers.choice import Nystrom, Plan
+from .._solvers.iterative import Nystrom
 from .._solvers.nystrom import NystromFeatures, StreamedMoments, sample_rows
+from .._solvers.plan import Plan
 from .._solvers.primal import PrimalSystem
 from .._solvers.system import Precision
 from .arguments import Settings

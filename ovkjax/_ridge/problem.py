@@ -14,10 +14,11 @@ from .._kernels.task_matrix import TaskMatrix
 from .._layout import Tasks, Weights
 from .._pytree import Node, assemble, static
 from .._solvers import implicit
-from .._solvers.choice import Direct, Plan, Solver
+from .._solvers.direct import Direct
 from .._solvers.iterate import Inverter, SolveInfo, worst_of
 from .._solvers.kronecker import Spectrum
 from .._solvers.krylov import KrylovBasis, lanczos
+from .._solvers.plan import Plan, Solver
 from .._solvers.primal import Moments, PrimalSystem
 from .._solvers.system import DualSystem, Intercept, Precision, System
 from .._tiling import columns_per_block, map_columns

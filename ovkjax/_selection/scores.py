@@ -17,7 +17,8 @@ from .._ridge.fit import prepare
 from .._ridge.losses import pointwise
 from .._ridge.model import Model
 from .._ridge.problem import Problem
-from .._solvers.choice import Automatic, Direct
+from .._solvers.choice import Automatic
+from .._solvers.direct import Direct, Exact
 from .._solvers.iterate import SolveInfo, worst_of
 from .._tiling import length, map_batched
 from .loo import leave_one_out
@@ -89,7 +90,7 @@ def check_exact(settings: Settings, what: str) -> None:
 
 
 def pose_exactly(kernel: Kernel, data: Dataset, shift: Array, settings: Settings) -> Problem:
-    settings = settings._replace(solver=Direct())
+    settings = settings._replace(solver=Exact())
     return settings.pose(settings.gram(kernel, data), data._weights, shift, primal=False)
 
 

@@ -11,6 +11,7 @@ from jaxtyping import Bool, Float, Int
 
 from .. import _checks as checks
 from .._data import Dataset
+from .._device import require_room
 from .._layout import Counts
 from .._pytree import Node, static
 
@@ -88,6 +89,7 @@ def read_splits(cv: Any, data: Dataset) -> Splits:
         rows = n if checks.is_traced(data.weights) else int(np.count_nonzero(data.weights))
         if not 2 <= int(cv) <= rows:
             raise ValueError(f"cv must be between 2 and the number of rows, {rows}; got {cv}.")
+        require_room("The table of folds", (int(cv), n), np.int64, 6, "Use fewer folds.")
         return Folds(int(cv))
     if not isinstance(cv, str) and hasattr(cv, "split"):
         cv = cv.split(np.empty((n, 0)))

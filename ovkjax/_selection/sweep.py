@@ -26,8 +26,8 @@ from .._ridge.arguments import (
 from .._ridge.fit import fit_checked
 from .._ridge.model import Model
 from .._ridge.problem import feature_space
-from .._solvers.choice import Solver
 from .._solvers.iterate import SolveInfo
+from .._solvers.plan import Solver
 from .._tiling import map_batched
 from ..penalties import Penalty
 from .scores import Score, check_exact, loo_score, over_splits, pose_exactly, refit_scores
@@ -65,8 +65,8 @@ def sweep(
     per_task: bool = False,
     refit: bool = True,
     penalty: Penalty | None = None,
-    tol: float = 1e-2,
-    max_steps: int = 200,
+    tol: float | None = None,
+    max_steps: int | None = None,
     solver: Solver | None = None,
     intercept: bool | Literal["shared"] = False,
     loss: Literal["squared", "hinge", "logistic"] = "squared",
@@ -88,7 +88,7 @@ def sweep(
         refit: whether to fit `model`.
         penalty: learn the output kernel under this penalty, anew for each split and λ, as
             `learn_output_kernel` does. The errors then have no derivative.
-        tol, max_steps: for that learning.
+        tol, max_steps: for that learning: 0.01 and 200 by default.
 
     Example:
         >>> X = np.linspace(0, 6, 40)
@@ -103,7 +103,7 @@ def sweep(
     lams = read_lams(lams, data, "lams")
     if lams.ndim != 1 or len(lams) == 0:
         raise ValueError(f"lams must be a grid of shape (L,); got {lams.shape}.")
-    goal = None if penalty is None else read_goal(kernel, settings, penalty, tol, None, max_steps)
+    goal = _read_goal(kernel, settings, penalty, tol, max_steps)
     if per_task:
         checks.require(_independence(kernel, settings, goal))
     splits = None if isinstance(cv, str) and cv == "loo" else read_splits(cv, data)
@@ -126,6 +126,20 @@ def sweep(
     if path.model is not None:
         warn_if_failed(path.model.info, settings)
     return path
+
+
+def _read_goal(
+    kernel: Kernel, settings: Settings, penalty: Any, tol: Any, max_steps: Any
+) -> Goal | None:
+    if penalty is not None:
+        tol, max_steps = 1e-2 if tol is None else tol, 200 if max_steps is None else max_steps
+        return read_goal(kernel, settings, penalty, tol, None, max_steps)
+    if tol is not None or max_steps is not None:
+        raise ValueError(
+            "tol and max_steps apply only with penalty=. For the solves, pass "
+            "solver=ovk.CG(tol=, max_iter=)."
+        )
+    return None
 
 
 def _independence(kernel: Kernel, settings: Settings, goal: Goal | None) -> list[checks.Condition]:
@@ -160,10 +174,10 @@ def _sweep(
             lambda lam: loo_score(problem, data.Y, shift_of(n, lam)), lams, problem.batch_size(n)
         )
         path = _choose(lams, score, per_task)
-        if refit and feature_space(problem.gram, problem.weights) is not None:
-            return path  # the fit in feature space is more accurate
+        if not refit or feature_space(problem.gram, problem.weights) is not None:
+            return path  # a refit in feature space is more accurate
         solution = problem.solve(data.Y, shift_of(n, path.lam))
-        return path._replace(model=Model._of(kernel, data, path.lam, solution) if refit else None)
+        return path._replace(model=Model._of(kernel, data, path.lam, solution))
 
     def score_split(train: Dataset, test: Dataset) -> Score:
         if goal is None:

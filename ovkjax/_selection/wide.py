@@ -17,8 +17,8 @@ from .._layout import Tasks, Weights
 from .._linalg import mm
 from .._ridge.arguments import Settings, shift_of
 from .._ridge.problem import feature_space
-from .._solvers.choice import Nystrom
 from .._solvers.iterate import SolveInfo
+from .._solvers.iterative import Nystrom
 from .._tiling import map_columns
 
 # Mixtures of the real outputs are solved too, since they can fail where smooth columns do not.

@@ -8,9 +8,10 @@ from jax import Array
 from jax.scipy.linalg import cho_solve, solve_triangular
 from jaxtyping import Bool, Float, Int
 
+from .._device import require_room
 from .._gram.operators import Gram
 from .._linalg import divide, einsum, mm
-from .exact import ExactInverse, Factor, block_solver
+from .exact import USE_FOLDS, ExactInverse, Factor, block_solver
 from .system import DualSystem, EntryRoot, Precision
 
 
@@ -89,4 +90,5 @@ class CholeskyInverse(ExactInverse):
 
     def row_solver(self, used: Bool[Array, "n k"]) -> Callable[[Array], Array]:
         half = jax.vmap(self._scatter)(self._half())
+        require_room("Leave-one-out's table", half.shape, half.dtype, 2, USE_FOLDS)
         return block_solver(einsum("eis,eit->ist", half, half), used)

@@ -7,9 +7,12 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Bool, Float
 
+from .._device import require_room
 from .._gram.operators import Gram
 from .._pytree import Node
 from .iterate import Inverse
+
+USE_FOLDS = "Validate on folds instead."
 
 
 class Factor(Node):
@@ -47,6 +50,7 @@ class ExactInverse(Inverse):
 def block_solver(
     blocks: Float[Array, "n k k"], used: Bool[Array, "n k"]
 ) -> Callable[[Array], Array]:
+    require_room("Leave-one-out's table", blocks.shape, blocks.dtype, 3, USE_FOLDS)
     identity = jnp.eye(used.shape[1], dtype=blocks.dtype)[None]
     blocks = jnp.where(used[:, :, None] & used[:, None, :], blocks, identity)
     return lambda z: jnp.linalg.solve(blocks, jnp.where(used, z, 0)[..., None])[..., 0]

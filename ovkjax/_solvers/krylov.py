@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float
 
+from .._device import require_room
 from .._linalg import divide, mm, psd_eigh
 from .._pytree import Node
 from .system import DualSystem
@@ -68,6 +69,7 @@ def lanczos(
     K, precision, (n, m) = system.gram.kronecker.input, system.precision, y.shape
     width, hardest, w = block_size(m), _least(hardest), precision.weights.rows
     limit, root = max(limit // width, 1) * width, jnp.sqrt(w)
+    require_room("The Krylov basis", (limit, n), y.dtype, 4, "Lower CG's basis.")
 
     def project(V: Float[Array, "b n"]) -> Array:
         V = V * (w > 0)[None]

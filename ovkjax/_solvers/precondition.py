@@ -8,6 +8,7 @@ from jax import Array, lax
 from jax.scipy.linalg import cho_solve
 from jaxtyping import Float
 
+from .._device import require_room
 from .._kernels.task_matrix import Basis, TaskMatrix
 from .._linalg import divide, einsum, epsilon, mm, psd_eigh
 from .._pytree import Node, static
@@ -18,6 +19,7 @@ from .system import DualSystem, EntryRoot
 _BLOCK = 32
 # With this many coupled tasks or fewer, one factor of the joint Gram beats a factor a task.
 _FEW_TASKS = 4
+_LOWER_RANK = "Lower CG's rank."
 
 
 def pivoted_cholesky(
@@ -35,6 +37,7 @@ def pivoted_cholesky(
     diagonal = diagonal * weights
     block = min(_BLOCK if rank < 512 else 2 * _BLOCK, rank, n)
     steps = -(-min(rank, n) // block)
+    require_room("The preconditioner", (steps * block, n), diagonal.dtype, 3, _LOWER_RANK)
     noise = 100 * epsilon(diagonal)
     draws = jax.random.exponential(key, (n,), jnp.float32) + 1e-9
 
@@ -183,6 +186,7 @@ def _of_inputs(system: DualSystem, rank: int, key: Array) -> LowRank:
         inner, total = moments(None)
         return LowRank(F, *_capacitance(inner[None], total[None], rest))
     entries = weights.entries
+    require_room("The preconditioner", (entries.shape[1], len(F), len(F)), F.dtype, 3, _LOWER_RANK)
     typical = divide(entries.sum(0), jnp.sum(entries > 0, 0).astype(entries.dtype))
     inner, total = lax.map(moments, entries.T)
     eigen, rest = _capacitance(inner, total, rest * typical)

@@ -12,7 +12,7 @@ from jaxtyping import Float
 from .. import _checks as checks
 from .._data import Dataset
 from .._device import default_budget
-from .._gram.build import build, check_pair
+from .._gram.build import check_pair
 from .._kernels.operator import Kernel
 from .._linalg import divide
 from .._ridge.arguments import (
@@ -23,8 +23,9 @@ from .._ridge.arguments import (
     total_weight,
     warn_if_failed,
 )
-from .._solvers.choice import CG, Solver
 from .._solvers.iterate import SolveInfo
+from .._solvers.iterative import CG, Nystrom
+from .._solvers.plan import Solver
 from .._tiling import map_batched
 from ._report import Estimate
 from ._spectrum import clip, operator_spectrum
@@ -114,6 +115,8 @@ def estimate_effective_dimension(
         >>> bool(abs(estimate.value - 13.7) < 4 * estimate.standard_error)
         True
     """
+    if isinstance(solver, Nystrom):
+        raise ValueError("Nystrom is another estimator, of another dimension. Use solver=ovk.CG().")
     solver = CG() if solver is None else solver
     settings = read_settings(kernel, data, solver, False, "squared", key)
     draws = checks.count(draws, "draws", 2)
@@ -128,7 +131,7 @@ def _stochastic(
 ) -> tuple[Estimate, SolveInfo]:
     keys = jax.random.split(jax.random.key(0) if settings.key is None else settings.key, draws + 1)
     n, weights = total_weight(kernel, data), data._weights
-    gram = build(kernel, data.X, data._tasks, settings.solver._memory)
+    gram = settings.gram(kernel, data)
     problem = settings._replace(key=keys[0]).pose(gram, weights, n, solves=lam.size)
     # The hat matrix is symmetric after scaling by √w, which gives the least variance.
     tasks = None if weights.tasks is None else jnp.sqrt(weights.tasks)

@@ -53,7 +53,8 @@ def estimate_rademacher(
     radius = read_scalar(radius, "radius", checks.nonnegative, data.X.dtype)
     t = None if q is None else read_exponent(q, proved=False)
     rank = None if rank is None else checks.count(rank, "rank")
-    return _estimate(kernel, data, radius, t, rank, checks.count(draws, "draws", 2), key)
+    draws = checks.count(draws, "draws", 2)
+    return _estimate(kernel, data, radius, t, rank, draws, checks.read_key(key))
 
 
 @partial(jax.jit, static_argnames=("t", "rank", "draws"))

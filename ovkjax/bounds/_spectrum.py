@@ -10,7 +10,7 @@ from jaxtyping import Float
 
 from .._autodiff import forbid_derivative
 from .._data import Dataset
-from .._device import GIB, default_budget, on_cpu, total_memory
+from .._device import default_budget, factoring_shortfall
 from .._gram.build import build
 from .._gram.matrix import KernelMatrix
 from .._gram.operators import SeparableGram
@@ -93,14 +93,10 @@ def clip(values: Array) -> Array:
 
 
 def check_order(order: int, like: Array, remedy: str) -> None:
-    needed, available = 5 * order**2 * like.dtype.itemsize, total_memory()
-    if needed > 0.7 * available:
-        reason = f"need about {needed / GIB:,.0f} GiB, and the device has {available / GIB:.0f}"
-    elif on_cpu() and order > 32766:
-        reason = "are out of reach on a CPU, which stops at 32,766 rows"
-    else:
-        return
-    raise ValueError(f"The eigenvalues of a {order:,} × {order:,} matrix {reason}. {remedy}")
+    if reason := factoring_shortfall(order, like.dtype.itemsize, eigen=True):
+        raise ValueError(
+            f"The eigenvalues of a {order:,} × {order:,} matrix need {reason}. {remedy}"
+        )
 
 
 def input_spectrum(K: KernelMatrix, w: Float[Array, " n"], remedy: str) -> Float[Array, " r"]:

@@ -12,7 +12,7 @@ from .._kernels.operator import Separable
 from .._ridge.fit import fit
 from .._ridge.model import Model
 from .._selection.sweep import sweep
-from .._solvers.choice import CG, Nystrom
+from .._solvers.iterative import CG, Nystrom
 from ._compile import quick_jit
 from ._rows import Rows, padded_size
 from ._trials import Pairs, entry_folds

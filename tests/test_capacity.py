@@ -1,0 +1,106 @@
+"""What cannot fit is refused before it is allocated, and memory grows as documented."""
+
+import jax
+import numpy as np
+import pytest
+
+import ovkjax as ovk
+from ovkjax import _device
+
+MANY = 2_000_000
+
+
+def independent(m, k=None):
+    return ovk.Separable(k or ovk.RBF(), ovk.OutputKernel.identity(m))
+
+
+def tall(m=1):
+    return independent(m), ovk.dataset(np.zeros(MANY), np.zeros((MANY, m)))
+
+
+def wide(output=None):
+    kernel = ovk.Separable(ovk.RBF(), output or ovk.OutputKernel.identity(MANY))
+    return kernel, ovk.dataset(np.zeros(2), np.zeros((2, MANY)))
+
+
+def one_row_a_task():
+    data = ovk.dataset(np.zeros(MANY), np.zeros(MANY), task=np.arange(MANY))
+    return independent(MANY, ovk.Linear()), data
+
+
+def traced(function, *arguments):
+    return jax.eval_shape(lambda *a: function(*a), *arguments)
+
+
+@pytest.mark.parametrize(
+    ("call", "remedy"),
+    [
+        (lambda: ovk.fit(*tall(), 1.0, solver=ovk.Direct()), "ovk.CG"),
+        (lambda: ovk.fit(*tall(), 1.0, solver=ovk.CG(rank=MANY)), "Lower CG's rank"),
+        (lambda: ovk.fit(*tall(), 1.0, solver=ovk.Nystrom(MANY)), "fewer centers"),
+        (lambda: ovk.sweep(*tall(), [1, 2], cv=2, solver=ovk.CG(basis=MANY)), "Lower CG's basis"),
+        (lambda: ovk.sweep(*tall(), [1, 2], cv="loo"), "folds"),
+        (lambda: ovk.sweep(*tall(), [1, 2], cv=MANY), "fewer folds"),
+        (lambda: ovk.tune(*tall(), 1.0), "hold-out"),
+        (lambda: ovk.objectives.evidence(*tall(), 1.0), "hold-out"),
+        (lambda: ovk.bounds.effective_dimension(*tall(), 1.0), "estimate_effective_dimension"),
+        (lambda: ovk.bounds.rademacher_schatten(*tall(), 1.0, q=1), "q = 4/3"),
+        (lambda: ovk.gram(*tall()).dense(), "matvec"),
+        (lambda: ovk.RBF()(np.zeros(MANY)), "ovk.gram"),
+        (lambda: ovk.OutputKernel.identity(MANY).matrix, "independent"),
+        (lambda: ovk.OutputKernel.mean_coupled(MANY, 1, 1).coupling, "independent"),
+        (lambda: ovk.fit(*wide(ovk.OutputKernel.from_factor(np.ones((MANY, 1)))), 1), "identity"),
+        (lambda: ovk.learn_output_kernel(*wide(), 1.0), "fewer tasks"),
+        (lambda: traced(lambda *a: ovk.fit(*a, 1).predict(np.zeros(MANY)), *wide()), "fewer rows"),
+        (lambda: traced(lambda *a: ovk.fit(*a, 1).singular_values, *wide()), "independent"),
+        (lambda: ovk.bounds.estimate_rademacher(*one_row_a_task(), 1.0, q=1), "fewer tasks"),
+    ],
+)
+def test_what_cannot_fit_is_refused(call, remedy):
+    with pytest.raises(ValueError, match="GiB") as refusal:
+        call()
+    assert remedy in str(refusal.value)
+
+
+def test_labels_mistaken_for_task_ids_warn_without_a_table_of_them():
+    with pytest.warns(UserWarning, match="1999999999 of the 2000000001 tasks have no rows"):
+        ovk.dataset([0.0, 1.0], [0.0, 1.0], task=[7, 2_000_000_000])
+
+
+@pytest.mark.parametrize(
+    ("groups", "files", "limits"),
+    [
+        ("0::/job/step", {"job/memory.max": "1000\n", "job/step/memory.max": "max\n"}, [1000]),
+        ("5:cpu:/a\n4:memory:/a", {"memory/memory.limit_in_bytes": "2000\n"}, [2000]),
+        ("0::/", {}, []),
+    ],
+)
+def test_a_containers_limit_is_found(groups, files, limits, tmp_path):
+    files = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
+    for name, text in (files | {"proc/self/cgroup": groups + "\n"}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert list(_device._cgroup_limits(tmp_path)) == limits
+
+
+def temporary_bytes(layout, k, solver, n, m):
+    def fit(X, Y, mask, task):
+        extra = {"complete": {}, "masked": {"mask": mask}, "per-task": {"task": task}}[layout]
+        data = ovk.dataset(X, Y[:, 0] if layout == "per-task" else Y, num_tasks=m, **extra)
+        kernel = ovk.Separable(k, ovk.OutputKernel.mean_coupled(m, 1.0, 0.1))
+        return ovk.fit(kernel, data, 1e-3, solver=solver, intercept=True).coef
+
+    shapes = ((n, 4), np.float32), ((n, m), np.float32), ((n, m), bool), ((n,), np.int32)
+    program = jax.jit(fit).lower(*(jax.ShapeDtypeStruct(*shape) for shape in shapes))
+    return program.compile().memory_analysis().temp_size_in_bytes
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", ["complete", "masked", "per-task"])
+@pytest.mark.parametrize(
+    ("k", "solver"), [(ovk.RBF(), None), (ovk.Linear(), ovk.CG()), (ovk.RBF(), ovk.Nystrom(500))]
+)
+def test_a_fits_arrays_grow_no_faster_than_the_data(layout, k, solver):
+    usual = temporary_bytes(layout, k, solver, 30_000, 20)
+    assert temporary_bytes(layout, k, solver, 300_000, 20) <= 10.5 * usual
+    assert temporary_bytes(layout, k, solver, 30_000, 200) <= 10.5 * usual
