@@ -1,5 +1,8 @@
 """Multi-task and vector-valued kernel regression in JAX."""
 
+from importlib import import_module as _import_module
+from types import ModuleType as _ModuleType
+
 from . import bounds, objectives, penalties
 from ._checks import ConvergenceWarning
 from ._data import Dataset, dataset
@@ -68,3 +71,11 @@ __all__ = [
     "tune",
     "unconstrain",
 ]
+__version__ = "0.1.0"
+
+
+def __getattr__(name: str) -> _ModuleType:
+    """The modules that need other libraries are imported on first use."""
+    if name in ("datasets", "plot", "sklearn"):
+        return _import_module(f".{name}", __name__)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -12,7 +12,7 @@ from jaxtyping import Bool, Float, Int
 from . import _checks as checks
 from ._layout import Counts, Tasks, Weights
 from ._linalg import divide
-from ._pytree import Node, static, take
+from ._pytree import Node, assemble, static, take
 
 
 class Dataset(Node):
@@ -36,6 +36,9 @@ class Dataset(Node):
     _task_weights: Float[Array, " m"] | None
     _counts: Counts | None
     _flat: bool = static()
+
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        raise TypeError("Make a Dataset with ovk.dataset(X, Y), in lower case.")
 
     @property
     def layout(self) -> Literal["complete", "masked", "per-task"]:
@@ -131,7 +134,8 @@ def dataset(
 
     counts = None if mask is None or checks.is_traced(mask) else Counts.of(mask)
     X, Y, mask, task, weights = jax.tree.map(_to_device, (X, Y, mask, task, weights))
-    data = Dataset(X, Y, mask, task, weights, m, None, counts, flat)
+    public = {"X": X, "Y": Y, "mask": mask, "task": task, "weights": weights, "num_tasks": m}
+    data = assemble(Dataset, public | {"_task_weights": None, "_counts": counts, "_flat": flat})
     data = _balance(data) if balanced and data.layout != "complete" else data
     return data if task_weights is None else _weigh_tasks(data, task_weights)
 
@@ -273,7 +277,10 @@ def _weigh_tasks(data: Dataset, weights: Any) -> Dataset:
 def _check_coverage(mask: Any, task: Any, weights: np.ndarray, m: int, quiet: bool) -> None:
     used = (weights > 0)[:, None] & (True if mask is None else mask)
     if not used.any():
-        raise ValueError("Y has no observed entry: all are NaN, masked or of zero weight.")
+        raise ValueError(
+            "Y has no observed entry: all are NaN, of zero weight, or False in mask, where True "
+            "means observed."
+        )
     if quiet or (mask is None and task is None):
         return
     present = np.flatnonzero(used.any(0)) if task is None else np.unique(task[used[:, 0]])

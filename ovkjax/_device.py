@@ -58,7 +58,7 @@ def default_budget() -> int:
 def read_memory(memory: Any) -> int | None:
     if memory is not None and not (isinstance(memory, numbers.Real) and float(memory) >= 0):
         raise ValueError(f"memory must be a number of bytes; got {memory!r}.")
-    return None if memory is None else int(min(memory, 2**62))
+    return None if memory is None else int(min(float(memory), 2**62))
 
 
 def budget(memory: int | None) -> int:

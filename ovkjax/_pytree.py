@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+from ._printing import describe
+
 T = TypeVar("T")
 
 
@@ -29,7 +31,8 @@ class Node:
     """
 
     def __init_subclass__(cls) -> None:
-        dataclasses.dataclass(frozen=True, eq=False, init="__init__" not in vars(cls))(cls)
+        init = "__init__" not in vars(cls)
+        dataclasses.dataclass(frozen=True, eq=False, repr=False, init=init)(cls)
         fields = fields_of(cls)
         fixed = tuple(f.name for f in fields if f.metadata.get("static"))
         dynamic = tuple(f.name for f in fields if f.name not in fixed)
@@ -47,6 +50,10 @@ class Node:
             return assemble(cls, dict(zip(fixed + dynamic, (*structure, *children), strict=True)))
 
         jax.tree_util.register_pytree_with_keys(cls, flatten_with_keys, unflatten, flatten)
+
+    def __repr__(self) -> str:
+        public = {f.name: getattr(self, f.name) for f in fields_of(self) if f.name[0] != "_"}
+        return describe(type(self).__name__, public)
 
     def _replace(self, **changes: Any) -> Self:
         return assemble(type(self), vars(self) | changes)

@@ -8,9 +8,11 @@ from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jaxtyping import Float
 
+from . import _checks as checks
 from ._data import Dataset
 from ._kernels.operator import Kernel
 from ._ridge.arguments import Settings, read_lam, read_settings, warn_if_failed
@@ -77,6 +79,11 @@ def _value(
 ) -> Array:
     value, info = _evaluate(criterion, kernel, data, read_lam(lam, data), settings)
     warn_if_failed(info, settings)
+    if not checks.is_traced(value, info) and info.converged and not np.isfinite(value):
+        raise ValueError(
+            "The objective is not defined: nothing held out can be scored, or Y is zero once any "
+            "intercept is taken out."
+        )
     return value
 
 

@@ -80,11 +80,12 @@ def task_correlation(
     """Bₛₜ/√(BₛₛBₜₜ), the correlation that the kernel assumes. A task with Bₜₜ = 0 is grey.
 
     Args:
-        kernel: an output kernel, a `Separable` kernel, or a model that has one.
+        kernel: an output kernel, a `Separable` kernel, or a model or fitted estimator with one.
         names: a name for each task.
         ax: where to draw.
     """
-    output: Any = kernel.kernel if isinstance(kernel, Model) else kernel
+    output: Any = getattr(kernel, "model_", kernel)
+    output = output.kernel if isinstance(output, Model) else output
     output = output.output if isinstance(output, Separable) else output
     message = "kernel must be an OutputKernel, or one Separable kernel such as kernel.terms[0]"
     output = _read(output, OutputKernel, message)

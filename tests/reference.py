@@ -74,7 +74,8 @@ class Case:
         E, g = np.tile(levels, (len(self.X), 1)), levels.shape[1]
         top = xp.hstack([W[:, None] * G + xp.diag(shift), W[:, None] * E])
         matrix = xp.vstack([top, np.hstack([E.T, np.zeros((g, g))])])
-        x = xp.linalg.solve(matrix, xp.concatenate([W * self.Y.ravel(), np.zeros(g)]))
+        rhs, size = xp.concatenate([W * self.Y.ravel(), np.zeros(g)]), xp.abs(matrix).max(1)
+        x = xp.linalg.solve(matrix / size[:, None], rhs / size)  # an absent entry's row is tiny
         return x[: len(W)].reshape(self.Y.shape), levels @ x[len(W) :]
 
     def predict(self, intercept=False, at=None):

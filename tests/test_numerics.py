@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from reference import assert_close, linear, make
+from reference import assert_close, linear, make, rbf
 
 import ovkjax as ovk
 
@@ -149,3 +149,26 @@ def test_strongly_coupled_masked_tasks_take_few_passes():
     model = ovk.fit(case.kernel(), case.data(), case.lam, solver=ovk.CG(tol=1e-8, rank=96))
     assert_close(model.predict(case.new), case.predict(), 1e-6)
     assert model.info.iterations < 10
+
+
+@pytest.mark.parametrize(("layout", "n", "k"), [("complete", 7, rbf), ("per-task", 3, linear)])
+def test_gradients_with_an_intercept_near_interpolation_in_float32(layout, n, k):
+    case = make(layout, n=n).but(lengthscale=0.5, lam=1e-9, k=k)
+
+    def ours(Y):
+        c = case.but(Y=Y)
+        return ovk.fit(c.kernel(), c.data(np.float32), c.lam, intercept=True).predict(c.new).sum()
+
+    expected = jax.grad(lambda Y: case.but(Y=Y).predict(True).sum())(case.Y)
+    assert_close(jax.grad(ours)(case.Y), expected, 1e-3)
+
+
+def test_the_gradient_in_a_tiny_lam_by_conjugate_gradients():
+    case = make("complete", n=33, m=1).but(lengthscale=10.0)
+
+    def ours(lam):
+        model = ovk.fit(case.kernel(), case.data(), lam, solver=ovk.CG(rank=2))
+        return model.predict(case.new)[0, 0]
+
+    expected = jax.grad(lambda lam: case.but(lam=lam).predict()[0, 0])(1e-9)
+    assert_close(jax.grad(ours)(1e-9), expected, 1e-4)

@@ -87,3 +87,10 @@ def test_second_derivatives_are_refused(objective):
     case = make("complete", n=6)
     with pytest.raises(NotImplementedError, match="second derivatives"):
         jax.eval_shape(jax.hessian(lambda lam: objective(case.kernel(), case.data(), lam)), 0.1)
+
+
+@pytest.mark.parametrize("objective", [ovk.objectives.evidence, ovk.objectives.loo])
+def test_an_objective_with_nothing_to_judge_is_refused(objective):
+    case = make("per-task", n=3, m=3)
+    with pytest.raises(ValueError, match="not defined"):
+        objective(case.kernel(), case.data(), case.lam, intercept=True)

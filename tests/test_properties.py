@@ -1,4 +1,4 @@
-"""Over shapes, layouts, masks, weights, dtypes and scales, a result matches the dense solve or is flagged."""
+"""Over shapes, masks, weights, dtypes and scales, a result matches the dense solve or says so."""
 
 import itertools
 
@@ -48,7 +48,7 @@ def settings_for(solvers, every):
             pytest.param(
                 *one,
                 [False, True, "shared"][i % 3],
-                SHAPES[i % 5],
+                SHAPES[i % 5] if one[0] != "per-task" else (40, SHAPES[i % 5][1]),
                 marks=[] if i % every == 0 else pytest.mark.slow,
             )
             for i, one in enumerate(grid)
@@ -104,10 +104,11 @@ def test_gradient_in_the_targets(layout, k, dtype, solver, intercept, shape):
         def first(Y):
             given = jax.tree.map(lambda leaf: Y if leaf is data.Y else leaf, data)
             model = ovk.fit(kernel, given, lam, solver=solver, intercept=intercept)
-            return model.predict(new)[0, 0]
+            return model.predict(new)[0, 0], model.info.converged
 
-        total = (jax.grad(first)(data.Y) * data.Y).sum()
-        return ~jax.numpy.isnan(total), total
+        grad, converged = jax.grad(first, has_aux=True)(data.Y)
+        total = (grad * data.Y).sum()
+        return converged & ~jax.numpy.isnan(total), total
 
     def agrees(case, total, tol):
         expected = case.predict(intercept)

@@ -214,3 +214,22 @@ def test_a_failed_refit_leaves_no_model():
         model.set_params(lam=-1).fit(X, Y[:, :2])
     with pytest.raises(ValueError, match="not fitted"):
         model.predict(X)
+
+
+def test_a_search_over_a_kernels_own_argument():
+    X = np.random.default_rng(0).normal(size=(32, 2))
+    y, scales = np.sin(2 * X[:, 0]), [0.1, 1.0, 30.0]
+    inner = GridSearchCV(OVKRidge(ovk.RBF()), {"kernel__lengthscale": scales}, cv=2).fit(X, y)
+    whole = GridSearchCV(OVKRidge(), {"kernel": [*map(ovk.RBF, scales)]}, cv=2).fit(X, y)
+    assert_close(*(search.cv_results_["mean_test_score"] for search in (inner, whole)))
+    with pytest.raises(ValueError, match="no argument 'gamma'"):
+        OVKRidge(ovk.RBF()).set_params(kernel__gamma=1.0)
+
+
+def test_a_labelled_lam_is_matched_by_name():
+    X = np.random.default_rng(0).normal(size=(32, 2))
+    Y = pd.DataFrame(np.sin(X), columns=["b", "a"])
+    named = OVKRidge(lam=pd.Series({"a": 1e-4, "b": 10.0}), output="independent").fit(X, Y)
+    assert_close(named.predict(X), OVKRidge(lam=[10.0, 1e-4]).fit(X, Y).predict(X))
+    with pytest.raises(ValueError, match="does not name the tasks b"):
+        OVKRidge(lam={"a": 1.0, "c": 1.0}).fit(X, Y)

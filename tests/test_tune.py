@@ -27,7 +27,7 @@ OUTPUTS = {
 
 @pytest.mark.parametrize("name", OUTPUTS)
 def test_unconstrain_returns_and_stays_valid(name):
-    kernel = ovk.Separable(2.0 * ovk.Matern([1.0, 3.0]) + ovk.Periodic(), OUTPUTS[name])
+    kernel = ovk.Separable(2.0 * ovk.Matern([1.0, 3.0]) + ovk.Periodic(period=1.0), OUTPUTS[name])
     params, rebuild = ovk.unconstrain(kernel)
     assert_close(rebuild(params), kernel)
     moved = rebuild(
@@ -152,3 +152,20 @@ def test_bad_arguments(options, message):
     case = make("complete")
     with pytest.raises(ValueError, match=message):
         ovk.tune(case.kernel(), case.data(), 1e-2, **options)
+
+
+def test_a_lengthscale_with_no_gradient_is_not_converged():
+    case = make("complete", n=40, m=1)
+    kernel = ovk.Separable(ovk.RBF(1.0), ovk.OutputKernel.identity(1))
+
+    def tuned(unit, **options):
+        return ovk.tune(kernel, case.but(X=unit * case.X).data(), 1e-2, **options)
+
+    for unit, word in [(1e4, "short"), (1e-6, "long")]:
+        with pytest.warns(ovk.ConvergenceWarning, match=f"so {word} .* spread of"):
+            assert not tuned(unit).converged
+    assert tuned(1e4, fixed="lengthscale").converged
+    assert jax.vmap(lambda unit: tuned(unit).converged)(np.array([1e4, 3])).tolist() == [
+        False,
+        True,
+    ]

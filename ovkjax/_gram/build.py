@@ -47,6 +47,8 @@ def _term(kernel: Kernel, X: Array, tasks: Tasks, memory: int, mesh: Mesh | None
 
 def check_pair(kernel: Any, data: Any) -> None:
     """Raise unless this kernel can be used on these data."""
+    if isinstance(kernel, Dataset):
+        raise ValueError("The arguments are swapped: the kernel comes first, then the data.")
     if not isinstance(data, Dataset):
         raise ValueError(f"data must come from ovk.dataset(X, Y); got {type(data).__name__}.")
     if not isinstance(kernel, Kernel):

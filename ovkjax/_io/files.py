@@ -1,5 +1,6 @@
 """Saving and loading."""
 
+import os
 from typing import Any
 
 import jax
@@ -31,6 +32,8 @@ def save(file: archive.File, model: Any) -> None:
         >>> bool(ovk.load("model.ovk").predict([0.5]) == model.predict([0.5]))
         True
     """
+    if isinstance(model, str | os.PathLike):
+        raise ValueError("The arguments are swapped: the file comes first, then the model.")
     tag = None if isinstance(model, Model) else _estimator_tag(model)
     inner = model if tag is None else model.model_
     if checks.is_traced(inner):

@@ -9,6 +9,7 @@ from jax import Array
 from jaxtyping import Float, Int
 
 from .._linalg import einsum
+from .._printing import brief
 from .._pytree import cast, parameter, static
 from .base import Parameter, check_scalar
 from .custom import check_function, pairwise
@@ -81,6 +82,9 @@ class CustomMatrix(BlockKernel):
 class ScaledBlocks(BlockKernel):
     base: BlockKernel
     scale: Parameter = parameter("positive")
+
+    def __repr__(self) -> str:
+        return f"{brief(self.scale)} * {self.base}"
 
     def _check_structure(self) -> None:
         check_scalar(self.scale, "A kernel's scale")

@@ -27,6 +27,9 @@ class Kernel(Parametric):
             return NotImplemented
         return KernelSum((*self.terms, *other.terms))
 
+    def __radd__(self, other: Any) -> "Kernel":
+        return self if isinstance(other, int) and other == 0 else NotImplemented  # for `sum`
+
     def __mul__(self, scale: Any) -> "Kernel":
         if isinstance(scale, Parametric):
             raise ValueError(
@@ -106,6 +109,9 @@ class Separable(Kernel):
 class KernelSum(Kernel):
     _terms: tuple[Kernel, ...]
 
+    def __repr__(self) -> str:
+        return " + ".join(map(repr, self.terms))
+
     @property
     def terms(self) -> tuple[Kernel, ...]:
         return self._terms
@@ -128,5 +134,6 @@ def check_output(output: Any) -> None:
     if not isinstance(output, OutputKernel):
         raise ValueError(
             "output must be an OutputKernel, which says whether the matrix is B or A = B⁻¹: "
-            f"OutputKernel(B) or OutputKernel.from_coupling(A). Got {type(output).__name__}."
+            "OutputKernel(B), OutputKernel.from_coupling(A), or for independent tasks "
+            f"OutputKernel.identity(m). Got {type(output).__name__}."
         )

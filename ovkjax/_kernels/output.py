@@ -11,11 +11,23 @@ from jaxtyping import Float
 
 from .. import _checks as checks
 from .._linalg import epsilon, spd_inverse
+from .._printing import describe
 from .._pytree import assemble, cast
 from .base import Parametric, eigenvalues
 from .forms import Coupling, Diagonal, Factor, Form, Full, Graph, Identity, Mean, Sampled
 from .scalar import ScalarKernel
 from .task_matrix import TaskMatrix, require_square
+
+_CONSTRUCTORS = {
+    Full: "",
+    Identity: ".identity",
+    Diagonal: ".from_diagonal",
+    Coupling: ".from_coupling",
+    Factor: ".from_factor",
+    Graph: ".from_graph",
+    Mean: ".mean_coupled",
+    Sampled: ".from_kernel",
+}
 
 
 class OutputKernel(Parametric):
@@ -35,7 +47,14 @@ class OutputKernel(Parametric):
     _form: Form
 
     def __init__(self, matrix: Any) -> None:
+        if isinstance(matrix, int):
+            raise ValueError(
+                f"matrix must be (m, m). For {matrix} independent tasks, use .identity."
+            )
         vars(self)["_form"] = Full(matrix)
+
+    def __repr__(self) -> str:
+        return describe(f"OutputKernel{_CONSTRUCTORS[type(self._form)]}", vars(self._form))
 
     @classmethod
     def _of(cls, form: Form) -> "OutputKernel":

@@ -11,6 +11,7 @@ from jaxtyping import Float
 from .. import _checks as checks
 from .._data import precision, read_inputs
 from .._device import require_room
+from .._printing import brief
 from .._pytree import cast, parameter
 from .base import Parameter, Parametric, check_scalar
 from .jet import Jet, Vectors
@@ -43,8 +44,15 @@ class ScalarKernel(Parametric):
     def __add__(self, other: "ScalarKernel") -> "ScalarKernel":
         return Sum(self, other) if isinstance(other, ScalarKernel) else NotImplemented
 
+    def __radd__(self, other: Any) -> "ScalarKernel":
+        return self if isinstance(other, int) and other == 0 else NotImplemented  # for `sum`
+
     def __mul__(self, other: Any) -> "ScalarKernel":
-        return Product(self, other) if isinstance(other, ScalarKernel) else Scaled(self, other)
+        if isinstance(other, ScalarKernel):
+            return Product(self, other)
+        if isinstance(other, Parametric):
+            raise ValueError("To join an input kernel to an output kernel, use ovk.Separable.")
+        return Scaled(self, other)
 
     __rmul__ = __mul__
 
@@ -113,6 +121,9 @@ class _Pair(ScalarKernel):
 
 
 class Sum(_Pair):
+    def __repr__(self) -> str:
+        return f"({self.left} + {self.right})"
+
     def _block(self, a: Rows, b: Rows) -> Array:
         return self.left._block(a[0], b[0]) + self.right._block(a[1], b[1])
 
@@ -125,6 +136,9 @@ class Sum(_Pair):
 
 
 class Product(_Pair):
+    def __repr__(self) -> str:
+        return f"{self.left} * {self.right}"
+
     def _block(self, a: Rows, b: Rows) -> Array:
         return self.left._block(a[0], b[0]) * self.right._block(a[1], b[1])
 
@@ -135,6 +149,9 @@ class Product(_Pair):
 class Scaled(ScalarKernel):
     base: ScalarKernel
     scale: Parameter = parameter("positive")
+
+    def __repr__(self) -> str:
+        return f"{brief(self.scale)} * {self.base}"
 
     def _check_structure(self) -> None:
         check_scalar(self.scale, "A kernel's scale")

@@ -161,13 +161,15 @@ class Periodic(ScalarKernel):
 
     Args:
         lengthscale: a scalar, or one per input.
-        period: a scalar, or one per input.
+        period: a scalar, or one per input. It is required.
     """
 
     lengthscale: Parameter = parameter("positive", default=1.0)
-    period: Parameter = parameter("positive", default=1.0)
+    period: Parameter = parameter("positive", default=None)
 
     def _check_structure(self) -> None:
+        if self.period is None:
+            raise ValueError("Periodic needs period=. Its first argument is the lengthscale.")
         check_per_input(self.lengthscale, "lengthscale")
         check_per_input(self.period, "period")
 

@@ -115,7 +115,10 @@ def minimize(objective: Objective, run: Run, schedule: Schedule, label: str | No
     from tqdm import tqdm
 
     first = run
-    with tqdm(total=schedule.max_steps, desc=label, disable=not label, delay=2, leave=False) as bar:
+    # Most runs end long before max_steps, so a time to go would mislead.
+    style = "{desc}: |{bar:20}| step {n} of at most {total} [{elapsed}{postfix}]"
+    options = {"disable": not label, "delay": 2, "leave": False, "bar_format": style}
+    with tqdm(total=schedule.max_steps, desc=label, **options) as bar:
         # The first step is not asked for, so that it compiles while the set-up still runs.
         while run is first or run.unfinished(schedule):
             run = _step(objective, run, schedule)
@@ -129,13 +132,16 @@ def warn_unless_converged(result: Any, schedule: Schedule, what: str) -> None:
     if checks.is_traced(result) or result.converged:
         return
     if not np.isfinite(result.objective):
-        cause = "the objective is not finite at the start: a solve failed. Start from a larger lam"
+        cause = (
+            "the objective is not finite at the start. If a solve failed, start from a larger "
+            "lam; otherwise Y is constant, or too little of it is observed"
+        )
     elif result.steps >= schedule.max_steps:
         cause = f"it took all {schedule.max_steps} steps. Raise max_steps or tol"
     else:
         cause = (
             f"after {result.steps} steps, a step failed, went non-finite or found nothing better. "
-            "Raise tol, take smaller steps, or use float64 precision"
+            "Standardise X and Y, raise tol, take smaller steps, or use float64 precision"
         )
     checks.warn(
         f"{what} did not converge: {cause}. The result holds the best parameters so far.",

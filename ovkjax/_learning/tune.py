@@ -23,6 +23,7 @@ from .._selection.scores import check_exact
 from .._selection.splits import read_splits
 from .._solvers.plan import Solver
 from . import loop
+from .plateau import stranded, warn_if_stranded
 from .transforms import Free, free_names, from_free, to_free
 
 
@@ -71,6 +72,10 @@ def tune(
     identity, and `OutputKernel(np.eye(m))` becomes a free matrix. It works under `jit` and
     `vmap`. The result has no derivative.
 
+    Start with lengthscales near the inputs' spread: one that is far off has no gradient, and is
+    reported as not converged. Standardise outputs that have different units, since a scalar λ
+    gives them one noise level, and pass `intercept=True` unless they are centred.
+
     Args:
         kernel: the starting point.
         data, solver, intercept, loss, key: as in `fit`.
@@ -114,12 +119,14 @@ def tune(
     search, run = _start(search, names, schedule)
     run = loop.minimize(search, run, schedule, f"Tuning by {objective}" if progress else None)
     kernel, lam = _decode(search, run.best)
+    flat = stranded(search.kernel, kernel, data, names)
     model = search.criterion.model(kernel, data, lam, settings)
     tuned = Tuned(kernel, lam, model, run.at.objective, run.converged, run.past(), run.steps)
+    warn_if_stranded(flat, data)
     loop.warn_unless_converged(tuned, schedule, "Tuning")
     warn_if_failed(model.info, settings)
     converged = checks.concrete(run.converged) & checks.concrete(model.info.converged)
-    return tuned._replace(converged=jnp.asarray(converged))
+    return tuned._replace(converged=jnp.asarray(converged & ~checks.concrete(flat).any()))
 
 
 def _read_criterion(objective: Any, cv: Any, data: Dataset, settings: Settings) -> Criterion:

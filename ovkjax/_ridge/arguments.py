@@ -121,16 +121,18 @@ def explain_failure(info: SolveInfo, settings: Settings) -> str:
             f"Newton's method for the {settings.loss} loss ended with a residual of "
             f"{residual:.1e}, in {residual.dtype} precision. Raise lam{wider}."
         )
-    if steps >= (settings.solver if isinstance(settings.solver, CG | Nystrom) else CG()).max_iter:
+    solver = settings.solver._iteration if isinstance(settings.solver, Nystrom) else settings.solver
+    if steps >= (solver if isinstance(solver, CG) else CG()).max_iter:
+        larger = "Nystrom's max_iter" if solver is not settings.solver else "CG's max_iter or rank"
         hint = f" If the residual stops falling, float32 precision is the limit: raise lam{wider}."
         return (
             f"the residual was {residual:.1e} after all {steps} iterations. "
-            f"Raise lam, or CG's max_iter or rank.{hint if single else ''}"
+            f"Raise lam, or {larger}.{hint if single else ''}"
         )
     return (
         f"the residual stalled at {residual:.1e}. The system is too ill-conditioned for "
         f"{residual.dtype} precision, or the kernel is not finite and positive semidefinite. "
-        f"Raise lam or CG's tol{wider}."
+        f"Raise lam or the solver's tol{wider}."
     )
 
 

@@ -174,11 +174,19 @@ class Problem(Node):
         else:
             assert self.gram.separable is not None
             features = self.gram.separable.input.features
-            moment = tasks.contract(features, precision.relative()(y))
+            moment = tasks.contract(self._centered(features), precision.relative()(y))
             V, _, info = implicit.solve(system, moment, inverter, start)
             values = tasks.expand(features, V)
             coef = precision(y - values)
         return Solution(coef, offset + precision.mean(y - values), values, V, info)
+
+    def _centered(self, features: Float[Array, "n p"]) -> Float[Array, "n p"]:
+        """Centred targets ignore the features' mean, but its rounding would be divided by λ."""
+        if self.intercept != "task":
+            return features
+        assert self.moments is not None
+        means, ids = lax.stop_gradient(self.moments.mean.T), self.gram.tasks.ids
+        return features - (means.mean(0, keepdims=True) if ids is None else means[ids])
 
     @property
     def _is_wide(self) -> bool:

@@ -96,7 +96,8 @@ def read_splits(cv: Any, data: Dataset) -> Splits:
     pairs = [] if isinstance(cv, str) or not isinstance(cv, Iterable) else list(cv)
     if not pairs or not all(isinstance(p, tuple | list) and len(p) == 2 for p in pairs):
         raise ValueError(
-            f"cv must be a number of folds, or a list of (train, test) pairs; got {cv!r:.80}."
+            "cv must be a number of folds, a list of (train, test) pairs, a scikit-learn "
+            f'splitter, or in sweep "loo"; got {cv!r:.80}.'
         )
     if checks.is_traced(pairs):
         raise ValueError("cv must be concrete: close over the splits, do not pass them to jit.")

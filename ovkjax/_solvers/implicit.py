@@ -31,7 +31,7 @@ def _solve(system: System, y: Array, inverter: Inverter, start: Array | None) ->
 
 def _trusted(value: Array, worst: Array, inverter: Inverter) -> Array:
     """A derivative has no status to report, so one from a failed solve is NaN."""
-    limit = max(10 * inverter.rule.tol, 1e-3 if epsilon(value) > 1e-10 else 1e-6)
+    limit = max(10 * inverter.rule.tol, 1e-3 if epsilon(worst) > 1e-10 else 1e-6)
     return value * jnp.where(worst <= min(limit, 0.1), 1, jnp.nan).astype(value.dtype)
 
 
@@ -42,27 +42,30 @@ def _solve_jvp(primals: Any, tangents: Any) -> Any:
     misfit = system.center(y - product)
     misfit += lax.stop_gradient(root.misfit(x, misfit) - misfit)
 
-    # (I + ΩG)dx = dΩ(y - Gx) + Ω(dy - dG·x)
+    # (I + ΩG)dx = b + Ωv, with b = dΩ(y - Gx) and v = dy - dG·x. Here v is an unknown of its own,
+    # so that Ω, which is huge at small λ, never multiplies what rounding left of an intercept.
     moved = tangent_of(lambda s: s.product(x), system, tangents[0])
-    dy = tangent_of(lambda v: v, y, tangents[1])
-    b = tangent_of(lambda s: s.weigh(misfit), system, tangents[0]) + system.weigh(dy - moved)
+    b = tangent_of(lambda s: s.weigh(misfit), system, tangents[0])
+    v = tangent_of(lambda v: v, y, tangents[1]) - moved
+    careful = inverter._replace(rule=inverter.rule._replace(of_solution=True))
 
-    def forward(_: Any, b: Array) -> Array:
-        a, rest = root.split(b)
-        solved = inverter.solve(a - root.lower(inverter.system.product(rest)))
-        return _trusted(rest + root.lift(solved.z), solved.worst, inverter)
+    def matvec(unknown: Array) -> Array:
+        dx, v = unknown
+        return jnp.stack([dx + system.weigh(system.product(dx) - v), v])
 
-    def backward(_: Any, g: Array) -> Array:
-        solved = inverter.solve(root.lower(g))
+    def forward(_: Any, sources: Array) -> Array:
+        (a, rest), v = root.split(sources[0]), sources[1]
+        solved = careful.solve(a + root.lower(v - inverter.system.product(rest)))
+        return _trusted(jnp.stack([rest + root.lift(solved.z), v]), solved.worst, inverter)
+
+    def backward(_: Any, cotangents: Array) -> Array:
+        g, h = cotangents
+        solved = careful.solve(root.lower(g))
         (u,) = jax.linear_transpose(root.split, g)((solved.z, g - solved.product))
-        return _trusted(u, solved.worst, inverter)
+        return _trusted(jnp.stack([u, h + root.lift(solved.z)]), solved.worst, inverter)
 
-    dx = lax.custom_linear_solve(
-        lambda v: v + system.weigh(system.product(v)),
-        _trusted(b, lax.stop_gradient(status[1]), inverter),
-        forward,
-        backward,
-    )
+    sources = _trusted(jnp.stack([b, v]), lax.stop_gradient(status[1]), inverter)
+    dx, _ = lax.custom_linear_solve(matvec, sources, forward, backward)
     return result, (dx, moved + system.product(dx), zero_tangent(status))
 
 

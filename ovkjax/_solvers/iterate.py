@@ -9,7 +9,7 @@ from jax import Array, lax
 from jaxtyping import Bool, Float, Int
 
 from .._layout import Tasks
-from .._linalg import divide
+from .._linalg import divide, epsilon
 from .._pytree import Node, select, static
 from .system import Root, System
 
@@ -43,6 +43,9 @@ class Rule(Node):
     aim: float = static()
     tol: float = static()
     max_iter: int = static()  # zero if the inverse is exact
+    # Whether steps also aim at √aim times the solution's norm, which bounds its relative error. A
+    # derivative needs that: its right-hand side is smooth, so its solution is far the smaller.
+    of_solution: bool = static(default=False)
 
 
 class Inverse(Node):
@@ -99,7 +102,7 @@ class Inverter(Node):
         def restart(state: Any) -> Any:
             old, steps, rounds, _ = state
             if rule.max_iter:
-                step, steps = self._conjugate_gradients(old[2], sums, squares, steps)
+                step, steps = self._conjugate_gradients(old[0], old[2], sums, squares, steps)
             else:
                 step = self.inverse(old[2])
             new = check(root.project(old[0] + step))
@@ -127,9 +130,15 @@ class Inverter(Node):
         return Solved(z * unit, product * unit, info, worst)
 
     def _conjugate_gradients(
-        self, r: Array, sums: _Sums, squares: Callable[[Array], Array], steps: Array
+        self, start: Array, r: Array, sums: _Sums, squares: Callable[[Array], Array], steps: Array
     ) -> tuple[Array, Array]:
         root, rule = self.root, self.rule
+
+        def far(z: Array, r: Array) -> Array:
+            if not rule.of_solution:
+                return squares(r) > rule.aim**2
+            goal = jnp.maximum(rule.aim * squares(start + z), epsilon(r) ** 2)
+            return squares(r) > jnp.minimum(goal, rule.aim**2)
 
         def unfinished(state: Any) -> Array:
             *_, active, steps = state
@@ -142,8 +151,8 @@ class Inverter(Node):
             p = s + sums.spread(jnp.where(active, divide(inner, previous), 0)) * p
             q = p + root.lower(self.system.product(root.lift(p)))
             length = sums.spread(jnp.where(active, divide(inner, sums.total(p * q)), 0))
-            r = root.project(r - length * q)
-            return z + length * p, r, p, inner, squares(r) > rule.aim**2, steps + 1
+            z, r = z + length * p, root.project(r - length * q)
+            return z, r, p, inner, far(z, r), steps + 1
 
         zero, norms = jnp.zeros_like(r), squares(r)
         state = zero, r, zero, jnp.zeros_like(norms), norms > rule.aim**2, steps

@@ -9,6 +9,7 @@ from jax.sharding import Mesh
 
 from .. import _checks as checks
 from .._device import budget, read_memory
+from .._printing import describe
 from .._pytree import static
 from .._sharding import read_mesh
 from .iterate import Rule
@@ -115,9 +116,9 @@ class Nystrom(Solver):
             points, count = points.reshape(len(points), -1), len(points)
         vars(self).update(_points=points, _count=count, _iteration=CG(tol, max_iter, mesh=mesh))
 
-    @property
-    def max_iter(self) -> int:
-        return self._iteration.max_iter
+    def __repr__(self) -> str:
+        centers = self._count if self._points is None else self._points
+        return describe("Nystrom", {"centers": centers} | vars(self._iteration))
 
     @property
     def _mesh(self) -> Mesh | None:

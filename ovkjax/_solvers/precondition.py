@@ -121,6 +121,7 @@ class CoupledWoodbury(Woodbury):
         return 1 + (self.b + jnp.sum(self.W**2, 1)) * self.factor.rest
 
     def _pull(self, t: Array) -> Array:
+        assert self.cholesky is not None
         shared = mm(self.factor.eigen.filter(self.gains, t), self.W).T
         shared = cho_solve((self.cholesky, True), shared.ravel()).reshape(shared.shape)
         return t * self.b[None] + mm(self.W, shared).T * self.floor[None]

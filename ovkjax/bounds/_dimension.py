@@ -14,7 +14,7 @@ from .._data import Dataset
 from .._device import default_budget
 from .._gram.build import check_pair
 from .._kernels.operator import Kernel
-from .._linalg import divide
+from .._linalg import divide, epsilon
 from .._ridge.arguments import (
     Settings,
     read_lams,
@@ -72,8 +72,11 @@ def dimension_at(spectrum: Float[Array, " r"], lam: Float[Array, ""]) -> Float[A
     t = clip(spectrum)
     value = jnp.sum(t / (t + lam))
     # Rounding scatters zeros to both sides, so those below show how much those above have added.
-    below = t - spectrum
-    resolved = jnp.sum(below / (below + lam)) <= 0.02 * jnp.maximum(value, 1)
+    # A lone zero may fall above, so the least eigenvalue's own uncertainty counts too.
+    below, noise = t - spectrum, epsilon(t) * jnp.max(t)
+    least = jnp.maximum(jnp.min(t) - 4 * noise, 0)
+    doubt = jnp.sum(below / (below + lam)) + noise / (noise + least + lam) * lam / (least + lam)
+    resolved = doubt <= 0.01 * jnp.maximum(value, 1)
     return checks.poison(value, [checks.positive(lam, "lam"), (resolved, "")])
 
 

@@ -18,14 +18,10 @@ Row = tuple[str, Any, str]
 
 
 class Report(Node):
-    def __init_subclass__(cls) -> None:
-        super().__init_subclass__()
-        cls.__repr__ = Report._table  # type: ignore[method-assign, assignment]
-
     def _rows(self) -> Iterator[Row]:
         raise NotImplementedError
 
-    def _table(self) -> str:
+    def __repr__(self) -> str:
         name = type(self).__name__
         leaves = jax.tree.leaves(list(vars(self).values()), is_leaf=lambda leaf: leaf is None)
         if checks.is_traced(leaves) or any(np.asarray(leaf).dtype == object for leaf in leaves):

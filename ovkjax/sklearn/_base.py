@@ -1,6 +1,6 @@
 """What the estimators share: tasks by name, fitted state on the host, and prediction."""
 
-from typing import Any
+from typing import Any, Self
 
 import jax
 import numpy as np
@@ -10,12 +10,14 @@ from sklearn.utils.validation import check_is_fitted, column_or_1d
 
 from .. import _checks as checks
 from .._ridge.model import Model
+from ._given import with_parameter
 from ._inputs import column_names, read_weights, read_X, read_y, require_y
 from ._rows import Rows, evaluate
 from ._tasks import distinct, graph_labels, listing, locate
 
 
 class Estimator(BaseEstimator):
+    kernel: Any
     task_column: Any
     task_graph: Any
     unseen_task: str
@@ -24,6 +26,14 @@ class Estimator(BaseEstimator):
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "model_")
+
+    def set_params(self, **params: Any) -> Self:
+        """As in scikit-learn. A name such as `kernel__lengthscale` rebuilds the kernel."""
+        inner = [name for name in params if name.startswith("kernel__") and hasattr(self, "kernel")]
+        super().set_params(**{name: params[name] for name in params if name not in inner})
+        for name in inner:
+            self.kernel = with_parameter(self.kernel, name.removeprefix("kernel__"), params[name])
+        return self
 
     def _begin(self, X: Any, y: Any) -> tuple[np.ndarray, np.ndarray | None]:
         # A fit that fails must not leave the last model beside this one's tasks.

@@ -18,10 +18,11 @@ class OVKRidge(Regressor):
     Args:
         kernel: a scalar kernel such as `ovk.Matern(2.0)`, or a whole operator-valued one. The
             default is an RBF whose lengthscale is the root of the inputs' total variance.
-        lam: λ, a scalar or one for each of `tasks_`. scikit-learn's `alpha` is nλ.
-        output: None for independent tasks, "mean" to draw each task to the mean of all, an
-            `ovk.OutputKernel` in the order of `tasks_`, or a penalty from `ovk.penalties`, under
-            which the coupling is learned.
+        lam: λ, a scalar or one for each of `tasks_`. A Series or a dictionary is matched by name.
+            scikit-learn's `alpha` is nλ.
+        output: None or "independent"; "mean", to draw each task to the mean of all; an
+            `ovk.OutputKernel` in the order of `tasks_`; or a penalty from `ovk.penalties`, under
+            which the coupling is learned. "learned" is `TraceInverse()`.
         task_graph: edge weights between tasks, in place of `output`. A DataFrame is matched to
             the tasks by name, and with `task_column` may name tasks that have no rows. An array
             is in the order of `tasks_`.

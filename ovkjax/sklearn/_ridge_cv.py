@@ -107,6 +107,11 @@ class OVKRidgeCV(Regressor):
             if groups is not None:
                 raise ValueError("groups needs a splitter that uses them, such as cv=GroupKFold().")
             return None
+        if isinstance(self.cv, str):
+            raise ValueError(
+                f"cv must be a number of folds, a splitter or pairs of rows; got {self.cv!r}. "
+                "With cv=None, λ is chosen by leave-one-out wherever that is affordable."
+            )
         folds = isinstance(self.cv, numbers.Integral)
         splitter = KFold(self.cv, shuffle=True, random_state=0) if folds else check_cv(self.cv)
         pairs = splitter.split(rows.X, rows.Y if rows.task is None else rows.task, groups)
