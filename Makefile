@@ -29,10 +29,16 @@ lint: $(VENV)/.ready
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-# Install the built wheel alone, and run the demo from outside the checkout.
+# Outside the checkout, install the built wheel alone and run the demo, then a part of the tests.
+# WHEEL_PYTHON picks the interpreter, and with it the version of JAX.
+WHEEL_PYTHON ?= $(PYTHON)
+WHEEL_TESTS = fit sweep learn tune classifier nystrom io public entry_points compilation sklearn_ridge
 wheel: $(VENV)/.ready
 	set -e; away=$$(mktemp -d); trap 'rm -rf "$$away"' EXIT; \
 	$(BIN)/python -m build --wheel --outdir "$$away" . >/dev/null; \
-	$(PYTHON) -m venv "$$away/env"; cd "$$away"; \
+	$(WHEEL_PYTHON) -m venv "$$away/env"; cp -r tests docs pyproject.toml "$$away"; cd "$$away"; \
 	env/bin/python -m pip install --quiet ./*.whl; \
-	env/bin/python -m ovkjax
+	env/bin/python -m ovkjax; \
+	env/bin/python -m pip install --quiet cvxpy hypothesis matplotlib pandas pytest pytest-xdist; \
+	env/bin/python -c 'import jax; print("JAX", jax.__version__)'; \
+	env/bin/pytest -n 2 --dist loadfile -m 'not slow' $(WHEEL_TESTS:%=tests/test_%.py)

@@ -6,7 +6,6 @@ fails, its value is NaN, and an eager call warns.
 
 from typing import Any, Literal
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -15,6 +14,7 @@ from jaxtyping import Float
 from . import _checks as checks
 from ._data import Dataset
 from ._kernels.operator import Kernel
+from ._programs import program
 from ._ridge.arguments import Settings, read_lam, read_settings, warn_if_failed
 from ._selection.criteria import Criterion, Evidence, Holdout, LeaveOneOut
 from ._selection.splits import read_splits
@@ -87,7 +87,7 @@ def _value(
     return value
 
 
-@jax.jit
+@program
 def _evaluate(criterion: Criterion, *arguments: Any) -> Any:
     value, info = criterion(*arguments)
     return value * jnp.where(info.converged, 1, jnp.nan).astype(value.dtype), info

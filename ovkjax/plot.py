@@ -22,6 +22,7 @@ from ._kernels.operator import Kernel, Separable
 from ._kernels.output import OutputKernel
 from ._learning.output import Learned
 from ._learning.tune import Tuned
+from ._programs import program
 from ._ridge.arguments import read_lam
 from ._ridge.model import Model
 from ._selection.sweep import Path
@@ -194,7 +195,7 @@ def spectrum(kernel: Kernel, data: Dataset, lam: Any, *, ax: Axes | None = None)
     return ax
 
 
-@jax.jit
+@program
 def _spectrum(kernel: Kernel, data: Dataset, lam: Any) -> tuple[jax.Array, jax.Array]:
     values = operator_spectrum(kernel, data)
     return values, dimension_at(values, lam)

@@ -1,11 +1,14 @@
 """What cannot fit is refused before it is allocated, and memory grows as documented."""
 
+from functools import partial
+
 import jax
 import numpy as np
 import pytest
+from reference import assert_close, make
 
 import ovkjax as ovk
-from ovkjax import _device
+from ovkjax import _device, _programs
 
 MANY = 2_000_000
 
@@ -81,6 +84,24 @@ def test_a_containers_limit_is_found(groups, files, limits, tmp_path):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     assert list(_device._cgroup_limits(tmp_path)) == limits
+
+
+@pytest.mark.skipif(not _programs._share_of_mappings(), reason="only Linux limits mappings")
+@pytest.mark.parametrize("batched", [False, True])
+def test_programs_of_many_shapes_do_not_use_up_the_memory_mappings(batched, monkeypatch):
+    def share_after_a_fit(n):
+        case = make("complete", n=n + 50 * batched)
+        fit = partial(ovk.fit, case.kernel(), case.data())
+        coef = jax.vmap(fit)(np.full(2, case.lam)).coef if batched else fit(case.lam).coef
+        assert_close(np.asarray(coef).reshape(-1, *case.Y.shape)[0], case.solve()[0])
+        return _programs._share_of_mappings()
+
+    jax.clear_caches()
+    first, second = share_after_a_fit(10), share_after_a_fit(11)
+    monkeypatch.setattr(_programs, "_FULL", second + 1.5 * (second - first))
+    monkeypatch.setattr(_programs, "_GROWTH", 0)
+    monkeypatch.setattr(_programs, "_left", 0)
+    assert max(map(share_after_a_fit, range(12, 20))) < second + 4 * (second - first)
 
 
 def temporary_bytes(layout, k, solver, n, m):

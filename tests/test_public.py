@@ -19,7 +19,8 @@ RESULTS = {"Dataset", "GramOperator", "Learned", "Model", "Path", "SolveInfo", "
 RESULTS |= {"Certificate", "Estimate", "ExcessRisk", "RankBound", "SpectralDecay"}
 RESULTS |= {"Kernel", "ScalarKernel", "Penalty", "ConvergenceWarning"}
 LAYERS = [
-    ["_pytree", "_printing", "_checks", "_linalg", "_autodiff", "_device", "_tiling", "_sharding"],
+    ["_printing", "_checks", "_linalg", "_autodiff", "_device", "_programs"],
+    ["_pytree", "_tiling", "_sharding"],
     ["_layout", "_data", "_kernels"],
     ["_gram"],
     ["_solvers"],

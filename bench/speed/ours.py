@@ -129,6 +129,19 @@ def winds_fit(d: Any) -> Call:
     return call
 
 
+def fifty_fits(d: Any) -> Call:
+    """Every size compiles its own programs. Half of the fits have missing outputs."""
+
+    def call() -> dict[str, Any]:
+        for i, n in enumerate(np.linspace(300, len(d.X), 50).astype(int)):
+            data = ovk.dataset(d.X[:n], d.Y[:n], mask=d.Y[:n] > 0 if i % 2 else None)
+            model = ovk.fit(independent(d), data, d.lam, intercept=True)
+            predicted = model.predict(d.X[:n])
+        return {"predicted": predicted}
+
+    return call
+
+
 def tiled_product(d: Any) -> Call:
     gram, V = ovk.gram(independent(d), ovk.dataset(d.X, d.Y), memory=0), jnp.asarray(d.Y)
     flops = 2 * len(d.X) ** 2 * (d.X.shape[1] + d.Y.shape[1])

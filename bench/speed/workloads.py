@@ -147,3 +147,10 @@ for axis, sizes in SCALING.items():
         WORKLOADS[f"{axis}-{size}"] = Workload(
             partial(data.synthetic, **shape), {"ovkjax": "ours.one_fit"}, residuals, True
         )
+WORKLOADS["fifty-fits"] = Workload(
+    partial(data.synthetic, 5_000, 4, 4),
+    {"ovkjax": "ours.fifty_fits"},
+    residuals,
+    False,
+    ("ovkjax",),
+)

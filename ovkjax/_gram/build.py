@@ -15,6 +15,7 @@ from .._device import budget, read_memory, require_room
 from .._kernels.blocks import BlockKernel
 from .._kernels.operator import Kernel, Separable
 from .._layout import Tasks
+from .._programs import program
 from .._pytree import Node, cast
 from .blocks import BlockGram
 from .matrix import KernelMatrix
@@ -85,12 +86,12 @@ class GramOperator(Node):
             raise ValueError(f"C must have the shape of Y, {self._mask.shape}; got {C.shape}.")
         return self._matvec(C)
 
-    @jax.jit
+    @program
     def _matvec(self, C: Array) -> Array:
         kept = jnp.where(self._mask == 0, 0, C.astype(self._mask.dtype).reshape(self._mask.shape))
         return (self._mask * self._gram.matvec(kept)).reshape(C.shape)
 
-    @jax.jit
+    @program
     def dense(self) -> Float[Array, "e e"]:
         """The matrix for which `dense() @ C.ravel()` is `matvec(C).ravel()`."""
         mask = self._mask.ravel()

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -14,6 +13,7 @@ from .._kernels.output import OutputKernel
 from .._kernels.scalar import ScalarKernel
 from .._layout import Tasks
 from .._linalg import epsilon, symmetrize
+from .._programs import program
 from .build import build
 
 _MOST_ENTRIES = 2000
@@ -78,6 +78,6 @@ Gram matrix of 3 rows has eigenvalues from -1 to 1.
         )
 
 
-@jax.jit
+@program
 def _dense(kernel: Kernel, X: Array, tasks: Tasks) -> Array:
     return build(kernel, X, tasks, memory=0).submatrix(None, jnp.arange(len(X) * tasks.count))

@@ -13,6 +13,7 @@ from .._kernels.custom import Features, pairwise
 from .._kernels.forms import Sampled
 from .._kernels.output import OutputKernel
 from .._linalg import full_precision
+from .._programs import program
 from .._pytree import Node
 from .._ridge.model import Model
 from .registry import NODES, TAGS
@@ -78,7 +79,7 @@ def _first(model: Model) -> Model:
     return jax.tree.map(lambda leaf: np.asarray(leaf)[index], model) if index else model
 
 
-@jax.jit
+@program
 def _evaluate(holder: Any, X: Array) -> Array:
     if not isinstance(holder, Features):
         return pairwise(holder.function, holder.params, X, X)

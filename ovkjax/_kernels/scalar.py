@@ -12,6 +12,7 @@ from .. import _checks as checks
 from .._data import precision, read_inputs
 from .._device import require_room
 from .._printing import brief
+from .._programs import program
 from .._pytree import cast, parameter
 from .base import Parameter, Parametric, check_scalar
 from .jet import Jet, Vectors
@@ -90,7 +91,7 @@ class ScalarKernel(Parametric):
         raise NotImplementedError
 
 
-@jax.jit
+@program
 def _evaluate(kernel: ScalarKernel, X: Array, Z: Array) -> Array:
     kernel = cast(kernel, X.dtype)
     return checks.poison(kernel._block(kernel._embed(X), kernel._embed(Z)), kernel._conditions())

@@ -9,6 +9,7 @@ from jax import Array, lax
 
 from .. import _checks as checks
 from .._linalg import full_precision
+from .._programs import program
 from .._pytree import Node, select, static
 from .._solvers.plan import check_tolerance
 
@@ -73,14 +74,14 @@ def start(params: Any, extra: Any, schedule: Schedule, dtype: Any) -> Run:
     return Run(params, at, params, schedule.method.init(params), jnp.int32(0), no, no, history)
 
 
-@jax.jit
+@program
 def resume(run: Run, extra: Any, schedule: Schedule) -> Run:
     """Go on with another objective, which takes the last step again from the best parameters."""
     fresh = start(run.best, extra, schedule, run.history.dtype)
     return fresh._replace(steps=run.steps - 1, history=run.history)
 
 
-@jax.jit
+@program
 def _step(objective: Objective, run: Run, schedule: Schedule) -> Run:
     at = objective.evaluate(run.trial, run.at.extra)
 

@@ -15,6 +15,7 @@ from .._kernels.forms import Full
 from .._kernels.operator import Kernel, Separable
 from .._kernels.output import OutputKernel
 from .._linalg import mm, psd_eigh
+from .._programs import program
 from .._pytree import Node, assemble
 from .._ridge.arguments import Settings, read_lam, read_settings, shift_of, total_weight
 from .._ridge.classifier import Classifier
@@ -142,7 +143,7 @@ _NO_DERIVATIVE = (
 )
 
 
-@jax.jit
+@program
 def pose_profile(
     kernel: Kernel, data: Dataset, n: Array | None, lams: Array, settings: Settings, goal: Goal
 ) -> Profile:
@@ -184,7 +185,7 @@ class _Objective(loop.Objective):
         return loop.Evaluation(value, grad, distance, upper * area, (start, gap * area))
 
 
-@jax.jit
+@program
 def _start(kernel: Separable, profile: Profile, lam: Array, goal: Goal) -> tuple[Array, loop.Run]:
     lam, kernel = forbid_derivative((lam, kernel), _NO_DERIVATIVE)
     shift, cold = shift_of(profile.n, lam), profile.cold_start()
@@ -202,7 +203,7 @@ def _start(kernel: Separable, profile: Profile, lam: Array, goal: Goal) -> tuple
     return shift, run
 
 
-@jax.jit
+@program
 def _finish(
     kernel: Separable,
     data: Dataset,

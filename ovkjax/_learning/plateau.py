@@ -13,6 +13,7 @@ from .._data import Dataset
 from .._kernels.operator import Kernel
 from .._kernels.scalar import ScalarKernel
 from .._linalg import divide
+from .._programs import program
 from .._pytree import cast, take
 
 _PROBES = 15
@@ -20,7 +21,7 @@ _PROBES = 15
 _FLAT = 2e-3
 
 
-@partial(jax.jit, static_argnames="names")
+@partial(program, static_argnames="names")
 def stranded(start: Kernel, end: Kernel, data: Dataset, names: tuple[str, ...]) -> Bool[Array, "2"]:
     """Whether a free lengthscale began and ended far too short, and the same for far too long."""
     found, terms = jnp.zeros(2, bool), zip(start.terms, end.terms, strict=True)

@@ -15,6 +15,7 @@ from .._data import Dataset
 from .._kernels.operator import Kernel, Separable
 from .._kernels.output import OutputKernel
 from .._linalg import full_precision
+from .._programs import program
 from .._pytree import Node, cast, static
 from .._ridge.arguments import Settings, read_lam, read_settings, warn_if_failed
 from .._ridge.model import Model
@@ -171,10 +172,10 @@ class _Search(loop.Objective):
         return loop.Evaluation(jnp.where(solved, value, jnp.nan), grad, steepest, objective, None)
 
 
-_decode = jax.jit(_Search.decode)
+_decode = program(_Search.decode)
 
 
-@partial(jax.jit, static_argnames="names")
+@partial(program, static_argnames="names")
 def _start(
     search: _Search, names: tuple[str, ...], schedule: loop.Schedule
 ) -> tuple[_Search, loop.Run]:

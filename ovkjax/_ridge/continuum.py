@@ -2,7 +2,6 @@
 
 from typing import TYPE_CHECKING, Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float
@@ -17,13 +16,14 @@ from .._kernels.forms import Sampled
 from .._kernels.operator import Kernel
 from .._layout import Tasks
 from .._linalg import mm
+from .._programs import program
 from .._tiling import map_blocks
 
 if TYPE_CHECKING:
     from .model import Model
 
 
-@jax.jit
+@program
 def potential(model: "Model", X: Float[Array, "p d"]) -> Float[Array, " p"]:
     values, tasks = mm(X, model.intercept), Tasks(model.task, len(model.intercept))
     for term in model.kernel.terms:
@@ -76,7 +76,7 @@ def predict_on_grid(model: "Model", X: Array, grid: Any) -> Float[Array, "p g"]:
     return _on_grid(model, X, grid)
 
 
-@jax.jit
+@program
 def _on_grid(model: "Model", X: Array, grid: Array) -> Array:
     """Σᵢₛ k(x, xᵢ)·cᵢₛ·κ(tₛ, t): the expansion is a function of t already, and needs no B⁻¹."""
     forms = _forms(model.kernel)

@@ -4,12 +4,12 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, Literal
 
-import jax
 from jax import Array
 
 from .._data import Dataset
 from .._device import default_budget
 from .._kernels.operator import Kernel
+from .._programs import program
 from .._solvers.choice import Automatic
 from .._solvers.iterative import Nystrom
 from .._solvers.plan import Solver
@@ -59,7 +59,7 @@ def fit(
     return model
 
 
-@jax.jit
+@program
 def fit_checked(kernel: Kernel, data: Dataset, lam: Array, settings: Settings) -> Model:
     return prepare(kernel, data, total_weight(kernel, data), lam[None], settings)[0](lam)
 

@@ -17,6 +17,7 @@ from .._kernels.operator import Kernel
 from .._kernels.task_matrix import TaskMatrix, require_square
 from .._layout import Tasks
 from .._linalg import magnitude, mm, sqrt, symmetrize
+from .._programs import program
 from .._pytree import Node, cast, static
 from .._solvers.iterate import SolveInfo
 from .._tiling import map_blocks
@@ -159,7 +160,7 @@ class Model(Node):
         return self.coef.reshape(len(self.X), -1)
 
 
-@jax.jit
+@program
 def _predict(model: Model, X: Array, task: Array | None) -> Array:
     gram, m = model._gram(), len(model.intercept)
     shape = len(X), m if task is None else 1
@@ -207,13 +208,13 @@ def task_products(model: Model) -> tuple[Float[Array, "m m"], Float[Array, ""]]:
     return symmetrize(mm(weights.T / unit, gram.input.matmul(weights / unit))), unit
 
 
-@jax.jit
+@program
 def _singular_values(model: Model) -> Array:
     products, unit = task_products(model)
     return unit * sqrt(jnp.linalg.eigvalsh(products)[::-1])
 
 
-@jax.jit
+@program
 def _rkhs_norm(model: Model) -> Array:
     gram, unit = model._gram(), magnitude(model.coef)
     C = model._entries / unit

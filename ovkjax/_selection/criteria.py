@@ -1,11 +1,11 @@
 """The three criteria that judge a kernel and a λ."""
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
 from .._data import Dataset
 from .._kernels.operator import Kernel, Separable
+from .._programs import program
 from .._pytree import Node, take
 from .._ridge.arguments import Settings, shift_of, total_weight
 from .._ridge.fit import fit_checked
@@ -81,7 +81,7 @@ class _Factored(Criterion):
         return _refit(self.whole, kernel, data, lam)
 
 
-@jax.jit
+@program
 def _refit(problem: Problem, kernel: Separable, data: Dataset, lam: Array) -> Model:
     shift = shift_of(total_weight(kernel, data), lam)
     problem = problem.with_output(kernel.output._resolve(shift.dtype), shift)

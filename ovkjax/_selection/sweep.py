@@ -3,7 +3,6 @@
 from functools import partial
 from typing import Any, Literal
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -13,6 +12,7 @@ from .. import _checks as checks
 from .._data import Dataset
 from .._kernels.operator import Kernel
 from .._learning.output import Goal, learn, pose_profile, read_goal, warn_if_unfinished
+from .._programs import program
 from .._pytree import Node
 from .._ridge.arguments import (
     Settings,
@@ -154,7 +154,7 @@ def _independence(kernel: Kernel, settings: Settings, goal: Goal | None) -> list
     ]
 
 
-@partial(jax.jit, static_argnames=("per_task", "refit"))
+@partial(program, static_argnames=("per_task", "refit"))
 def _sweep(
     kernel: Kernel,
     data: Dataset,

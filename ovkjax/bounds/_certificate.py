@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -14,6 +13,7 @@ from jaxtyping import Bool, Float
 from .. import _checks as checks
 from .._data import Dataset
 from .._linalg import divide, sqrt
+from .._programs import program
 from .._ridge.model import Model
 from . import _norms as norms
 from ._arguments import probability, read_scalar
@@ -169,7 +169,7 @@ def _margins(model: Model, data: Dataset, sample: Sample) -> tuple[Array, Array]
     return margins.astype(data.X.dtype), (margins - error).astype(data.X.dtype)
 
 
-@partial(jax.jit, static_argnames="fixed_coupling")
+@partial(program, static_argnames="fixed_coupling")
 def _certify(
     model: Model, data: Dataset, log_candidates: float, delta: Array, fixed_coupling: bool
 ) -> Certificate:

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Bool, Float, Int
@@ -14,6 +13,7 @@ from .._data import Dataset
 from .._gram.build import check_pair
 from .._kernels.operator import Kernel
 from .._linalg import epsilon
+from .._programs import program
 from ._arguments import read_scalar, source_exponent
 from ._report import Report, Row
 from ._spectrum import operator_spectrum
@@ -76,7 +76,7 @@ def spectral_decay(kernel: Kernel, data: Dataset, *, smoothness: Any = 1.0) -> S
     return decay
 
 
-@jax.jit
+@program
 def _fit(kernel: Kernel, data: Dataset, c: Array) -> SpectralDecay:
     kernel, data = forbid_derivative((kernel, data), "spectral_decay has no derivative.")
     t = jnp.sort(operator_spectrum(kernel, data))[::-1]

@@ -15,6 +15,7 @@ from .._device import default_budget
 from .._gram.build import check_pair
 from .._kernels.operator import Kernel
 from .._linalg import divide, epsilon
+from .._programs import program
 from .._ridge.arguments import (
     Settings,
     read_lams,
@@ -61,7 +62,7 @@ def _read_grid(lam: Any, data: Dataset) -> Any:
     return lam
 
 
-@jax.jit
+@program
 def _exact(kernel: Kernel, data: Dataset, lam: Array) -> Array:
     spectrum = operator_spectrum(kernel, data)
     return lax.map(partial(dimension_at, spectrum), lam.ravel()).reshape(lam.shape)
@@ -128,7 +129,7 @@ def estimate_effective_dimension(
     return estimate
 
 
-@partial(jax.jit, static_argnames="draws")
+@partial(program, static_argnames="draws")
 def _stochastic(
     kernel: Kernel, data: Dataset, lam: Array, draws: int, settings: Settings
 ) -> tuple[Estimate, SolveInfo]:

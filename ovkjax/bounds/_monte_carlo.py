@@ -12,6 +12,7 @@ from .._data import Dataset
 from .._device import default_budget
 from .._kernels.operator import Kernel
 from .._linalg import mm
+from .._programs import program
 from .._tiling import map_batched
 from ._arguments import read_scalar
 from ._report import Estimate
@@ -57,7 +58,7 @@ def estimate_rademacher(
     return _estimate(kernel, data, radius, t, rank, draws, checks.read_key(key))
 
 
-@partial(jax.jit, static_argnames=("t", "rank", "draws"))
+@partial(program, static_argnames=("t", "rank", "draws"))
 def _estimate(
     kernel: Kernel,
     data: Dataset,

@@ -3,7 +3,6 @@
 from functools import partial
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float
@@ -13,6 +12,7 @@ from .._data import Dataset
 from .._kernels.operator import Kernel, Separable
 from .._kernels.output import OutputKernel
 from .._linalg import epsilon, symmetrize
+from .._programs import program
 from ._arguments import read_scalar
 from ._sample import Sample, check_sample, complexity
 from ._spectrum import eigenvalues
@@ -44,7 +44,7 @@ def rademacher(
     return _coupled(kernel, data, radius, sharp)
 
 
-@partial(jax.jit, static_argnames="sharp")
+@partial(program, static_argnames="sharp")
 def _coupled(kernel: Kernel, data: Dataset, radius: Array, sharp: bool) -> Array:
     sample = Sample.of(kernel, data, sharp)
     if sharp:
@@ -87,7 +87,7 @@ def rademacher_graph(
     return value
 
 
-@partial(jax.jit, static_argnames="sharp")
+@partial(program, static_argnames="sharp")
 def _graph(kernel: Separable, data: Dataset, radius: Array, sharp: bool) -> tuple[Array, Array]:
     m, dtype = data.num_tasks, data.X.dtype
     second, connected = _connectivity(kernel.output, dtype)

@@ -15,6 +15,7 @@ from .._data import Dataset
 from .._gram.build import check_pair
 from .._kernels.operator import Kernel
 from .._linalg import epsilon
+from .._programs import program
 from .._pytree import Node, static
 from .._ridge.arguments import read_lam, total_weight
 from ._arguments import probability, read_scalar, source_exponent
@@ -93,7 +94,7 @@ class _Theorem(Node):
         second = ratio * self.kappa * B / self.n
         return self.C * jnp.stack([A, second, ratio * A, ratio * noise, noise * jnp.maximum(N, 1)])
 
-    @jax.jit
+    @program
     def at(self, lam: Array, N: Array, A: Array | None, B: Array | None) -> ExcessRisk:
         valid = [checks.positive(lam, "lam"), checks.finite(self.n, "n")]
         terms = checks.poison(self.terms(lam, N, A, B), valid)
@@ -202,10 +203,10 @@ def minimize_excess_risk(
     return risk
 
 
-_spectrum = jax.jit(operator_spectrum)
+_spectrum = program(operator_spectrum)
 
 
-@jax.jit
+@program
 def _minimize(theorem: _Theorem, dimension: Callable[[Array], Array]) -> ExcessRisk:
     message = "minimize_excess_risk has no derivative: differentiate excess_risk at its .lam."
     theorem, dimension = forbid_derivative((theorem, dimension), message)
@@ -274,7 +275,7 @@ def _unweighted(data: Dataset) -> checks.Condition:
     return (w == 0) | (w == 1), message
 
 
-@jax.jit
+@program
 def _measure(kernel: Kernel, data: Dataset) -> tuple[Array, Array]:
     n = checks.poison(total_weight(kernel, data), [_unweighted(data)])
     return n, sample_kappa(kernel, data)

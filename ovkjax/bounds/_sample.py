@@ -14,6 +14,7 @@ from .._gram.build import build, check_pair, pair_conditions
 from .._gram.operators import Gram, SeparableGram
 from .._kernels.operator import Kernel, Separable
 from .._linalg import divide, epsilon, sqrt
+from .._programs import program
 from .._pytree import Node
 
 _MESSAGES = (
@@ -77,7 +78,7 @@ def _conditions(kernel: Kernel | None, data: Dataset, sharp: bool) -> Iterator[c
     return zip(_tests(None if sharp else kernel, data), _MESSAGES, strict=False)
 
 
-@jax.jit
+@program
 def _tests(kernel: Kernel | None, data: Dataset) -> list[Array]:
     """Whether each message's demand is met. The printed form's are tested if there is a kernel."""
     tasks, used = data._tasks, used_entries(data)

@@ -18,6 +18,7 @@ from .._gram.matrix import KernelMatrix
 from .._kernels.operator import Kernel
 from .._kernels.scalar import Rows, ScalarKernel
 from .._linalg import epsilon, magnitude, sqrt
+from .._programs import program
 from .._pytree import Node
 from ._arguments import read_scalar
 from ._report import Report, Row
@@ -181,7 +182,7 @@ def rademacher_rank(
     return _empirical(kernel, data, radius, t, checks.count(rank, "rank"), sharp)
 
 
-@partial(jax.jit, static_argnames=("t", "rank", "sharp"))
+@partial(program, static_argnames=("t", "rank", "sharp"))
 def _empirical(
     kernel: Kernel, data: Dataset, radius: Array, t: float | None, rank: int, sharp: bool
 ) -> RankBound:
@@ -245,7 +246,7 @@ def _population_conditions(spectrum: Any, sizes: Any) -> Iterator[checks.Conditi
     yield (sizes >= 1) & (sizes < float("inf")), "sizes must be finite, and at least 1."
 
 
-@partial(jax.jit, static_argnames=("t", "rank"))
+@partial(program, static_argnames=("t", "rank"))
 def _expected(
     spectrum: Array, sizes: Array, radius: Array, t: float | None, rank: int
 ) -> RankBound:

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 
 from .._device import on_cpu
+from .._programs import program
 
 # Together these compile such a program five times faster on a CPU, and it runs about as fast.
 _OPTIONS = {"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False}
@@ -28,5 +29,5 @@ def _options() -> dict[str, Any]:
 
 def quick_jit(function: Callable[..., Any]) -> Callable[..., Any]:
     """`jax.jit` with little optimisation. It touches no device before the first call."""
-    compiled = cache(lambda: jax.jit(function, compiler_options=_options()))
+    compiled = cache(lambda: program(function, compiler_options=_options()))
     return wraps(function)(lambda *arguments: compiled()(*arguments))
