@@ -60,6 +60,18 @@ class Moments(Node):
             return mm(self.covariance[0], V)
         return einsum("mab,bm->am", self.covariance, V)
 
+    def undetermined(self, intercept: Intercept) -> Float[Array, " #m"]:
+        """For each task, the greatest variance of a feature that its rows tie to the others."""
+        second = self.second(intercept)
+        if len(second) == 1:  # what no task's rows show, new rows are unlikely to show either
+            return jnp.zeros(1, second.dtype)
+        variance, jitter = jnp.diagonal(second, axis1=1, axis2=2), len(self.mean) * epsilon(second)
+        unit = divide(1, jnp.sqrt(variance))
+        lift = jitter * jnp.eye(len(self.mean), dtype=second.dtype)[None]
+        cholesky = jnp.linalg.cholesky(unit[:, :, None] * second * unit[:, None] + lift)
+        free = jnp.diagonal(cholesky, axis1=1, axis2=2) ** 2 > 100 * jitter
+        return jnp.max(jnp.where(free, 0, variance), 1)
+
     def second(self, intercept: Intercept) -> Float[Array, "#m p p"]:
         """ΦᵀWΦ over the mass, less what an intercept per task takes."""
         if intercept == "task":
@@ -75,6 +87,7 @@ class OutputRoot(Root):
     basis: Basis
     d: Float[Array, " m"]
     variance: Float[Array, "p #m"]
+    undetermined: Float[Array, " #m"]
 
     def lift(self, z: Array) -> Array:
         return self.basis.back(z * jnp.sqrt(self.b)[None]) / self.d[None]
@@ -104,13 +117,17 @@ class OutputRoot(Root):
         return (strength + NEGLIGIBLE) / (1 + strength) / (1 + strength)
 
     def floor(self) -> Any:
-        # A direction is fitted to the extent bv/(1 + bv). At small λ, rounding a zero eigenvalue
-        # of B can switch it on. The estimate is a worst case, and a tenth of it is typical.
-        if self.basis.vectors is None:
-            return 0
-        noise = epsilon(self.b) * jnp.max(self.b)
+        # A direction is fitted to the extent bv/(1 + bv). At small λ, rounding can switch on one
+        # whose b is zero, or whose v is: a task with too few rows has such. The estimates are
+        # worst cases, and a small part of them is typical.
+        eps, Q = epsilon(self.b), self.basis.vectors
+        if Q is None:
+            return 0.03 * eps * jnp.max(self.b * self.undetermined)
+        noise = eps * jnp.max(self.b)
         least = jnp.maximum(self.b - 2 * noise, 0)[None]
-        return 0.1 * jnp.max(noise * self.variance / (1 + least * self.variance) ** 2)
+        of_b = jnp.max(noise * self.variance / (1 + least * self.variance) ** 2)
+        own = 1 / mm(Q**2, 1 / jnp.maximum(self.b, jnp.finfo(Q.dtype).tiny))  # given the others
+        return 0.1 * of_b + 0.03 * eps * jnp.max(own * self.undetermined)
 
 
 class PrimalSystem(System):
@@ -146,7 +163,8 @@ class PrimalSystem(System):
         variance = jnp.diagonal(self.moments.second(self.intercept), axis1=1, axis2=2).T
         if not self.output.is_diagonal:
             variance = variance.mean(1, keepdims=True)
-        return OutputRoot(b / self.shift, basis, d, variance)
+        undetermined = self.moments.undetermined(self.intercept)
+        return OutputRoot(b / self.shift, basis, d, variance, undetermined)
 
     def groups(self) -> Tasks | None:
         apart = self.output.is_diagonal and self.intercept != "shared"
