@@ -6,7 +6,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jaxtyping import Float
 
 # NVIDIA GPUs round float32 operands to ten bits unless a product asks for more.
 mm = partial(jnp.matmul, precision=lax.Precision.HIGHEST)
@@ -40,16 +39,3 @@ def magnitude(x: Array) -> Array:
 
 def symmetrize(matrix: Any) -> Any:
     return (matrix + matrix.T) / 2
-
-
-def psd_eigh(matrix: Float[Array, "*b n n"]) -> tuple[Float[Array, "*b n"], Float[Array, "*b n n"]]:
-    """Eigenvalues, with rounding below zero clipped, and eigenvectors. Not for differentiation."""
-    values, vectors = jnp.linalg.eigh(matrix)
-    return jnp.maximum(values, 0), vectors
-
-
-def spd_inverse(matrix: Float[Array, "m m"]) -> Float[Array, "m m"]:
-    """The inverse of a positive definite matrix, and NaN for any other."""
-    identity = jnp.eye(len(matrix), dtype=matrix.dtype)
-    root = jax.scipy.linalg.solve_triangular(jnp.linalg.cholesky(matrix), identity, lower=True)
-    return mm(root.T, root)

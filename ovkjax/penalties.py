@@ -15,10 +15,11 @@ from jax import Array
 from jaxtyping import Float
 
 from . import _checks as checks
+from . import _lapack as lapack
 from ._autodiff import forbid_derivative
 from ._kernels.operator import check_output
 from ._kernels.output import OutputKernel
-from ._linalg import divide, epsilon, magnitude, mm, psd_eigh, spd_inverse
+from ._linalg import divide, epsilon, magnitude, mm
 from ._pytree import Node, static
 from ._ridge.model import Model, task_products
 
@@ -72,13 +73,13 @@ def _norm(values: Array, q: float) -> Array:
 
 @partial(jax.custom_jvp, nondiff_argnums=(1,))
 def _schatten(matrix: Array, q: float) -> Array:
-    return _norm(jnp.linalg.svd(matrix, compute_uv=False), q)
+    return _norm(lapack.svdvals(matrix), q)
 
 
 @_schatten.defjvp
 def _schatten_jvp(q: float, primals: Any, tangents: Any) -> tuple[Array, Array]:
     (matrix,) = forbid_derivative(primals, "schatten_norm has no second derivatives.")
-    U, values, Vt = jnp.linalg.svd(matrix, full_matrices=False)
+    U, values, Vt = lapack.svd(matrix)
     norm, noise = _norm(values, q), max(matrix.shape) * epsilon(matrix) * values[0]
     if q == math.inf:
         top = (values >= values[0] - noise).astype(values.dtype)
@@ -174,7 +175,7 @@ class Schatten(Penalty):
 
     def _support(self, M: Array) -> Array:
         conjugate = math.inf if self.q == 1 else 1 / (1 - 1 / self._r)
-        return len(M) ** (1 / self._r) * _norm(jnp.maximum(jnp.linalg.eigvalsh(M), 0), conjugate)
+        return len(M) ** (1 / self._r) * _norm(jnp.maximum(lapack.eigvalsh(M), 0), conjugate)
 
 
 class TraceInverse(Schatten):
@@ -209,7 +210,11 @@ class Rank(Penalty):
             raise ValueError(f"Rank({self.d}) exceeds the number of tasks, {m}.")
 
     def _matrix(self, factor: Array) -> Array:
-        return len(factor) / self.d * mm(mm(factor, spd_inverse(mm(factor.T, factor))), factor.T)
+        return (
+            len(factor)
+            / self.d
+            * mm(mm(factor, lapack.spd_inverse(mm(factor.T, factor))), factor.T)
+        )
 
     def _start(self, root: Array, products: Any) -> Array:
-        return psd_eigh(products())[1][:, -self.d :]
+        return lapack.psd_eigh(products())[1][:, -self.d :]

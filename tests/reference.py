@@ -75,6 +75,7 @@ class Case:
         top = xp.hstack([W[:, None] * G + xp.diag(shift), W[:, None] * E])
         matrix = xp.vstack([top, np.hstack([E.T, np.zeros((g, g))])])
         rhs, size = xp.concatenate([W * self.Y.ravel(), np.zeros(g)]), xp.abs(matrix).max(1)
+        size = size if xp is np else jax.lax.stop_gradient(size)
         x = xp.linalg.solve(matrix / size[:, None], rhs / size)  # an absent entry's row is tiny
         return x[: len(W)].reshape(self.Y.shape), levels @ x[len(W) :]
 

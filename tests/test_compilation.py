@@ -8,7 +8,7 @@ import jax.extend
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from reference import assert_close, linear, make
+from reference import assert_close, linear, make, rbf
 
 import ovkjax as ovk
 
@@ -135,3 +135,31 @@ def test_float32_data_stay_float32_under_strict_promotion():
     with jax.numpy_dtype_promotion("strict"):
         results = jax.eval_shape(everything, np.float64(0.1))
     assert {str(leaf.dtype) for leaf in jax.tree.leaves(results)} == {"float32", "int32", "bool"}
+
+
+@pytest.mark.parametrize(
+    ("layout", "k", "solver", "cv"),
+    [
+        ("few-missing", rbf, None, "loo"),
+        ("masked", rbf, None, "loo"),
+        ("masked", rbf, ovk.CG(rank=4), 2),
+        ("complete", rbf, ovk.CG(basis=32), 2),
+        ("per-task", linear, ovk.CG(), 2),
+        ("per-task", linear, None, "loo"),
+        ("per-task", rbf, ovk.Nystrom(6), 2),
+    ],
+)
+def test_no_lapack_call_is_batched(layout, k, solver, cv):
+    """Two at once can deadlock a CPU with two cores."""
+    case = make(layout, n=40, m=5).but(k=k)
+
+    def error(lengthscale, A):
+        kernel = case.but(lengthscale=lengthscale).kernel(ovk.OutputKernel.from_coupling(A))
+        path = ovk.sweep(kernel, case.data(), [1e-2, 1.0], cv=cv, solver=solver, intercept=True)
+        return path.errors.sum() + ovk.penalties.schatten_norm(kernel.output, 1.5)
+
+    batched = jax.jit(jax.vmap(jax.value_and_grad(error, (0, 1))))
+    program = batched.lower(np.ones(3), np.stack([case.B] * 3)).as_text()
+    shapes = re.findall(r"custom_call @lapack.* : \(tensor<([\dx]+)xf64>", program)
+    assert shapes
+    assert [shape for shape in shapes if shape.count("x") > 1] == []

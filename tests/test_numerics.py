@@ -172,3 +172,12 @@ def test_the_gradient_in_a_tiny_lam_by_conjugate_gradients():
 
     expected = jax.grad(lambda lam: case.but(lam=lam).predict()[0, 0])(1e-9)
     assert_close(jax.grad(ours)(1e-9), expected, 1e-4)
+
+
+@pytest.mark.parametrize("lam", [1.0, 1e-3, 1e-7])
+def test_small_coupled_tasks_in_feature_space_take_few_steps_at_any_lam(lam):
+    output = ovk.OutputKernel.mean_coupled(30, 1.0, 0.01)
+    case = make("per-task", n=90, m=30, d=5).but(k=linear, lam=lam, B=np.asarray(output.matrix))
+    model = ovk.fit(case.kernel(), case.data(), lam, solver=ovk.CG())
+    assert_close(model.predict(case.new), case.predict(), 1e-5)
+    assert model.info.iterations < 40

@@ -20,7 +20,7 @@ RESULTS |= {"Certificate", "Estimate", "ExcessRisk", "RankBound", "SpectralDecay
 RESULTS |= {"Kernel", "ScalarKernel", "Penalty", "ConvergenceWarning"}
 LAYERS = [
     ["_printing", "_checks", "_linalg", "_autodiff", "_device", "_programs"],
-    ["_pytree", "_tiling", "_sharding"],
+    ["_pytree", "_lapack", "_tiling", "_sharding"],
     ["_layout", "_data", "_kernels"],
     ["_gram"],
     ["_solvers"],

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from .. import _checks as checks
+from .. import _lapack as lapack
 from .._linalg import epsilon, symmetrize
 from .._pytree import Node, fields_of
 
@@ -72,7 +73,7 @@ def symmetric(value: Any, name: str) -> Iterator[checks.Condition]:
 
 def eigenvalues(value: Any) -> Any:
     if checks.is_traced(value):
-        return jax.numpy.linalg.eigvalsh(jax.lax.stop_gradient(value))
+        return lapack.eigvalsh(jax.lax.stop_gradient(value))
     return np.linalg.eigvalsh(symmetrize(np.asarray(value)))
 
 

@@ -8,8 +8,9 @@ from jax import Array
 from jaxtyping import Float
 
 from .. import _checks as checks
+from .. import _lapack as lapack
 from .._data import read_inputs
-from .._linalg import mm, spd_inverse, symmetrize
+from .._linalg import mm, symmetrize
 from .._pytree import parameter, static
 from .base import Parameter, Parametric, check_scalar, check_square
 from .curves import read_grid
@@ -71,7 +72,7 @@ class Coupling(Form):
         check_square(self.coupling, "coupling")
 
     def values(self) -> Array:
-        return spd_inverse(self.inverse())
+        return lapack.spd_inverse(self.inverse())
 
     def inverse(self) -> Array:
         return symmetrize(self.coupling)
@@ -109,7 +110,7 @@ class Graph(Form):
         # lift it for the inversion, and put its exact inverse back.
         A, m = self.inverse(), self.size
         lift = jnp.trace(A) / m
-        return spd_inverse(A + lift / m) + (1 / self.eta - 1 / (self.eta + lift)) / m
+        return lapack.spd_inverse(A + lift / m) + (1 / self.eta - 1 / (self.eta + lift)) / m
 
     def inverse(self) -> Array:
         edges = symmetrize(self.edge_weights)

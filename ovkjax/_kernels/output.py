@@ -10,7 +10,8 @@ from jax.typing import DTypeLike
 from jaxtyping import Float
 
 from .. import _checks as checks
-from .._linalg import epsilon, spd_inverse
+from .. import _lapack as lapack
+from .._linalg import epsilon
 from .._printing import describe
 from .._pytree import assemble, cast
 from .base import Parametric, eigenvalues
@@ -128,7 +129,7 @@ class OutputKernel(Parametric):
         B = self.matrix
         conditions = list(_invertible(B))
         checks.require(conditions)
-        return checks.poison(spd_inverse(B), conditions)
+        return checks.poison(lapack.spd_inverse(B), conditions)
 
     @property
     def _dtype(self) -> DTypeLike:

@@ -6,8 +6,9 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float, Int
 
+from .. import _lapack as lapack
 from .._device import require_room
-from .._linalg import mm, psd_eigh
+from .._linalg import mm
 from .._pytree import Node
 
 
@@ -49,7 +50,7 @@ class TaskMatrix(Node):
         """The eigenvalues and eigenvectors of diag(scale)·B·diag(scale)."""
         if self.is_diagonal:
             return self.values * scale**2, Basis(None)
-        values, vectors = psd_eigh(scale[:, None] * self.values * scale[None])
+        values, vectors = lapack.psd_eigh(scale[:, None] * self.values * scale[None])
         return values, Basis(vectors)
 
 

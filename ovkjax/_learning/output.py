@@ -8,13 +8,14 @@ from jax import Array
 from jaxtyping import Bool, Float, Int
 
 from .. import _checks as checks
+from .. import _lapack as lapack
 from .._autodiff import forbid_derivative
 from .._data import Dataset
 from .._device import require_room
 from .._kernels.forms import Full
 from .._kernels.operator import Kernel, Separable
 from .._kernels.output import OutputKernel
-from .._linalg import mm, psd_eigh
+from .._linalg import mm
 from .._programs import program
 from .._pytree import Node, assemble
 from .._ridge.arguments import Settings, read_lam, read_settings, shift_of, total_weight
@@ -189,7 +190,7 @@ class _Objective(loop.Objective):
 def _start(kernel: Separable, profile: Profile, lam: Array, goal: Goal) -> tuple[Array, loop.Run]:
     lam, kernel = forbid_derivative((lam, kernel), _NO_DERIVATIVE)
     shift, cold = shift_of(profile.n, lam), profile.cold_start()
-    values, vectors = psd_eigh(kernel.output._resolve(lam.dtype).dense())
+    values, vectors = lapack.psd_eigh(kernel.output._resolve(lam.dtype).dense())
     # No step on a factor can raise its rank, so start from a full one.
     values = jnp.where(values[-1] > 0, jnp.maximum(values / values.mean(), 1e-2), 1)
     root = mm(vectors * jnp.sqrt(values)[None], vectors.T)

@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from .. import _lapack as lapack
 from .._kernels.base import Parametric
-from .._linalg import mm, psd_eigh, symmetrize
+from .._linalg import mm, symmetrize
 from .._pytree import fields_of
 
 K = TypeVar("K", bound=Parametric)
@@ -75,7 +76,7 @@ def _free(domain: str, value: Any, nudge: float) -> Any:
         return _free_factor(value, nudge)
     size = jnp.sqrt(jnp.maximum(jnp.diagonal(value), 0))[:, None]
     unit = jnp.where(size > 0, size, 1)
-    values, vectors = psd_eigh(value / unit / unit.T)
+    values, vectors = lapack.psd_eigh(value / unit / unit.T)
     return _free_factor(size * mm(vectors * jnp.sqrt(values)[None], vectors.T), nudge)
 
 

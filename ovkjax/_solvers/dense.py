@@ -5,9 +5,9 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.scipy.linalg import cho_solve, solve_triangular
 from jaxtyping import Bool, Float, Int
 
+from .. import _lapack as lapack
 from .._device import require_room
 from .._gram.operators import Gram
 from .._linalg import divide, einsum, mm
@@ -52,7 +52,7 @@ class DenseGram(Factor):
                 constants *= jax.nn.one_hot(tasks.locate(self.index)[1], tasks.count, dtype=d.dtype)
             constants = divide(constants, jnp.linalg.norm(constants, axis=0, keepdims=True))
             matrix = _without(constants, _without(constants, matrix).T)
-        cholesky = jnp.linalg.cholesky(matrix + jnp.eye(len(d), dtype=d.dtype))
+        cholesky = lapack.cholesky(matrix + jnp.eye(len(d), dtype=d.dtype))
         return CholeskyInverse(self.index, cholesky, constants, root.values)
 
 
@@ -67,7 +67,7 @@ class CholeskyInverse(ExactInverse):
     scale: Float[Array, "n k"]
 
     def __call__(self, r: Array) -> Array:
-        return self._scatter(cho_solve((self.cholesky, True), r.ravel()[self.index]))
+        return self._scatter(lapack.cho_solve(self.cholesky, r.ravel()[self.index]))
 
     def _scatter(self, values: Float[Array, " e"]) -> Float[Array, "n k"]:
         flat = jnp.zeros(self.scale.size, values.dtype).at[self.index].set(values)
@@ -76,7 +76,7 @@ class CholeskyInverse(ExactInverse):
     def _half(self) -> Float[Array, "e e"]:
         """R with H = RᵀR."""
         identity = jnp.eye(len(self.index), dtype=self.cholesky.dtype)
-        return solve_triangular(self.cholesky, _without(self.constants, identity), lower=True)
+        return lapack.solve_lower(self.cholesky, _without(self.constants, identity))
 
     def log_determinant(self) -> Array:
         return 2 * jnp.sum(jnp.log(jnp.diagonal(self.cholesky)))

@@ -7,9 +7,10 @@ from jax import Array, lax
 
 from .._device import total_memory
 from .dense import DenseGram, dense_size
+from .feature_factors import FeatureCholesky
 from .kronecker import Spectrum
 from .plan import Plan, Solver, itemsize_of, too_large
-from .primal import FeatureCholesky, PrimalSystem
+from .primal import PrimalSystem
 from .system import DualSystem, System
 from .thin import ThinSpectrum, thin_shape
 

@@ -3,10 +3,12 @@
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Bool, Float
 
+from .. import _lapack as lapack
 from .._device import require_room
 from .._gram.operators import Gram
 from .._pytree import Node
@@ -53,4 +55,4 @@ def block_solver(
     require_room("Leave-one-out's table", blocks.shape, blocks.dtype, 3, USE_FOLDS)
     identity = jnp.eye(used.shape[1], dtype=blocks.dtype)[None]
     blocks = jnp.where(used[:, :, None] & used[:, None, :], blocks, identity)
-    return lambda z: jnp.linalg.solve(blocks, jnp.where(used, z, 0)[..., None])[..., 0]
+    return lambda z: jax.vmap(lapack.solve_symmetric)(blocks, jnp.where(used, z, 0))

@@ -12,11 +12,12 @@ from .._device import budget, read_memory
 from .._printing import describe
 from .._pytree import static
 from .._sharding import read_mesh
+from .feature_factors import FeatureEigen
 from .iterate import Rule
 from .krylov import block_size
 from .plan import Plan, Solver, check_tolerance, default_rule, itemsize_of, too_large
 from .precondition import preconditioner
-from .primal import FeatureEigen, PrimalSystem
+from .primal import PrimalSystem
 from .system import DualSystem, System
 
 

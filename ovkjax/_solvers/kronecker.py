@@ -5,9 +5,9 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.scipy.linalg import solve_triangular
 from jaxtyping import Bool, Float
 
+from .. import _lapack as lapack
 from .._gram.matrix import DiagonalMatrix
 from .._gram.operators import Gram
 from .._kernels.task_matrix import Basis
@@ -48,7 +48,7 @@ class Spectrum(Factor):
         matrix -= jnp.diag(jnp.where(w == 0, mark, 0))
         if precision.intercept == "task":
             matrix -= mark * jnp.outer(jnp.sqrt(share), jnp.sqrt(share))
-        values, vectors = jnp.linalg.eigh(matrix)
+        values, vectors = lapack.eigh(matrix)
         unwanted = jnp.sum(w == 0) + int(precision.intercept == "task")
         live = (jnp.arange(len(w)) >= unwanted).astype(w.dtype)
         return cls(jnp.maximum(values, 0) * live, vectors * live[None], live)
@@ -116,8 +116,8 @@ def _border(spectrum: Spectrum, basis: Basis, gains: Array, precision: Precision
     padding = jnp.concatenate(unused)
     weighted = (columns * gains[None]).reshape(len(columns), -1)
     inner = mm(weighted, columns.reshape(weighted.shape).T)
-    cholesky = jnp.linalg.cholesky(inner + jnp.diag(padding))
-    update = solve_triangular(cholesky, weighted, lower=True).reshape(columns.shape)
+    cholesky = lapack.cholesky(inner + jnp.diag(padding))
+    update = lapack.solve_lower(cholesky, weighted).reshape(columns.shape)
     return _Border(columns, padding, cholesky, update)
 
 
@@ -147,7 +147,7 @@ class KroneckerInverse(ExactInverse):
         if self.border is None:
             return total
         Z = self.border.columns.reshape(len(self.border.columns), -1)
-        plain = jnp.linalg.cholesky(mm(Z, Z.T) + jnp.diag(self.border.unused))
+        plain = lapack.cholesky(mm(Z, Z.T) + jnp.diag(self.border.unused))
         return total + 2 * jnp.sum(
             jnp.log(jnp.diagonal(self.border.cholesky) / jnp.diagonal(plain))
         )

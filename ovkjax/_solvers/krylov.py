@@ -8,8 +8,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float
 
+from .. import _lapack as lapack
 from .._device import require_room
-from .._linalg import divide, mm, psd_eigh
+from .._linalg import divide, mm
 from .._pytree import Node
 from .system import DualSystem
 
@@ -80,9 +81,9 @@ def lanczos(
     def orthonormal(V: Float[Array, "b n"], Q: Array) -> Array:
         """For a V projected off Q. Where the space has run out, QR returns rounding errors,
         which a second projection shrinks: those directions are dropped."""
-        V = project(jnp.linalg.qr(V.T)[0].T)
+        V = project(lapack.qr(V.T)[0].T)
         V -= mm(mm(V, Q.T), Q)
-        values, vectors = psd_eigh(mm(V, V.T))
+        values, vectors = lapack.psd_eigh(mm(V, V.T))
         return mm(jnp.where(values > 0.25, divide(1, jnp.sqrt(values)), 0)[:, None] * vectors.T, V)
 
     def extend(state: _State) -> _State:
@@ -94,7 +95,7 @@ def lanczos(
         # One step of block elimination gives the residual, since QKQᵀ is block tridiagonal.
         link = mm(following, image.T)
         schur = mm(image, block.T) + hardest * jnp.eye(width, dtype=y.dtype) - pivot
-        carried = jnp.linalg.solve(schur, link.T).T
+        carried = lapack.solve_symmetric(schur, link.T).T
         H = lax.dynamic_update_slice_in_dim(H, overlaps, size, 0)
         return _State(Q, H, following, mm(carried, link.T), mm(carried, residual), size + width)
 
@@ -112,7 +113,9 @@ def lanczos(
     Q, H, *_, size = lax.while_loop(unfinished, extend, start)
 
     def decompose(size: int) -> tuple[Array, Array]:
-        values, vectors = psd_eigh(jnp.tril(H[:size, :size]) + jnp.tril(H[:size, :size], -1).T)
+        values, vectors = lapack.psd_eigh(
+            jnp.tril(H[:size, :size]) + jnp.tril(H[:size, :size], -1).T
+        )
         return jnp.pad(values, (0, limit - size)), jnp.pad(vectors, (0, limit - size))
 
     sizes = [limit // 2, 3 * limit // 4, limit]

@@ -7,10 +7,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.scipy.linalg import solve_triangular
 from jax.sharding import Mesh
 from jaxtyping import Float, Int
 
+from .. import _lapack as lapack
 from .._device import tile_size
 from .._kernels.scalar import Rows, ScalarKernel
 from .._layout import Tasks, Weights
@@ -26,7 +26,7 @@ _SAMPLE = 8
 
 def sample_rows(weights: Float[Array, " n"], count: int, key: Array) -> Int[Array, " count"]:
     """Distinct rows, uniformly. Those of zero weight come last, and do not affect the draw."""
-    real = weights > 0
+    real = lax.optimization_barrier(weights > 0)  # or XLA would sort constant weights, slowly
     draws = jax.random.uniform(key, weights.shape, jnp.float32)[jnp.cumsum(real) - 1]
     return lax.top_k(jnp.where(real, draws, -1), min(count, len(weights)))[1]
 
@@ -48,15 +48,15 @@ class NystromFeatures(Node):
         # Centers may repeat, or lie too close to tell apart: lift K by its own rounding error.
         size = jnp.max(jnp.sum(jnp.abs(K), 1)) + 4 * len(K) ** 0.5 * jnp.max(jnp.diagonal(K))
         lift = lax.stop_gradient(2 * epsilon(K) * jnp.where(size == 0, 1, size))
-        cholesky = jnp.linalg.cholesky(K + lift * jnp.eye(len(K), dtype=K.dtype))
+        cholesky = lapack.cholesky(K + lift * jnp.eye(len(K), dtype=K.dtype))
         return cls(kernel, kernel._embed(X), tasks, centers, cholesky, mesh)
 
     def whiten(self, V: Float[Array, "p m"]) -> Float[Array, "p m"]:
-        return solve_triangular(self.cholesky, V, lower=True)
+        return lapack.solve_lower(self.cholesky, V)
 
     def expansion(self, V: Float[Array, "p m"]) -> Float[Array, "p m"]:
         """The weights on the centers of the functions ΦV."""
-        return solve_triangular(self.cholesky, V, lower=True, trans=1)
+        return lapack.solve_upper(self.cholesky, V)
 
     def contract(
         self,

@@ -5,12 +5,12 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.scipy.linalg import cho_solve
 from jaxtyping import Float
 
+from .. import _lapack as lapack
 from .._device import require_room
 from .._kernels.task_matrix import Basis, TaskMatrix
-from .._linalg import divide, einsum, epsilon, mm, psd_eigh
+from .._linalg import divide, einsum, epsilon, mm
 from .._pytree import Node, static
 from .exact import Factor
 from .iterate import Inverse
@@ -46,7 +46,7 @@ def pivoted_cholesky(
         _, pivots = lax.top_k(left.astype(jnp.float32) / jnp.roll(draws, i), block)
         new = root[pivots, None] * columns(pivots).T * root[None] - mm(F[:, pivots].T, F)
         unit = divide(1, jnp.sqrt(diagonal[pivots]))
-        values, vectors = jnp.linalg.eigh(unit[:, None] * new[:, pivots] * unit[None])
+        values, vectors = lapack.eigh(unit[:, None] * new[:, pivots] * unit[None])
         gain = jnp.where(values > noise, lax.rsqrt(jnp.maximum(values, noise)), 0)
         new = mm(gain[:, None] * vectors.T * unit[None], new)
         left = jnp.maximum(left - jnp.sum(new**2, 0), 0)
@@ -114,7 +114,7 @@ class CoupledWoodbury(Woodbury):
         inner = einsum("mac,mbc->mab", V * (factor.eigen.values * own.gains)[:, None], V)
         size = k * V.shape[1]
         joint = einsum("mij,mab->iajb", W[:, :, None] * W[:, None], inner).reshape(size, size)
-        return own._replace(cholesky=jnp.linalg.cholesky(joint + jnp.eye(size, dtype=W.dtype)))
+        return own._replace(cholesky=lapack.cholesky(joint + jnp.eye(size, dtype=W.dtype)))
 
     @property
     def floor(self) -> Array:
@@ -123,7 +123,7 @@ class CoupledWoodbury(Woodbury):
     def _pull(self, t: Array) -> Array:
         assert self.cholesky is not None
         shared = mm(self.factor.eigen.filter(self.gains, t), self.W).T
-        shared = cho_solve((self.cholesky, True), shared.ravel()).reshape(shared.shape)
+        shared = lapack.cho_solve(self.cholesky, shared.ravel()).reshape(shared.shape)
         return t * self.b[None] + mm(self.W, shared).T * self.floor[None]
 
 
@@ -160,7 +160,7 @@ class JointLowRank(LowRank):
 
 def _capacitance(inner: Array, total: Array, rest: Array) -> tuple[Eigen, Array]:
     """Woodbury's formula cancels: keep the floor above the rounding of the largest term."""
-    values, vectors = psd_eigh(inner)
+    values, vectors = lapack.psd_eigh(inner)
     largest = values[:, -1] + jnp.maximum(total - values.sum(1), 0)
     return Eigen(values, vectors), rest + 10 * epsilon(inner) * largest
 

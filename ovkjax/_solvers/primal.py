@@ -9,17 +9,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.scipy.linalg import cho_solve
 from jaxtyping import Bool, Float
 
+from .. import _lapack as lapack
 from .._kernels.task_matrix import Basis, TaskMatrix
 from .._layout import Tasks, Weights
-from .._linalg import divide, einsum, epsilon, mm, psd_eigh
+from .._linalg import divide, einsum, epsilon, mm
 from .._pytree import Node, static
 from .._tiling import sum_blocks
-from .exact import Factor
-from .iterate import Inverse
-from .precondition import Eigen
 from .system import NEGLIGIBLE, Intercept, Root, System, ratios
 
 
@@ -68,7 +65,7 @@ class Moments(Node):
         variance, jitter = jnp.diagonal(second, axis1=1, axis2=2), len(self.mean) * epsilon(second)
         unit = divide(1, jnp.sqrt(variance))
         lift = jitter * jnp.eye(len(self.mean), dtype=second.dtype)[None]
-        cholesky = jnp.linalg.cholesky(unit[:, :, None] * second * unit[:, None] + lift)
+        cholesky = jax.vmap(lapack.cholesky)(unit[:, :, None] * second * unit[:, None] + lift)
         free = jnp.diagonal(cholesky, axis1=1, axis2=2) ** 2 > 100 * jitter
         return jnp.max(jnp.where(free, 0, variance), 1)
 
@@ -169,53 +166,3 @@ class PrimalSystem(System):
     def groups(self) -> Tasks | None:
         apart = self.output.is_diagonal and self.intercept != "shared"
         return Tasks(None, len(self.mass)) if apart else None
-
-
-class FeatureEigen(Factor):
-    """A preconditioner that gives coupled tasks their mean second moment.
-
-    It is exact for complete outputs, and for independent tasks.
-    """
-
-    eigen: Eigen
-
-    @classmethod
-    def of(cls, system: PrimalSystem) -> "FeatureEigen":
-        second = system.moments.second(system.intercept)
-        if not system.output.is_diagonal:
-            second = second.mean(0, keepdims=True)
-        return cls(Eigen(*psd_eigh(second)))
-
-    def inverse(self, system: PrimalSystem, root: OutputRoot) -> Inverse:
-        return _Filter(self.eigen, 1 / (1 + root.b[:, None] * self.eigen.values))
-
-
-class _Filter(Inverse):
-    eigen: Eigen
-    gains: Float[Array, "m p"]
-
-    def __call__(self, r: Array) -> Array:
-        return self.eigen.filter(self.gains, r)
-
-
-class FeatureCholesky(Factor):
-    """The exact inverse, from the whole of M."""
-
-    def footprint(self, system: PrimalSystem) -> int:
-        return 4 * (len(system.moments.mean) * len(system.mass)) ** 2
-
-    def inverse(self, system: PrimalSystem, root: OutputRoot) -> Inverse:
-        shape = len(system.moments.mean), len(system.mass)
-
-        def column(e: Array) -> Any:
-            return e + root.lower(system.product(root.lift(e.reshape(shape)))).ravel()
-
-        identity = jnp.eye(shape[0] * shape[1], dtype=root.b.dtype)
-        return _Cholesky(jnp.linalg.cholesky(jax.vmap(column)(identity)))
-
-
-class _Cholesky(Inverse):
-    factor: Float[Array, "e e"]
-
-    def __call__(self, r: Array) -> Array:
-        return cho_solve((self.factor, True), r.ravel()).reshape(r.shape)

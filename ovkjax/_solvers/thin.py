@@ -10,8 +10,9 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Bool, Float
 
+from .. import _lapack as lapack
 from .._gram.operators import Gram
-from .._linalg import divide, einsum, mm, psd_eigh
+from .._linalg import divide, einsum, mm
 from .exact import ExactInverse, Factor, block_solver
 from .system import DualSystem, EntryRoot
 
@@ -47,9 +48,9 @@ class ThinSpectrum(Factor):
             task = tasks.spread(jax.nn.one_hot(i % m, m, dtype=scale.dtype))
             return root.lower(features[:, i // m, None] * task).ravel()
 
-        Q, R = jnp.linalg.qr(jax.vmap(column)(jnp.arange(p * m)).T)
+        Q, R = lapack.qr(jax.vmap(column)(jnp.arange(p * m)).T)
         coupled = gram.output.apply(R.reshape(-1, m)).reshape(R.shape)
-        values, vectors = psd_eigh(mm(coupled, R.T))
+        values, vectors = lapack.psd_eigh(mm(coupled, R.T))
         return cls(values, mm(vectors.T, Q.T).reshape(-1, *scale.shape))
 
     def footprint(self, system: DualSystem) -> int:

@@ -3,9 +3,9 @@
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.scipy.linalg import solve_triangular
 from jaxtyping import Float
 
+from .. import _lapack as lapack
 from .._autodiff import forbid_derivative
 from .._linalg import epsilon, magnitude, mm, sqrt
 from .._ridge.model import Model, task_products
@@ -57,8 +57,8 @@ def coupled_norm(model: Model) -> tuple[Float[Array, ""], Float[Array, " m"]]:
     # Rounding can leave V outside a singular B's range, so take a slightly larger class.
     slack, unit = epsilon(diagonal) ** 0.5, magnitude(model._primal)
     extra = slack * jnp.max(diagonal) * jnp.ones_like(diagonal)
-    cholesky = jnp.linalg.cholesky(gram.output.dense() + jnp.diag(extra))
-    whitened = solve_triangular(cholesky, model._primal.T / unit, lower=True)
+    cholesky = lapack.cholesky(gram.output.dense() + jnp.diag(extra))
+    whitened = lapack.solve_lower(cholesky, model._primal.T / unit)
     return (1 + 4 * slack) * unit * sqrt(jnp.sum(whitened**2)), diagonal + extra
 
 
@@ -76,11 +76,11 @@ def largest_eigenvalue(sample: Sample, frobenius: Float[Array, ""]) -> Float[Arr
     root = sqrt(jnp.sum(w**2, 1, keepdims=True) / frobenius)
 
     def step(block: Array, _: None) -> tuple[Array, Array]:
-        Q = jnp.linalg.qr(block)[0]
+        Q = lapack.qr(block)[0]
         product = root * K.matmul(root * Q)
         return product, mm(Q.T, product)
 
     start = jax.random.normal(jax.random.key(0), (K.size, _SUBSPACE), root.dtype)
-    ritz = jnp.linalg.eigvalsh(lax.scan(step, start, length=3)[1][-1])
+    ritz = lapack.eigvalsh(lax.scan(step, start, length=3)[1][-1])
     rest = jnp.sum(jnp.maximum(ritz[:-1], 0) ** 2)
     return frobenius * jnp.minimum(sqrt(1 - rest + _SUBSPACE * rounding(rest)), 1)

@@ -8,6 +8,7 @@ from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Float
 
+from .. import _lapack as lapack
 from .._autodiff import forbid_derivative
 from .._data import Dataset
 from .._device import default_budget, factoring_shortfall
@@ -17,7 +18,7 @@ from .._gram.operators import SeparableGram
 from .._kernels.operator import Kernel
 from .._kernels.task_matrix import TaskMatrix
 from .._layout import Tasks
-from .._linalg import epsilon, mm, psd_eigh
+from .._linalg import epsilon, mm
 from .._ridge.arguments import total_weight
 from .._solvers.dense import dense_size
 from .._solvers.system import Precision
@@ -65,12 +66,12 @@ def _times(W: Array, X: Array) -> Array:
 @jax.custom_jvp
 def _eigenvalues(G: Array, W: Array, root: Array) -> Array:
     """Of (W ⊗ I)G, given the symmetric root of W."""
-    return jnp.linalg.eigvalsh(_times(root, _times(root, G).T))
+    return lapack.eigvalsh(_times(root, _times(root, G).T))
 
 
 def _eigenvalues_jvp(primals: Any, tangents: Any) -> Any:
     (G, _, root), (dG, dW, _) = forbid_derivative(primals, _ONCE), tangents
-    values, U = jnp.linalg.eigh(_times(root, _times(root, G).T))
+    values, U = lapack.eigh(_times(root, _times(root, G).T))
     right, change = _times(root, U), jnp.zeros_like(values)
     if not isinstance(dG, SymbolicZero):
         change += jnp.sum(right * mm(dG, right), 0)
@@ -158,7 +159,7 @@ def _by_task(gram: SeparableGram, W: Float[Array, "n k"], order: int) -> Array |
     if moments is not None and (size := m * moments.shape[1]) < order:
         check_order(size, W, _MATRIX_FREE)
         blocks = moments[:, :, None, :] * jnp.eye(m, dtype=W.dtype)[:, None, :, None]
-        b, Q = psd_eigh(lax.stop_gradient(B.values))
+        b, Q = lapack.psd_eigh(lax.stop_gradient(B.values))
         return _eigenvalues(blocks.reshape(size, size), B.values, mm(Q * jnp.sqrt(b)[None], Q.T))
     if B.is_diagonal and gram.tasks.ids is None and m * K.size**3 < order**3:
         check_order(K.size, W, _MATRIX_FREE)
