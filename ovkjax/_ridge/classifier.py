@@ -101,7 +101,9 @@ class Classifier(Node):
             t = self.margins(now)
             alpha, curvature = self.margin.slopes(t, anchor, stiffness)
             scale = capacity * jnp.maximum(curvature, floor)
-            problem = self._newton_problem(scale, shift).aiming_at(1e-4)
+            problem = self._newton_problem(scale, shift)
+            if features is None:  # else a step's error would stay between V and the coefficients
+                problem = problem.aiming_at(1e-4)
             move = problem.solve(divide(capacity * y * alpha - now.coef, scale), one)
             dt = self.margins(move)
 
