@@ -21,11 +21,11 @@ import sys
 import time
 import warnings
 from collections.abc import Callable, Iterable
-from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
+from speed.memory import host_peak
 
 import ovkjax as ovk
 from ovkjax import datasets
@@ -112,16 +112,6 @@ def compare(rule: str) -> dict[str, Any]:
     return {"name": name, "lengthscale": lengthscale, "shift": lam * len(data.X)}
 
 
-def peak_bytes() -> int:
-    """This process's own peak. On Linux, `getrusage` would include its parent's."""
-    status = Path("/proc/self/status")
-    if status.exists():
-        return 1024 * int(status.read_text().split("VmHWM:")[1].split()[0])
-    import resource
-
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-
-
 def fit_large(name: str, lengthscale: float, shift: float) -> bool:
     """Whether the fit converged in under 2 GB. The shift nλ is the noise's variance."""
     data, (X, Y) = ovk.dataset(*rows([1, 2, 3, 4], 1)), rows([5], 10)
@@ -131,10 +121,10 @@ def fit_large(name: str, lengthscale: float, shift: float) -> bool:
     print(
         f"{data.Y.size:,} unknowns in {data.Y.dtype}: converged {bool(info.converged)}, "
         f"{int(info.iterations)} iterations, residual {float(info.residual):.1e}, "
-        f"RMSE {error:.2f}, peak memory {peak_bytes() / 1e9:.2f} GB, "
+        f"RMSE {error:.2f}, peak memory {host_peak() / 1e9:.2f} GB, "
         f"{time.perf_counter() - start:.0f} s"
     )
-    return bool(info.converged) and peak_bytes() < 2e9
+    return bool(info.converged) and host_peak() < 2e9
 
 
 def main() -> bool:

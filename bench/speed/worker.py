@@ -1,12 +1,12 @@
 """Run one side of one workload in this process, and save its times, memory and answer."""
 
 import importlib
-import resource
 import sys
 import time
 from typing import Any
 
 import numpy as np
+from memory import host_peak
 from workloads import WORKLOADS
 
 SKIPPED = 77
@@ -29,9 +29,7 @@ def main(name: str, label: str, device: str, out: str) -> None:
         print(error, file=sys.stderr)
         sys.exit(SKIPPED)
     first, answer = timed(call)
-    host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
-        1 if sys.platform == "darwin" else 1024
-    )
+    host = host_peak()
     # A peer compiles nothing, so a slow first call of its own is its steady state too.
     later = [timed(call)[0]] if module_name == "ours" or first < 5 else [first]
     while workload.steady and sum(later) < 3:

@@ -4,11 +4,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jaxtyping import Float
 
 from .._autodiff import forbid_derivative, tangent_of
-from .._linalg import magnitude
+from .._linalg import divide, magnitude
 from .._ridge.problem import Problem
 from .._solvers.iterate import SolveInfo
 
@@ -28,11 +28,13 @@ def negative_log_evidence(
     scale = precision.scale
     y = precision.center(jnp.where(scale > 0, y, 0))
     unit = magnitude(jnp.where(scale > 0, y, 0))
-    solution = problem.solve(y / unit, shift, inverter=inverter)
-    quadratic = jnp.sum(y / unit * solution.coef)
+    solution = lax.stop_gradient(problem).solve(
+        *lax.stop_gradient((y / unit, shift)), None, inverter
+    )
     count, noise = noise_terms(problem, shift)
-    log_det = _log_determinant(problem, shift, inverter) + noise
-    return jnp.log(unit) + (jnp.log(quadratic / count) + log_det / count) / 2, solution.info
+    quadratic, log_det = _terms(problem, shift, y / unit, solution.coef, inverter)
+    value = jnp.log(unit) + (jnp.log(quadratic / count) + (log_det + noise) / count) / 2
+    return value, solution.info
 
 
 def noise_terms(problem: Problem, shift: Array) -> tuple[Array, Array]:
@@ -49,22 +51,26 @@ def _log(x: Array) -> Array:
 
 
 @jax.custom_jvp
-def _log_determinant(problem: Problem, shift: Array, inverter: Any) -> Array:
-    """Of M = I + LᵀGL."""
-    return inverter.inverse.log_determinant()
+def _terms(problem: Problem, shift: Array, y: Array, c: Array, inverter: Any) -> Any:
+    """yᵀHy from c = Hy, and the log-determinant of M = I + LᵀGL."""
+    return jnp.sum(y * c), inverter.inverse.log_determinant()
 
 
-def _log_determinant_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
-    problem, shift, inverter = forbid_derivative(primals, "The evidence has no second derivatives.")
-    inverse = inverter.inverse
+def _terms_jvp(primals: Any, tangents: Any) -> Any:
+    primals = forbid_derivative(primals, "The evidence has no second derivatives.")
+    c, inverse = primals[3], primals[4].inverse
 
-    # The whole determinant's differential is tr(H·dC), for the covariance C = G + 1/scale.
-    def linearized(inputs: tuple[Problem, Array]) -> Array:
-        problem, shift = inputs
-        of_noise = -jnp.sum(inverse.diagonal() * _log(problem.precision(shift).scale))
-        return inverse.trace_with(problem.gram) + of_noise - noise_terms(problem, shift)[1]
+    # For the covariance C = G + 1/scale, yᵀHy is the greatest 2yᵀc - cᵀCc, so c may be held and no
+    # second solve is needed. The whole determinant's differential is tr(H·dC).
+    def linearized(inputs: tuple[Problem, Array, Array]) -> tuple[Array, Array]:
+        problem, shift, y = inputs
+        scale = problem.precision(shift).scale
+        logs, fitted = _log(scale), problem.gram.matvec(c)
+        quadratic = jnp.sum(c * (2 * y - fitted + lax.stop_gradient(divide(c, scale)) * logs))
+        of_noise = -jnp.sum(inverse.diagonal() * logs) - noise_terms(problem, shift)[1]
+        return quadratic, inverse.trace_with(problem.gram) + of_noise
 
-    return inverse.log_determinant(), tangent_of(linearized, (problem, shift), tangents[:2])
+    return _terms(*primals), tangent_of(linearized, primals[:3], tangents[:3])
 
 
-_log_determinant.defjvp(_log_determinant_jvp, symbolic_zeros=True)
+_terms.defjvp(_terms_jvp, symbolic_zeros=True)
