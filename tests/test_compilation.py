@@ -163,3 +163,17 @@ def test_no_lapack_call_is_batched(layout, k, solver, cv):
     shapes = re.findall(r"custom_call @lapack.* : \(tensor<([\dx]+)xf64>", program)
     assert shapes
     assert [shape for shape in shapes if shape.count("x") > 1] == []
+
+
+def test_concrete_arguments_inside_any_transformation():
+    case = make("complete")
+    kernel, data = case.kernel(), case.data()
+
+    def scaled(s):
+        return s * ovk.fit(kernel, data, case.lam).coef.sum()
+
+    for run in (scaled, jax.jit(scaled), jax.grad(scaled), jax.checkpoint(scaled)):
+        assert_close(run(1.0), case.solve()[0].sum())
+    assert_close(jax.lax.map(scaled, np.ones(1))[0], case.solve()[0].sum())
+    with jax.ensure_compile_time_eval():
+        assert_close(scaled(1.0), case.solve()[0].sum())

@@ -5,6 +5,7 @@ one compiled gradient serves all candidates and folds, where `tune` would compil
 """
 
 from collections.abc import Iterable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -19,9 +20,9 @@ from .._kernels.operator import Separable
 from .._kernels.output import OutputKernel
 from .._kernels.scalar import ScalarKernel
 from .._kernels.stationary import Matern
+from .._programs import program
 from .._pytree import Node, static
 from ..objectives import evidence
-from ._compile import quick_jit
 
 # All but "factor" are logarithms, and all are zero at a neutral guess for standardised data.
 Params = dict[str, Any]
@@ -132,7 +133,7 @@ class Family(Node):
         return _NOISE * checks.namespace(params).exp(params["noise"] + params["noises"])
 
 
-@quick_jit
+@partial(program, optimize=False)
 @jax.value_and_grad
 def _evidence(params: Params, family: Family, data: Dataset) -> Array:
     lam = family.noise(params) / data.weights.sum()

@@ -9,11 +9,11 @@ import numpy as np
 from .._checks import ConvergenceWarning
 from .._data import Dataset
 from .._kernels.operator import Separable
+from .._programs import program
 from .._ridge.fit import fit
 from .._ridge.model import Model
 from .._selection.sweep import sweep
 from .._solvers.iterative import CG, Nystrom
-from ._compile import quick_jit
 from ._rows import Rows, padded_size
 from ._trials import Pairs, entry_folds
 
@@ -29,7 +29,9 @@ _TOL = 1e-5
 _HELD_OUT = 5
 
 _INTERCEPTS: tuple[Any, ...] = (True, "shared")
-_LEAVE_ONE_OUT = {i: quick_jit(partial(sweep, cv="loo", intercept=i)) for i in _INTERCEPTS}
+_LEAVE_ONE_OUT = {
+    i: program(partial(sweep, cv="loo", intercept=i), optimize=False) for i in _INTERCEPTS
+}
 
 
 class Route(NamedTuple):

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._data import Dataset, dataset
+from .._programs import program
 from .._ridge.model import Model
-from ._compile import quick_jit
 
 # Beyond this many rows, padding costs more than compiling does.
 _PADDED_UP_TO = 4096
@@ -71,7 +71,7 @@ def padded_size(n: int) -> int:
     return n if n > _PADDED_UP_TO else -(-n // step) * step
 
 
-_predict = quick_jit(Model.predict)
+_predict = program(Model.predict, optimize=False)
 
 
 def evaluate(
