@@ -1,0 +1,116 @@
+"""What an earlier release pickled opens whole, wherever the private classes have moved since."""
+
+import inspect
+import io
+import pickle
+import pkgutil
+import re
+
+import jax
+import numpy as np
+import pytest
+from fixtures import NEW, X, Y, load, predict
+from fixtures.pickled import (
+    FITTED,
+    KERNEL,
+    OTHERS,
+    PENALTIES,
+    PICKLES,
+    PUBLIC,
+    RECIPES,
+    UNFITTED,
+    record,
+    training,
+    unpickle,
+)
+from sklearn.base import clone
+
+import ovkjax as ovk
+
+ESTIMATORS = [name for name in FITTED if name.startswith("estimator")] + list(UNFITTED)
+PYTREES = [name for name in RECIPES if name not in (*ESTIMATORS, *OTHERS)]
+
+
+def assert_equal(actual, expected, where, tol=1e-8):
+    actual, expected = np.asarray(actual), np.asarray(expected)
+    assert actual.shape == expected.shape, where
+    if expected.dtype.kind == "f":
+        np.testing.assert_allclose(actual, expected, rtol=tol, atol=tol, err_msg=where)
+    else:
+        np.testing.assert_array_equal(actual, expected, err_msg=where)
+
+
+def assert_as_recorded(name, thing, recorded):
+    """A later release may hold more, never less."""
+    found = record(name, thing)
+    for path, expected in recorded.items():
+        assert_equal(found[path], expected, path, 1e-5 if "32" in name else 1e-8)
+    assert repr(thing)
+
+
+def test_every_pickle_has_its_recipe():
+    assert {file.stem for file in PICKLES.iterdir()} == set(RECIPES)
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_it_holds_and_computes_the_same(name):
+    thing, recorded = unpickle(name)
+    assert_as_recorded(name, thing, recorded)
+    assert_as_recorded(name, pickle.loads(pickle.dumps(thing)), recorded)
+
+
+@pytest.mark.parametrize("name", PYTREES)
+def test_it_is_a_pytree(name):
+    thing, recorded = unpickle(name)
+    for copy in jax.tree.map(lambda leaf: leaf, thing), jax.jit(lambda tree: tree)(thing):
+        assert type(copy) is type(thing)
+        assert_as_recorded(name, copy, recorded)
+
+
+@pytest.mark.parametrize("name", FITTED)
+def test_it_can_be_saved(name):
+    thing, recorded = unpickle(name)
+    ovk.save(stream := io.BytesIO(), thing)
+    stream.seek(0)
+    assert_as_recorded(name, load(name, stream), recorded)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=[pytest.mark.slow] * bool(re.search("_cv|learned|class", name)))
+        for name in ESTIMATORS
+    ],
+)
+def test_an_estimator_can_be_cloned_and_fitted(name):
+    estimator, _ = unpickle(name)
+    # Against a new one, since a later release may search or stop otherwise.
+    expected = RECIPES[name]()
+    expected = expected.fit(*training(name)) if name in UNFITTED else expected
+    for refitted in clone(estimator), estimator:
+        assert_equal(predict(name, refitted.fit(*training(name))), predict(name, expected), name)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", PENALTIES)
+def test_a_penalty_learns(name):
+    def learn(penalty):
+        data = ovk.dataset(X, Y)
+        return ovk.learn_output_kernel(KERNEL, data, 1e-2, penalty=penalty, progress=False).model
+
+    assert_equal(learn(unpickle(name)[0]).predict(NEW), learn(RECIPES[name]()).predict(NEW), name)
+
+
+def test_every_public_class_is_in_some_pickle():
+    held = set()
+
+    class Census(pickle.Pickler):
+        def reducer_override(self, thing):
+            held.update(type(thing).__mro__)
+            return NotImplemented
+
+    Census(io.BytesIO()).dump([unpickle(name)[0] for name in RECIPES])
+    names = re.findall(r"^ovkjax(?:\.[a-z]+)?\.[A-Z]\w*", PUBLIC, re.MULTILINE)
+    classes = set(map(pkgutil.resolve_name, names))
+    assert ovk.Model in classes
+    assert set(filter(inspect.isclass, classes)) <= held
