@@ -1,0 +1,205 @@
+"""The route that each kind of problem takes. A wrong one is still correct, and only slower."""
+
+from unittest import mock
+
+import jax
+import numpy as np
+import pytest
+
+import ovkjax as ovk
+
+
+def route_of(function, *arguments):
+    """The first route that `function` settles on. It is traced up to there, and never run."""
+    from ovkjax._solvers.nystrom import StreamedMoments
+    from ovkjax._solvers.plan import Plan
+
+    names = {
+        "Spectrum": "eigen",
+        "DenseGram": "cholesky",
+        "ThinSpectrum": "thin",
+        "LowRank": "cg",
+        "JointLowRank": "cg-joint",
+        "FeatureCholesky": "feature-cholesky",
+        "FeatureEigen": "feature-cg",
+    }
+
+    class Found(Exception):
+        pass
+
+    def plan(self, factor, rule):
+        raise Found(names[type(factor).__name__])
+
+    with (
+        mock.patch.object(Plan, "__init__", plan),
+        mock.patch.object(StreamedMoments, "stream", side_effect=Found("nystrom")),
+        pytest.raises(Found) as found,
+    ):
+        jax.eval_shape(function, *arguments)
+    return str(found.value)
+
+
+# kernel: "linear:p" has p features.
+# layout: a number is a count of missing entries. The library rounds counts up, by under a quarter.
+# n: the rows that are fitted. A sweep holds out 50 more, and has 10 values of λ.
+TABLE = """
+# kernel    layout    B         n     m    call      solver   route
+
+# K's eigendecomposition, up to 1,500 rows or six for each column solved
+rbf         complete  coupled   1500  3    fit       default  eigen
+rbf         complete  coupled   1501  3    fit       default  cg
+rbf         complete  identity  1500  1    fit       default  eigen
+rbf         complete  identity  1501  1    fit       default  cg
+rbf         complete  coupled   1800  300  fit       default  eigen
+rbf         complete  coupled   1801  300  fit       default  cg
+rbf         complete  coupled   1500  3    sweep     default  eigen
+rbf         complete  coupled   1501  3    sweep     default  cg
+rbf         complete  coupled   3000  50   sweep     default  eigen
+rbf         complete  coupled   3001  50   sweep     default  cg
+# With far more independent outputs than held-out rows, the columns are those rows and 8 probes
+rbf         complete  identity  3480  500  sweep     default  eigen
+rbf         complete  identity  3481  500  sweep     default  cg
+rbf         complete  identity  3481  100  sweep     default  eigen
+rbf         complete  coupled   3481  500  sweep     default  eigen
+
+# It also serves up to 16√n missing entries, if they are a quarter of all at most
+rbf         few       coupled   1500  3    fit       default  eigen
+rbf         few       coupled   1501  3    fit       default  cg-joint
+rbf         few       coupled   1500  3    sweep     default  eigen
+rbf         512       coupled   1024  8    fit       default  eigen
+rbf         513       coupled   1024  8    fit       default  cg
+rbf         128       coupled   128   4    fit       default  eigen
+rbf         129       coupled   128   4    fit       default  cholesky
+
+# Cholesky on up to 2,000 observed entries, or 1,000 for a grid
+rbf         third     coupled   896   3    fit       default  cholesky
+rbf         third     coupled   1001  3    fit       default  cg-joint
+rbf         third     coupled   390   3    sweep     default  cholesky
+rbf         third     coupled   501   3    sweep     default  cg-joint
+rbf         mostly    coupled   896   20   fit       default  cholesky
+rbf         mostly    coupled   1001  20   fit       default  cg
+rbf         mostly    identity  390   20   sweep     default  cholesky
+rbf         mostly    identity  501   20   sweep     default  cg
+rbf         per-task  coupled   2000  3    fit       default  cholesky
+rbf         per-task  coupled   2001  3    fit       default  cg-joint
+rbf         per-task  identity  2001  50   fit       default  cg-joint
+rbf         per-task  coupled   1000  50   sweep     default  cholesky
+rbf         per-task  coupled   1001  50   sweep     default  cg-joint
+sum         complete  coupled   500   4    fit       default  cholesky
+sum         complete  coupled   501   4    fit       default  cg-joint
+sum         complete  identity  250   4    sweep     default  cholesky
+sum         complete  identity  251   4    sweep     default  cg-joint
+sum         mostly    coupled   896   20   fit       default  cholesky
+field       complete  -         1000  2    fit       default  cholesky
+field       complete  -         1001  2    fit       default  cg-joint
+field       complete  -         500   2    sweep     default  cholesky
+field       complete  -         501   2    sweep     default  cg-joint
+field       per-task  -         2000  2    fit       default  cholesky
+
+# Feature space, with fewer features than rows: direct up to 1,000 features times tasks
+linear:99   complete  coupled   100   3    fit       default  feature-cholesky
+linear:100  complete  coupled   100   3    fit       default  eigen
+linear:100  per-task  coupled   100   3    fit       default  cholesky
+linear:1600 complete  coupled   1600  3    fit       default  cg
+linear:20   complete  coupled   5000  50   fit       default  feature-cholesky
+linear:20   complete  coupled   5000  51   fit       default  feature-cg
+linear:20   complete  identity  5000  51   fit       default  feature-cg
+linear:20   third     coupled   5000  50   sweep     default  feature-cholesky
+linear:20   mostly    coupled   5000  51   sweep     default  feature-cg
+linear:20   per-task  coupled   5000  50   fit       default  feature-cholesky
+linear:20   per-task  coupled   5000  51   fit       default  feature-cg
+# Unless a covariance for each task would not fit in memory: 2 MB against 32 GB
+linear:500  per-task  identity  4000  1    fit       default  feature-cholesky
+linear:1000 per-task  identity  4000  4000 fit       default  cg-joint
+
+# Leave-one-out and the evidence are exact at any size
+rbf         complete  coupled   3000  3    loo       default  eigen
+rbf         complete  identity  3000  3    evidence  default  eigen
+rbf         complete  coupled   3000  3    sweep-loo default  eigen
+rbf         513       coupled   1024  8    loo       default  eigen
+rbf         third     coupled   1500  3    loo       default  cholesky
+rbf         mostly    identity  1500  20   evidence  default  cholesky
+rbf         per-task  coupled   3000  3    sweep-loo direct   cholesky
+sum         complete  coupled   1000  3    evidence  default  cholesky
+field       complete  -         1500  2    loo       default  cholesky
+# They are thin where 2·entries·(features·tasks)² is at most the cube of what else is factored
+linear:10   complete  coupled   73    3    loo       default  eigen
+linear:10   complete  coupled   74    3    loo       default  thin
+linear:10   per-task  coupled   42    3    evidence  default  cholesky
+linear:10   per-task  coupled   43    3    evidence  default  thin
+linear:10   complete  identity  1000  100  evidence  default  eigen
+linear:10   third     coupled   1000  3    sweep-loo default  thin
+linear:100  complete  coupled   100   3    loo       default  eigen
+
+# Direct, at any size
+rbf         complete  coupled   3000  3    fit       direct   eigen
+rbf         513       coupled   1024  8    fit       direct   eigen
+rbf         third     coupled   1500  3    sweep     direct   cholesky
+rbf         per-task  coupled   3000  3    fit       direct   cholesky
+sum         complete  coupled   1000  3    fit       direct   cholesky
+field       few       -         1500  2    fit       direct   cholesky
+linear:20   complete  coupled   5000  51   fit       direct   feature-cholesky
+
+# CG, at any size: K's factor, unless up to four coupled tasks have gaps or G is not K ⊗ B
+rbf         complete  coupled   100   3    fit       cg       cg
+rbf         complete  coupled   100   3    sweep     cg       cg
+rbf         few       coupled   100   4    fit       cg       cg-joint
+rbf         few       coupled   100   5    fit       cg       cg
+rbf         third     coupled   100   4    sweep     cg       cg-joint
+rbf         third     identity  100   4    fit       cg       cg
+rbf         per-task  identity  100   5    fit       cg       cg-joint
+sum         complete  identity  100   5    fit       cg       cg-joint
+field       complete  -         100   2    fit       cg       cg-joint
+linear:10   complete  coupled   100   3    fit       cg       feature-cg
+linear:10   per-task  coupled   100   3    sweep     cg       feature-cg
+linear:100  complete  coupled   100   3    fit       cg       cg
+
+# Nyström, when asked for and never otherwise
+rbf         complete  coupled   100   3    fit       nystrom  nystrom
+rbf         third     identity  5000  3    sweep     nystrom  nystrom
+rbf         complete  identity  5000  500  sweep     nystrom  nystrom
+rbf         per-task  coupled   5000  50   fit       nystrom  nystrom
+linear:10   complete  coupled   100   3    fit       nystrom  nystrom
+rbf         complete  coupled   50000 3    fit       default  cg
+"""
+ROWS = [line.split() for line in TABLE.splitlines() if line and line[0] != "#"]
+SOLVERS = {"default": None, "direct": ovk.Direct(), "cg": ovk.CG(), "nystrom": ovk.Nystrom(20)}
+LAMS = np.logspace(-4, 0, 10)
+
+
+def make_kernel(kind, B, m):
+    if kind == "field":
+        return ovk.CurlFree(ovk.RBF(1.0))
+    output = ovk.OutputKernel.identity(m) if B == "identity" else ovk.OutputKernel(np.eye(m) + 1)
+    kernel = ovk.Separable(ovk.Linear() if kind == "linear" else ovk.RBF(1.0), output)
+    return kernel + ovk.Separable(ovk.Matern(1.0), output) if kind == "sum" else kernel
+
+
+def make_data(layout, n, m, d):
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(n, d))
+    if layout == "per-task":
+        return ovk.dataset(X, np.ones(n), task=np.arange(n) % m)
+    counts = {"complete": 0, "few": 5, "third": n * m // 3, "mostly": 9 * n * m // 10}
+    mask = rng.permutation(n * m).reshape(n, m) >= int(counts.get(layout, layout))
+    return ovk.dataset(X, np.ones((n, m)), mask=None if mask.all() else mask)
+
+
+@pytest.mark.parametrize("row", ROWS, ids="-".join)
+def test_route(row):
+    kind, layout, B, n, m, call, solver, expected = row
+    (kind, _, features), n, m, solver = kind.partition(":"), int(n), int(m), SOLVERS[solver]
+    rows = np.arange(n + 50 * (call == "sweep"))
+
+    def sweep(cv):
+        return lambda *pair: ovk.sweep(*pair, LAMS, cv=cv, refit=False, solver=solver)
+
+    calls = {
+        "fit": lambda *pair: ovk.fit(*pair, 1e-2, solver=solver),
+        "sweep": sweep([(rows[:n], rows[n:])]),
+        "sweep-loo": sweep("loo"),
+        "loo": lambda *pair: ovk.objectives.loo(*pair, 1e-2),
+        "evidence": lambda *pair: ovk.objectives.evidence(*pair, 1e-2),
+    }
+    data = make_data(layout, len(rows), m, int(features or 2))
+    assert route_of(calls[call], make_kernel(kind, B, m), data) == expected
