@@ -56,9 +56,23 @@ def settings_for(solvers, every):
     )
 
 
-def holds(run, agrees, *setting):
-    """`run` returns a status and a result. If the status is good, the result `agrees`."""
-    outcomes, dtype = [], setting[3]
+def condition(case):
+    """Of I + √(W/nλ) G √(W/nλ). No subset of the entries, and no intercept, makes it worse."""
+    _, G, W, shift, _ = case.system()
+    root = np.sqrt(W / shift)
+    values = np.linalg.eigvalsh(root[:, None] * G * root[None])
+    return (1 + values[-1]) / (1 + max(values[0], 0))
+
+
+def holds(run, agrees, *setting, one_lam=False):
+    """`run` returns a status and a result. If the status is good, the result `agrees`.
+
+    It must be good if the problem is easy: a stable solve leaves a relative residual of about the
+    condition number times eps, and that is within what `converged` needs. With `one_lam`, `run`
+    gives the first task's λ to all.
+    """
+    outcomes, easy, dtype = [], [], setting[3]
+    accepted, share = (1e-3, 0.3) if dtype == np.float32 else (1e-6, 0.75)
 
     @settings(
         max_examples=60, derandomize=True, deadline=None, database=None, phases=[Phase.generate]
@@ -67,6 +81,9 @@ def holds(run, agrees, *setting):
     def check(case):
         good, result = run(case.kernel(), case.data(dtype), case.lam, case.new)
         outcomes.append(bool(good))
+        rounding = condition(case.but(lam=case.lam[0]) if one_lam else case) * np.finfo(dtype).eps
+        easy.append(rounding <= accepted)
+        assert good or not easy[-1], f"Unconverged, though rounding explains only {rounding:.1e}"
         _, G, W, shift, _ = case.system()
         if good and np.sum(W * G.diagonal() / shift) < 1e11:  # or the reference is unsure
             # An intercept that only rows of zero weight would fix is not there.
@@ -74,6 +91,7 @@ def holds(run, agrees, *setting):
             agrees(case, np.asarray(result, float), 2e-2 if dtype == np.float32 else 1e-4)
 
     check()
+    assert np.mean(easy) >= share, "Too few of the problems drawn had to converge"
     assert np.mean(outcomes) > 0.25
 
 
@@ -139,7 +157,7 @@ def test_sweep(layout, k, dtype, solver, intercept, shape):
         masks = [(case.rows(train), case.rows(test)) for train, test in splits]
         errors_agree(*case.but(lam=case.lam[0]).held_out(masks, intercept), error, case, tol)
 
-    holds(run, agrees, layout, k, intercept, dtype, shape)
+    holds(run, agrees, layout, k, intercept, dtype, shape, one_lam=True)
 
 
 @settings_for([None], every=7)
@@ -180,4 +198,4 @@ def test_effective_dimension(layout, k, dtype, solver, intercept, shape):
         expected = np.trace(np.linalg.solve(W[:, None] * G + np.diag(shift), W[:, None] * G))
         assert abs(value - expected) <= tol * max(expected, 1)
 
-    holds(run, agrees, layout, k, intercept, dtype, shape)
+    holds(run, agrees, layout, k, intercept, dtype, shape, one_lam=True)
