@@ -4,8 +4,8 @@ from importlib import import_module as _import_module
 from types import ModuleType as _ModuleType
 
 from . import bounds, objectives, penalties
-from ._checks import ConvergenceWarning
-from ._data import Dataset, dataset
+from ._base.checks import ConvergenceWarning
+from ._data.dataset import Dataset, dataset
 from ._gram.build import GramOperator, gram
 from ._gram.validity import check_kernel
 from ._io.files import load, save
@@ -24,9 +24,9 @@ from ._learning.tune import Tuned, tune
 from ._ridge.fit import fit
 from ._ridge.model import Model
 from ._selection.sweep import Path, sweep
+from ._solvers.cg import SolveInfo
 from ._solvers.direct import Direct
-from ._solvers.iterate import SolveInfo
-from ._solvers.iterative import CG, Nystrom
+from ._solvers.options import CG, Nystrom
 
 __all__ = [
     "CG",

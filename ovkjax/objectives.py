@@ -11,13 +11,13 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float
 
-from . import _checks as checks
-from ._data import Dataset
+from ._base import checks
+from ._base.programs import program
+from ._data.dataset import Dataset
+from ._data.splits import read_splits
+from ._inference.criteria import Criterion, Evidence, Holdout, LeaveOneOut
 from ._kernels.operator import Kernel
-from ._programs import program
 from ._ridge.arguments import Settings, read_lam, read_settings, warn_if_failed
-from ._selection.criteria import Criterion, Evidence, Holdout, LeaveOneOut
-from ._selection.splits import read_splits
 from ._solvers.plan import Solver
 
 __all__ = ["evidence", "holdout", "loo"]

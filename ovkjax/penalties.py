@@ -14,13 +14,12 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float
 
-from . import _checks as checks
-from . import _lapack as lapack
-from ._autodiff import forbid_derivative
+from ._base import checks, lapack
+from ._base.autodiff import forbid_derivative
+from ._base.linalg import divide, epsilon, magnitude, mm
+from ._base.pytree import Node, static
 from ._kernels.operator import check_output
 from ._kernels.output import OutputKernel
-from ._linalg import divide, epsilon, magnitude, mm
-from ._pytree import Node, static
 from ._ridge.model import Model, task_products
 
 __all__ = [

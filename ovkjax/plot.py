@@ -15,14 +15,14 @@ try:
 except ImportError as error:
     raise ImportError("ovkjax.plot needs Matplotlib: pip install matplotlib.") from error
 
-from . import _checks as checks
-from ._data import Dataset
+from ._base import checks
+from ._base.programs import program
+from ._data.dataset import Dataset
 from ._gram.build import check_pair
 from ._kernels.operator import Kernel, Separable
 from ._kernels.output import OutputKernel
 from ._learning.output import Learned
 from ._learning.tune import Tuned
-from ._programs import program
 from ._ridge.arguments import read_lam
 from ._ridge.model import Model
 from ._selection.sweep import Path

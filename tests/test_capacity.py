@@ -8,7 +8,8 @@ import pytest
 from reference import assert_close, make
 
 import ovkjax as ovk
-from ovkjax import _device, _programs
+from ovkjax._base import devices as _device
+from ovkjax._base import programs as _programs
 
 MANY = 2_000_000
 

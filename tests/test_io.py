@@ -20,13 +20,13 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from fixtures import FOLDER, MODELS, NEW, VALUES, X, Y, with_functions
+from ovkjax._pytree import Node
 
 import ovkjax as ovk
 from ovkjax._io import archive, registry
 from ovkjax._io.codec import Decoder, Encoder
 from ovkjax._io.values import KINDS
 from ovkjax._kernels.base import Parametric
-from ovkjax._pytree import Node
 from ovkjax._solvers.plan import Solver
 
 

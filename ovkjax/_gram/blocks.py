@@ -8,13 +8,13 @@ from jax import Array
 from jax.sharding import Mesh
 from jaxtyping import Float, Int
 
-from .._device import tile_size
+from .._base.devices import tile_size
+from .._base.linalg import mm
+from .._base.pytree import static
+from .._base.sharding import map_rows
+from .._base.tiles import map_blocks, sum_blocks
+from .._data.layouts import Tasks
 from .._kernels.blocks import BlockKernel
-from .._layout import Tasks
-from .._linalg import mm
-from .._pytree import static
-from .._sharding import map_rows
-from .._tiling import map_blocks, sum_blocks
 from .operators import Gram
 
 # Reading this many stored numbers takes about as long as computing one.

@@ -9,14 +9,14 @@ from jax import Array
 from jax.sharding import Mesh
 from jaxtyping import Bool, Float
 
-from .. import _checks as checks
-from .._data import Dataset
-from .._device import budget, read_memory, require_room
+from .._base import checks
+from .._base.devices import budget, read_memory, require_room
+from .._base.programs import program
+from .._base.pytree import Node, cast
+from .._data.dataset import Dataset
+from .._data.layouts import Tasks
 from .._kernels.blocks import BlockKernel
 from .._kernels.operator import Kernel, Separable
-from .._layout import Tasks
-from .._programs import program
-from .._pytree import Node, cast
 from .blocks import BlockGram
 from .matrix import KernelMatrix
 from .operators import Gram, PerTaskGram, SeparableGram, SumGram

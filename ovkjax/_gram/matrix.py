@@ -7,12 +7,12 @@ from jax import Array
 from jax.sharding import Mesh
 from jaxtyping import Float, Int
 
-from .._device import tile_size
+from .._base.devices import tile_size
+from .._base.linalg import mm
+from .._base.pytree import Node, static, take
+from .._base.sharding import gather_rows, keep_rows, map_rows
+from .._base.tiles import length, map_blocks, sum_blocks
 from .._kernels.scalar import Rows, ScalarKernel
-from .._linalg import mm
-from .._pytree import Node, static, take
-from .._sharding import gather_rows, keep_rows, map_rows
-from .._tiling import length, map_blocks, sum_blocks
 
 
 class KernelMatrix(Node):

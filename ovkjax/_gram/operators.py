@@ -8,10 +8,10 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float, Int
 
+from .._base.pytree import Node, static
+from .._data.layouts import Tasks
 from .._kernels.scalar import Rows, ScalarKernel
 from .._kernels.task_matrix import TaskMatrix
-from .._layout import Tasks
-from .._pytree import Node, static
 from .matrix import KernelMatrix
 
 

@@ -6,14 +6,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .. import _checks as checks
-from .._data import precision, read_inputs
+from .._base import checks
+from .._base.linalg import epsilon, symmetrize
+from .._base.programs import program
+from .._data.dataset import precision, read_inputs
+from .._data.layouts import Tasks
 from .._kernels.operator import Kernel, Separable
 from .._kernels.output import OutputKernel
 from .._kernels.scalar import ScalarKernel
-from .._layout import Tasks
-from .._linalg import epsilon, symmetrize
-from .._programs import program
 from .build import build
 
 _MOST_ENTRIES = 2000

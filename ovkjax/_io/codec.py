@@ -6,10 +6,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from .. import _checks as checks
+from .._base import checks
+from .._base.pytree import Node, assemble
 from .._kernels.forms import Form
 from .._kernels.output import OutputKernel
-from .._pytree import Node, assemble
 from . import functions
 from .archive import Arrays
 from .registry import NODES, TAGS, Entry, estimators

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from .. import _checks as checks
+from .._base import checks
 from .._kernels.operator import Kernel
 from .._ridge.model import Model
 from . import archive, functions

@@ -8,13 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from .._base.linalg import full_precision
+from .._base.programs import program
+from .._base.pytree import Node
 from .._kernels.base import Parametric
 from .._kernels.custom import Features, pairwise
 from .._kernels.forms import Sampled
 from .._kernels.output import OutputKernel
-from .._linalg import full_precision
-from .._programs import program
-from .._pytree import Node
 from .._ridge.model import Model
 from .registry import NODES, TAGS
 

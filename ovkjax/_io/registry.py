@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 from .. import penalties
 from .._kernels import blocks, custom, dot, fields, forms, operator, scalar, stationary
 from .._ridge.model import Model
-from .._solvers import direct, iterative
-from .._solvers.iterate import SolveInfo
+from .._solvers import direct, options
+from .._solvers.cg import SolveInfo
 
 
 class Entry(NamedTuple):
@@ -80,7 +80,7 @@ NODES = {
     "penalty.rank": _entry(penalties.Rank, rank="d"),
     "solver.direct": _entry(direct.Direct),
     "solver.cg": _entry(
-        iterative.CG,
+        options.CG,
         tol="tol",
         max_iter="max_iter",
         memory="memory",
@@ -88,7 +88,7 @@ NODES = {
         basis="basis",
         mesh="mesh",
     ),
-    "solver.nystrom": _entry(iterative.Nystrom, centers="_points", count="_count", cg="_iteration"),
+    "solver.nystrom": _entry(options.Nystrom, centers="_points", count="_count", cg="_iteration"),
 }
 TAGS = {entry.cls: tag for tag, entry in NODES.items()}
 

@@ -6,10 +6,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from .. import _checks as checks
-from .. import _lapack as lapack
-from .._linalg import epsilon, symmetrize
-from .._pytree import Node, fields_of
+from .._base import checks, lapack
+from .._base.linalg import epsilon, symmetrize
+from .._base.pytree import Node, fields_of
 
 # An array, or anything that converts to one.
 Parameter = Any

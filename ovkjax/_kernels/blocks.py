@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float, Int
 
-from .._linalg import einsum
-from .._printing import brief
-from .._pytree import cast, parameter, static
+from .._base.linalg import einsum
+from .._base.printing import brief
+from .._base.pytree import cast, parameter, static
 from .base import Parameter, check_scalar
 from .custom import check_function, pairwise
 from .operator import Kernel

@@ -7,8 +7,8 @@ import numpy as np
 from jax import Array
 from jaxtyping import Bool, Float
 
-from .. import _checks as checks
-from .._linalg import divide
+from .._base import checks
+from .._base.linalg import divide
 
 
 def read_grid(grid: Any) -> Any:

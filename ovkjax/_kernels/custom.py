@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from .. import _checks as checks
-from .._linalg import full_precision
-from .._pytree import parameter, static
+from .._base import checks
+from .._base.linalg import full_precision
+from .._base.pytree import parameter, static
 from .base import Parameter, check_square, symmetric
 from .scalar import Rows, ScalarKernel, check_scalar_kernel
 

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float
 
-from .._linalg import einsum, epsilon, mm
+from .._base.linalg import einsum, epsilon, mm
 
 # Up to this many inputs, differences fuse into one loop that is as fast as a matrix product.
 _FUSED = 6

@@ -2,9 +2,9 @@
 
 from jax import Array
 
-from .. import _checks as checks
-from .._linalg import mm
-from .._pytree import parameter, static
+from .._base import checks
+from .._base.linalg import mm
+from .._base.pytree import parameter, static
 from .base import Parameter, check_scalar
 from .scalar import Rows, ScalarKernel, check_per_input, per_input
 

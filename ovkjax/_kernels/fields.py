@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float
 
-from .._linalg import mm
+from .._base.linalg import mm
 from .blocks import BlockKernel
 from .distance import contiguous_columns
 from .jet import Jet, Vectors

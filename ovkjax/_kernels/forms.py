@@ -7,11 +7,10 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float
 
-from .. import _checks as checks
-from .. import _lapack as lapack
-from .._data import read_inputs
-from .._linalg import mm, symmetrize
-from .._pytree import parameter, static
+from .._base import checks, lapack
+from .._base.linalg import mm, symmetrize
+from .._base.pytree import parameter, static
+from .._data.dataset import read_inputs
 from .base import Parameter, Parametric, check_scalar, check_square
 from .curves import read_grid
 from .scalar import ScalarKernel, check_scalar_kernel

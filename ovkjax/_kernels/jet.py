@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float
 
-from .._pytree import Node
+from .._base.pytree import Node
 
 # A vector for each pair of rows. Components lead, so that each is a contiguous tile.
 Vectors = Float[Array, "d a b"]

@@ -7,7 +7,7 @@ import jax
 from jax import Array
 from jaxtyping import Float
 
-from .. import _checks as checks
+from .._base import checks
 from .base import Parametric
 from .forms import Sampled
 from .output import OutputKernel

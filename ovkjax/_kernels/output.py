@@ -9,11 +9,10 @@ from jax import Array
 from jax.typing import DTypeLike
 from jaxtyping import Float
 
-from .. import _checks as checks
-from .. import _lapack as lapack
-from .._linalg import epsilon
-from .._printing import describe
-from .._pytree import assemble, cast
+from .._base import checks, lapack
+from .._base.linalg import epsilon
+from .._base.printing import describe
+from .._base.pytree import assemble, cast
 from .base import Parametric, eigenvalues
 from .forms import Coupling, Diagonal, Factor, Form, Full, Graph, Identity, Mean, Sampled
 from .scalar import ScalarKernel

@@ -8,12 +8,12 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float
 
-from .. import _checks as checks
-from .._data import precision, read_inputs
-from .._device import require_room
-from .._printing import brief
-from .._programs import program
-from .._pytree import cast, parameter
+from .._base import checks
+from .._base.devices import require_room
+from .._base.printing import brief
+from .._base.programs import program
+from .._base.pytree import cast, parameter
+from .._data.dataset import precision, read_inputs
 from .base import Parameter, Parametric, check_scalar
 from .jet import Jet, Vectors
 

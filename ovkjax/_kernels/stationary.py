@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float
 
-from .._linalg import epsilon
-from .._pytree import parameter, static
+from .._base.linalg import epsilon
+from .._base.pytree import parameter, static
 from .base import Parameter, check_scalar
 from .distance import squared_distance
 from .jet import Jet, Vectors

@@ -6,10 +6,10 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float, Int
 
-from .. import _lapack as lapack
-from .._device import require_room
-from .._linalg import mm
-from .._pytree import Node
+from .._base import lapack
+from .._base.devices import require_room
+from .._base.linalg import mm
+from .._base.pytree import Node
 
 
 def require_square(m: int, dtype: Any, copies: int = 5) -> None:

@@ -7,24 +7,23 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Bool, Float, Int
 
-from .. import _checks as checks
-from .. import _lapack as lapack
-from .._autodiff import forbid_derivative
-from .._data import Dataset
-from .._device import require_room
+from .._base import checks, lapack
+from .._base.autodiff import forbid_derivative
+from .._base.devices import require_room
+from .._base.linalg import mm
+from .._base.programs import program
+from .._base.pytree import Node, assemble
+from .._data.dataset import Dataset
 from .._kernels.forms import Full
 from .._kernels.operator import Kernel, Separable
 from .._kernels.output import OutputKernel
-from .._linalg import mm
-from .._programs import program
-from .._pytree import Node, assemble
+from .._optimize import loop
 from .._ridge.arguments import Settings, read_lam, read_settings, shift_of, total_weight
 from .._ridge.classifier import Classifier
 from .._ridge.model import Model
-from .._solvers.iterative import Nystrom
+from .._solvers.options import Nystrom
 from .._solvers.plan import Solver
 from ..penalties import Penalty, TraceInverse
-from . import loop
 from .profiles import MarginProfile, Profile, SquaredProfile
 
 # About how many solves one run takes, for the choice of solver.

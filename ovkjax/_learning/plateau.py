@@ -8,13 +8,13 @@ import numpy as np
 from jax import Array
 from jaxtyping import Bool
 
-from .. import _checks as checks
-from .._data import Dataset
+from .._base import checks
+from .._base.linalg import divide
+from .._base.programs import program
+from .._base.pytree import cast, take
+from .._data.dataset import Dataset
 from .._kernels.operator import Kernel
 from .._kernels.scalar import ScalarKernel
-from .._linalg import divide
-from .._programs import program
-from .._pytree import cast, take
 
 _PROBES = 15
 # Correlations within this of 0 or of 1 leave the objective flat.

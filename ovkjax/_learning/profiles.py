@@ -6,10 +6,10 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Bool, Float
 
+from .._base.linalg import divide, magnitude, mm, symmetrize
+from .._base.pytree import Node
 from .._gram.operators import Gram
 from .._kernels.task_matrix import TaskMatrix
-from .._linalg import divide, magnitude, mm, symmetrize
-from .._pytree import Node
 from .._ridge.classifier import Classifier
 from .._ridge.problem import Problem, Solution
 

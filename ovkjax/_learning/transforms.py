@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .. import _lapack as lapack
+from .._base import lapack
+from .._base.linalg import mm, symmetrize
+from .._base.pytree import fields_of
 from .._kernels.base import Parametric
-from .._linalg import mm, symmetrize
-from .._pytree import fields_of
 
 K = TypeVar("K", bound=Parametric)
 Free = dict[str, Any]

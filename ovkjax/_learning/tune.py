@@ -9,21 +9,21 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Bool, Float, Int
 
-from .. import _checks as checks
-from .._autodiff import forbid_derivative
-from .._data import Dataset
+from .._base import checks
+from .._base.autodiff import forbid_derivative
+from .._base.linalg import full_precision
+from .._base.programs import program
+from .._base.pytree import Node, cast, static
+from .._data.dataset import Dataset
+from .._data.splits import read_splits
+from .._inference.criteria import Criterion, Evidence, Holdout, LeaveOneOut
+from .._inference.scores import check_exact
 from .._kernels.operator import Kernel, Separable
 from .._kernels.output import OutputKernel
-from .._linalg import full_precision
-from .._programs import program
-from .._pytree import Node, cast, static
+from .._optimize import loop
 from .._ridge.arguments import Settings, read_lam, read_settings, warn_if_failed
 from .._ridge.model import Model
-from .._selection.criteria import Criterion, Evidence, Holdout, LeaveOneOut
-from .._selection.scores import check_exact
-from .._selection.splits import read_splits
 from .._solvers.plan import Solver
-from . import loop
 from .plateau import stranded, warn_if_stranded
 from .transforms import Free, free_names, from_free, to_free
 

@@ -7,19 +7,19 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float
 
-from .. import _checks as checks
-from .._data import Dataset
+from .._base import checks
+from .._base.pytree import Node, static
+from .._data.dataset import Dataset
+from .._data.layouts import Weights
 from .._gram.build import build, check_pair, pair_conditions
 from .._gram.operators import Gram
 from .._kernels.operator import Kernel, Separable
-from .._layout import Weights
-from .._pytree import Node, static
-from .._solvers.choice import read_solver
-from .._solvers.iterate import SolveInfo
-from .._solvers.iterative import CG, Nystrom
+from .._solvers.cg import SolveInfo
+from .._solvers.options import CG, Nystrom
 from .._solvers.plan import Solver
+from .._solvers.policy import read_solver
 from .._solvers.system import Intercept
-from .losses import MARGINS, check_labels
+from ..losses import MARGINS, check_labels
 from .problem import Problem
 
 

@@ -10,15 +10,15 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float
 
-from .. import _checks as checks
-from .._autodiff import forbid_derivative, tangent_of, zero_tangent
+from .._base import checks
+from .._base.autodiff import forbid_derivative, tangent_of, zero_tangent
+from .._base.linalg import divide, epsilon
+from .._base.pytree import Node, select
+from .._data.layouts import Weights
 from .._gram.operators import Gram
-from .._layout import Weights
-from .._linalg import divide, epsilon
-from .._pytree import Node, select
-from .._solvers.iterate import SolveInfo
+from .._solvers.cg import SolveInfo
+from ..losses import MARGINS, Margin
 from .arguments import Settings
-from .losses import MARGINS, Margin
 from .problem import Problem, Solution, feature_space
 
 _MAX_STEPS = 300

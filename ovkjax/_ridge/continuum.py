@@ -6,18 +6,18 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float
 
-from .. import _checks as checks
-from .._data import Dataset, read_inputs
-from .._device import require_room, tile_size
+from .._base import checks
+from .._base.devices import require_room, tile_size
+from .._base.linalg import mm
+from .._base.programs import program
+from .._base.tiles import map_blocks
+from .._data.dataset import Dataset, read_inputs
+from .._data.layouts import Tasks
 from .._gram.blocks import BlockGram
 from .._kernels.curves import interpolate
 from .._kernels.fields import CurlFree
 from .._kernels.forms import Sampled
 from .._kernels.operator import Kernel
-from .._layout import Tasks
-from .._linalg import mm
-from .._programs import program
-from .._tiling import map_blocks
 
 if TYPE_CHECKING:
     from .model import Model

@@ -6,13 +6,13 @@ from typing import Any, Literal
 
 from jax import Array
 
-from .._data import Dataset
-from .._device import default_budget
+from .._base.devices import default_budget
+from .._base.programs import program
+from .._data.dataset import Dataset
 from .._kernels.operator import Kernel
-from .._programs import program
-from .._solvers.choice import Automatic
-from .._solvers.iterative import Nystrom
+from .._solvers.options import Nystrom
 from .._solvers.plan import Solver
+from .._solvers.policy import Automatic
 from .arguments import Settings, read_lam, read_settings, shift_of, total_weight, warn_if_failed
 from .classifier import Classifier
 from .model import Model

@@ -8,19 +8,19 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float, Int
 
-from .. import _checks as checks
-from .._data import Dataset, read_inputs, read_task, task_condition
-from .._device import require_room, tile_size
+from .._base import checks
+from .._base.devices import require_room, tile_size
+from .._base.linalg import magnitude, mm, sqrt, symmetrize
+from .._base.programs import program
+from .._base.pytree import Node, cast, static
+from .._base.tiles import map_blocks
+from .._data.dataset import Dataset, read_inputs, read_task, task_condition
+from .._data.layouts import Tasks
 from .._gram.build import build
 from .._gram.operators import Gram, SeparableGram
 from .._kernels.operator import Kernel
 from .._kernels.task_matrix import TaskMatrix, require_square
-from .._layout import Tasks
-from .._linalg import magnitude, mm, sqrt, symmetrize
-from .._programs import program
-from .._pytree import Node, cast, static
-from .._solvers.iterate import SolveInfo
-from .._tiling import map_blocks
+from .._solvers.cg import SolveInfo
 from . import continuum
 from .problem import Solution
 

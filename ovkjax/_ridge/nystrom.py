@@ -5,15 +5,15 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float
 
-from .._data import Dataset
+from .._base.pytree import Node, cast
+from .._data.dataset import Dataset
+from .._gram.nystrom import NystromFeatures, StreamedMoments, sample_rows
 from .._kernels.operator import Kernel, Separable
 from .._kernels.task_matrix import TaskMatrix
-from .._pytree import Node, cast
 from .._solvers import implicit
-from .._solvers.iterative import Nystrom
-from .._solvers.nystrom import NystromFeatures, StreamedMoments, sample_rows
+from .._solvers.feature_system import PrimalSystem
+from .._solvers.options import Nystrom
 from .._solvers.plan import Plan
-from .._solvers.primal import PrimalSystem
 from .._solvers.system import Precision
 from .arguments import Settings
 from .continuum import fill_intercept

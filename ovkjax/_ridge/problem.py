@@ -7,21 +7,21 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float
 
-from .._device import default_budget, on_cpu
+from .._base.devices import default_budget, on_cpu
+from .._base.pytree import Node, assemble, static
+from .._base.tiles import columns_per_block, map_columns
+from .._data.layouts import Tasks, Weights
 from .._gram.matrix import DiagonalMatrix
 from .._gram.operators import Gram
 from .._kernels.task_matrix import TaskMatrix
-from .._layout import Tasks, Weights
-from .._pytree import Node, assemble, static
 from .._solvers import implicit
+from .._solvers.cg import Inverter, SolveInfo, worst_of
 from .._solvers.direct import Direct
-from .._solvers.iterate import Inverter, SolveInfo, worst_of
-from .._solvers.kronecker import Spectrum
+from .._solvers.exact.eigen import Spectrum
+from .._solvers.feature_system import Moments, PrimalSystem
 from .._solvers.krylov import KrylovBasis, lanczos
 from .._solvers.plan import Plan, Solver
-from .._solvers.primal import Moments, PrimalSystem
 from .._solvers.system import DualSystem, Intercept, Precision, System
-from .._tiling import columns_per_block, map_columns
 
 
 class Solution(Node):

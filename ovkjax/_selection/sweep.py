@@ -8,12 +8,22 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Bool, Float
 
-from .. import _checks as checks
-from .._data import Dataset
+from .._base import checks
+from .._base.programs import program
+from .._base.pytree import Node
+from .._base.tiles import map_batched
+from .._data.dataset import Dataset
+from .._data.splits import Splits, read_splits
+from .._inference.scores import (
+    Score,
+    check_exact,
+    loo_score,
+    over_splits,
+    pose_exactly,
+    refit_scores,
+)
 from .._kernels.operator import Kernel
 from .._learning.output import Goal, learn, pose_profile, read_goal, warn_if_unfinished
-from .._programs import program
-from .._pytree import Node
 from .._ridge.arguments import (
     Settings,
     explain_failure,
@@ -26,12 +36,9 @@ from .._ridge.arguments import (
 from .._ridge.fit import fit_checked
 from .._ridge.model import Model
 from .._ridge.problem import feature_space
-from .._solvers.iterate import SolveInfo
+from .._solvers.cg import SolveInfo
 from .._solvers.plan import Solver
-from .._tiling import map_batched
 from ..penalties import Penalty
-from .scores import Score, check_exact, loo_score, over_splits, pose_exactly, refit_scores
-from .splits import Splits, read_splits
 
 
 class Path(Node):

@@ -5,14 +5,14 @@ from typing import Any
 
 from jax import Array, lax
 
-from .._device import total_memory
-from .dense import DenseGram, dense_size
-from .feature_factors import FeatureCholesky
-from .kronecker import Spectrum
+from .._base.devices import total_memory
+from .exact.dense import DenseGram, dense_size
+from .exact.eigen import Spectrum
+from .exact.thin import ThinSpectrum, thin_shape
+from .feature_system import PrimalSystem
 from .plan import Plan, Solver, itemsize_of, too_large
-from .primal import PrimalSystem
+from .precondition.features import FeatureCholesky
 from .system import DualSystem, System
-from .thin import ThinSpectrum, thin_shape
 
 
 class Direct(Solver):

@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._autodiff import tangent_of, zero_tangent
-from .._linalg import epsilon
-from .iterate import Inverter, SolveInfo
+from .._base.autodiff import tangent_of, zero_tangent
+from .._base.linalg import epsilon
+from .cg import Inverter, SolveInfo
 from .system import System
 
 

@@ -8,10 +8,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float
 
-from .. import _lapack as lapack
-from .._device import require_room
-from .._linalg import divide, mm
-from .._pytree import Node
+from .._base import lapack
+from .._base.devices import require_room
+from .._base.linalg import divide, mm
+from .._base.pytree import Node
 from .system import DualSystem
 
 

@@ -5,12 +5,12 @@ from typing import Any
 from jax import Array, lax
 from jax.sharding import Mesh
 
-from .. import _checks as checks
-from .._device import default_budget, factoring_shortfall
-from .._pytree import Node
-from .exact import Factor
-from .iterate import Inverter, Rule
-from .primal import PrimalSystem
+from .._base import checks
+from .._base.devices import default_budget, factoring_shortfall
+from .._base.pytree import Node
+from .cg import Inverter, Rule
+from .exact.inverse import Factor
+from .feature_system import PrimalSystem
 from .system import System
 
 

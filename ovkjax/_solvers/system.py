@@ -14,10 +14,10 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Bool, Float
 
+from .._base.linalg import divide
+from .._base.pytree import Node, static
+from .._data.layouts import Tasks, Weights
 from .._gram.operators import Gram
-from .._layout import Tasks, Weights
-from .._linalg import divide
-from .._pytree import Node, static
 
 Intercept = Literal["none", "task", "shared"]
 

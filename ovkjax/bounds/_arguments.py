@@ -5,7 +5,7 @@ from typing import Any
 
 from jax import Array
 
-from .. import _checks as checks
+from .._base import checks
 
 Rule = Callable[[Any, str], checks.Condition]
 

@@ -10,10 +10,10 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Bool, Float
 
-from .. import _checks as checks
-from .._data import Dataset
-from .._linalg import divide, sqrt
-from .._programs import program
+from .._base import checks
+from .._base.linalg import divide, sqrt
+from .._base.programs import program
+from .._data.dataset import Dataset
 from .._ridge.model import Model
 from . import _norms as norms
 from ._arguments import probability, read_scalar

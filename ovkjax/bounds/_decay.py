@@ -7,13 +7,13 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Bool, Float, Int
 
-from .. import _checks as checks
-from .._autodiff import forbid_derivative
-from .._data import Dataset
+from .._base import checks
+from .._base.autodiff import forbid_derivative
+from .._base.linalg import epsilon
+from .._base.programs import program
+from .._data.dataset import Dataset
 from .._gram.build import check_pair
 from .._kernels.operator import Kernel
-from .._linalg import epsilon
-from .._programs import program
 from ._arguments import read_scalar, source_exponent
 from ._report import Report, Row
 from ._spectrum import operator_spectrum

@@ -9,13 +9,14 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Float
 
-from .. import _checks as checks
-from .._data import Dataset
-from .._device import default_budget
+from .._base import checks
+from .._base.devices import default_budget
+from .._base.linalg import divide, epsilon
+from .._base.programs import program
+from .._base.tiles import map_batched
+from .._data.dataset import Dataset
 from .._gram.build import check_pair
 from .._kernels.operator import Kernel
-from .._linalg import divide, epsilon
-from .._programs import program
 from .._ridge.arguments import (
     Settings,
     read_lams,
@@ -24,10 +25,9 @@ from .._ridge.arguments import (
     total_weight,
     warn_if_failed,
 )
-from .._solvers.iterate import SolveInfo
-from .._solvers.iterative import CG, Nystrom
+from .._solvers.cg import SolveInfo
+from .._solvers.options import CG, Nystrom
 from .._solvers.plan import Solver
-from .._tiling import map_batched
 from ._report import Estimate
 from ._spectrum import clip, operator_spectrum
 

@@ -6,15 +6,15 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float
 
-from .._data import Dataset
+from .._base.linalg import sqrt
+from .._base.tiles import map_batched
+from .._data.dataset import Dataset
 from .._gram.build import build
 from .._kernels.custom import Features
 from .._kernels.fields import Field
 from .._kernels.operator import Kernel, KernelSum, Separable
 from .._kernels.scalar import Product, Scaled, Sum
 from .._kernels.stationary import Periodic, Radial
-from .._linalg import sqrt
-from .._tiling import map_batched
 
 
 def has_constant_diagonal(kernel: Any) -> bool:

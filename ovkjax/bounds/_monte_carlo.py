@@ -7,13 +7,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from .. import _checks as checks
-from .._data import Dataset
-from .._device import default_budget
+from .._base import checks
+from .._base.devices import default_budget
+from .._base.linalg import mm
+from .._base.programs import program
+from .._base.tiles import map_batched
+from .._data.dataset import Dataset
 from .._kernels.operator import Kernel
-from .._linalg import mm
-from .._programs import program
-from .._tiling import map_batched
 from ._arguments import read_scalar
 from ._report import Estimate
 from ._sample import Sample, check_sample, complexity

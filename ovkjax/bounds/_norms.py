@@ -5,9 +5,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float
 
-from .. import _lapack as lapack
-from .._autodiff import forbid_derivative
-from .._linalg import epsilon, magnitude, mm, sqrt
+from .._base import lapack
+from .._base.autodiff import forbid_derivative
+from .._base.linalg import epsilon, magnitude, mm, sqrt
 from .._ridge.model import Model, task_products
 from ._sample import Sample
 from ._schatten import covariance_spectrum

@@ -7,12 +7,12 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float
 
-from .. import _checks as checks
-from .._data import Dataset
+from .._base import checks
+from .._base.linalg import epsilon, symmetrize
+from .._base.programs import program
+from .._data.dataset import Dataset
 from .._kernels.operator import Kernel, Separable
 from .._kernels.output import OutputKernel
-from .._linalg import epsilon, symmetrize
-from .._programs import program
 from ._arguments import read_scalar
 from ._sample import Sample, check_sample, complexity
 from ._spectrum import eigenvalues

@@ -9,9 +9,9 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float
 
-from .. import _checks as checks
-from .._linalg import sqrt
-from .._pytree import Node
+from .._base import checks
+from .._base.linalg import sqrt
+from .._base.pytree import Node
 
 # A label, a value and a remark.
 Row = tuple[str, Any, str]

@@ -9,14 +9,14 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Bool, Float
 
-from .. import _checks as checks
-from .._autodiff import forbid_derivative
-from .._data import Dataset
+from .._base import checks
+from .._base.autodiff import forbid_derivative
+from .._base.linalg import epsilon
+from .._base.programs import program
+from .._base.pytree import Node, static
+from .._data.dataset import Dataset
 from .._gram.build import check_pair
 from .._kernels.operator import Kernel
-from .._linalg import epsilon
-from .._programs import program
-from .._pytree import Node, static
 from .._ridge.arguments import read_lam, total_weight
 from ._arguments import probability, read_scalar, source_exponent
 from ._dimension import dimension_at, effective_dimension, warn_if_unresolved

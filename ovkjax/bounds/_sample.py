@@ -8,14 +8,14 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float
 
-from .. import _checks as checks
-from .._data import Dataset
+from .._base import checks
+from .._base.linalg import divide, epsilon, sqrt
+from .._base.programs import program
+from .._base.pytree import Node
+from .._data.dataset import Dataset
 from .._gram.build import build, check_pair, pair_conditions
 from .._gram.operators import Gram, SeparableGram
 from .._kernels.operator import Kernel, Separable
-from .._linalg import divide, epsilon, sqrt
-from .._programs import program
-from .._pytree import Node
 
 _MESSAGES = (
     "A task has no rows, so the mean over tasks is not defined. Drop it from data and the kernel.",

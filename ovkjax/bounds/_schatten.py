@@ -12,14 +12,14 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float
 
-from .. import _checks as checks
-from .._data import Dataset
+from .._base import checks
+from .._base.linalg import epsilon, magnitude, sqrt
+from .._base.programs import program
+from .._base.pytree import Node
+from .._data.dataset import Dataset
 from .._gram.matrix import KernelMatrix
 from .._kernels.operator import Kernel
 from .._kernels.scalar import Rows, ScalarKernel
-from .._linalg import epsilon, magnitude, sqrt
-from .._programs import program
-from .._pytree import Node
 from ._arguments import read_scalar
 from ._report import Report, Row
 from ._sample import Sample, check_sample, complexity

@@ -8,21 +8,21 @@ from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Float
 
-from .. import _lapack as lapack
-from .._autodiff import forbid_derivative
-from .._data import Dataset
-from .._device import default_budget, factoring_shortfall
+from .._base import lapack
+from .._base.autodiff import forbid_derivative
+from .._base.devices import default_budget, factoring_shortfall
+from .._base.linalg import epsilon, mm
+from .._base.tiles import sum_blocks
+from .._data.dataset import Dataset
+from .._data.layouts import Tasks
 from .._gram.build import build
 from .._gram.matrix import KernelMatrix
 from .._gram.operators import SeparableGram
 from .._kernels.operator import Kernel
 from .._kernels.task_matrix import TaskMatrix
-from .._layout import Tasks
-from .._linalg import epsilon, mm
 from .._ridge.arguments import total_weight
-from .._solvers.dense import dense_size
+from .._solvers.exact.dense import dense_size
 from .._solvers.system import Precision
-from .._tiling import sum_blocks
 
 T = TypeVar("T")
 

@@ -8,7 +8,7 @@ from sklearn.base import BaseEstimator, MultiOutputMixin, RegressorMixin
 from sklearn.metrics import r2_score
 from sklearn.utils.validation import check_is_fitted, column_or_1d
 
-from .. import _checks as checks
+from .._base import checks
 from .._ridge.model import Model
 from ._given import with_parameter
 from ._inputs import column_names, read_weights, read_X, read_y, require_y

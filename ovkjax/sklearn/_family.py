@@ -13,15 +13,15 @@ import numpy as np
 from jax import Array
 from scipy.optimize import minimize
 
-from .. import _checks as checks
-from .._data import Dataset
+from .._base import checks
+from .._base.programs import program
+from .._base.pytree import Node, static
+from .._data.dataset import Dataset
 from .._kernels.dot import Linear
 from .._kernels.operator import Separable
 from .._kernels.output import OutputKernel
 from .._kernels.scalar import ScalarKernel
 from .._kernels.stationary import Matern
-from .._programs import program
-from .._pytree import Node, static
 from ..objectives import evidence
 
 # All but "factor" are logarithms, and all are zero at a neutral guess for standardised data.

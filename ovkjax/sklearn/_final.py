@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._checks import ConvergenceWarning, warn
-from .._data import Dataset
+from .._base.checks import ConvergenceWarning, warn
+from .._data.dataset import Dataset
 from .._kernels.operator import Separable
 from .._kernels.output import OutputKernel
 from .._learning.output import learn_output_kernel

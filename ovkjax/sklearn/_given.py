@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
+from .._base.pytree import fields_of
 from .._kernels.base import Parametric
 from .._kernels.operator import Kernel, Separable
 from .._kernels.output import OutputKernel
 from .._kernels.scalar import ScalarKernel
 from .._kernels.stationary import RBF
 from .._learning.output import learn_output_kernel
-from .._pytree import fields_of
 from .._ridge.fit import fit
 from .._ridge.model import Model
 from ..penalties import Penalty, TraceInverse

@@ -6,14 +6,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._checks import ConvergenceWarning
-from .._data import Dataset
+from .._base.checks import ConvergenceWarning
+from .._base.programs import program
+from .._data.dataset import Dataset
 from .._kernels.operator import Separable
-from .._programs import program
 from .._ridge.fit import fit
 from .._ridge.model import Model
 from .._selection.sweep import sweep
-from .._solvers.iterative import CG, Nystrom
+from .._solvers.options import CG, Nystrom
 from ._rows import Rows, padded_size
 from ._trials import Pairs, entry_folds
 

@@ -4,8 +4,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._data import Dataset, dataset
-from .._programs import program
+from .._base.programs import program
+from .._data.dataset import Dataset, dataset
 from .._ridge.model import Model
 
 # Beyond this many rows, padding costs more than compiling does.

@@ -1,0 +1,132 @@
+"""Reading users' arrays, and conditions that raise when concrete and give NaN when traced."""
+
+import numbers
+import os
+import sys
+import warnings
+from collections.abc import Iterable
+from types import ModuleType
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+# A boolean array that must be all true, and what to say if it is not.
+Condition = tuple[Any, str]
+
+
+class ConvergenceWarning(UserWarning):
+    """A solve or an optimisation ended short of its tolerance."""
+
+
+def warn(message: str, category: type[Warning] = UserWarning) -> None:
+    """Warn from the line that called into the library."""
+    package = os.path.dirname(os.path.dirname(__file__)) + os.sep
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_code.co_filename.startswith(package):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, category, stacklevel=level)
+
+
+def is_traced(*trees: Any) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
+
+
+def namespace(*trees: Any) -> ModuleType:
+    """NumPy for concrete values, which keeps them concrete inside `jit` and compiles nothing."""
+    return jnp if is_traced(trees) else np
+
+
+def concrete(value: Any) -> Any:
+    """A NumPy array, unless the value is traced."""
+    return value if is_traced(value) else np.asarray(value)
+
+
+def require(conditions: Iterable[Condition]) -> None:
+    """Raise for the first concrete condition that fails."""
+    for holds, message in conditions:
+        if not is_traced(holds) and not np.all(holds):
+            raise ValueError(message)
+
+
+def poison(value: Array, conditions: Iterable[Condition]) -> Array:
+    """`value`, or NaN in it and its gradient if a condition fails."""
+    valid = jnp.asarray(True)
+    for holds, _ in conditions:
+        valid &= jnp.all(holds)
+    return value * jnp.where(valid, 1, jnp.nan).astype(value.dtype)
+
+
+def positive(value: Any, name: str) -> Condition:
+    value = concrete(value)
+    return (value > 0) & (value < np.inf), f"{name} must be positive and finite."
+
+
+def nonnegative(value: Any, name: str) -> Condition:
+    value = concrete(value)
+    return (value >= 0) & (value < np.inf), f"{name} must be finite and not negative."
+
+
+def finite(value: Any, name: str) -> Condition:
+    holds = namespace(value).isfinite(value)
+    return holds, f"{name} holds NaN or inf: remove or fill in those values."
+
+
+def count(value: Any, name: str, minimum: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < minimum:
+        raise ValueError(f"{name} must be a whole number, at least {minimum}; got {value!r}.")
+    return int(value)
+
+
+def read_key(key: Any) -> Array | None:
+    if key is not None and not isinstance(key, jax.Array):
+        raise ValueError(f"key must come from jax.random.key(seed); got {key!r}.")
+    return key
+
+
+def read(value: Any, name: str) -> Any:
+    """Real numbers as a NumPy array, or a tracer. Masked and missing values become NaN."""
+    if isinstance(value, jax.core.Tracer | list | tuple) and is_traced(value):
+        array: Any = jnp.asarray(value)
+    elif hasattr(value, "toarray"):
+        raise ValueError(f"{name} is sparse: pass {name}.toarray().")
+    else:
+        try:
+            array = _read_concrete(value)
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"{name} must be a rectangular array of numbers: {error}") from None
+    if not any(jnp.issubdtype(array.dtype, kind) for kind in (jnp.floating, jnp.integer, bool)):
+        raise ValueError(f"{name} must hold real numbers, but its dtype is {array.dtype}.")
+    return array
+
+
+def _read_concrete(value: Any) -> np.ndarray:
+    if value is None:
+        raise ValueError("got None")
+    if isinstance(value, jax.Array) and not (
+        value.is_fully_addressable or value.is_fully_replicated
+    ):
+        from jax.experimental import multihost_utils
+
+        return multihost_utils.process_allgather(value, tiled=True)
+    if np.ma.is_masked(value):
+        return np.ma.filled(value if value.dtype.kind == "f" else value.astype(float), np.nan)
+    array = np.asarray(value)
+    if array.dtype != object:
+        return array
+    if hasattr(value, "to_numpy"):
+        return value.to_numpy(dtype=float, na_value=np.nan)
+    return array.astype(float)
+
+
+def read_floats(value: Any, name: str) -> Any:
+    """A parameter. Concrete ones stay on the host, unrounded, until the data set the precision."""
+    array = read(value, name)
+    floating = jnp.issubdtype(array.dtype, jnp.floating)
+    if is_traced(array):
+        return array if floating else array.astype(float)
+    array = np.array(array, array.dtype if array.dtype in (np.float32, np.float64) else float)
+    array.flags.writeable = False
+    return array

@@ -1,0 +1,93 @@
+"""Factorisations and triangular solves that take a batch one matrix at a time on a CPU.
+
+jaxlib 0.10 spreads a batched LAPACK call over XLA's threads, and blocks one of them until it ends.
+As many such calls at once as there are cores then wait for each other for ever. A single matrix
+takes no such route. Only `cholesky` and the solves have derivatives.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jaxtyping import Float
+
+from .devices import on_cpu
+from .linalg import mm
+
+
+def _serial(function: Callable[..., Any]) -> Callable[..., Any]:
+    """For a function of a matrix, and perhaps of columns that it treats each on its own."""
+    single = jax.custom_batching.custom_vmap(function)
+
+    @single.def_vmap
+    def batch(size: int, batched: list[bool], matrix: Array, *columns: Array) -> Any:
+        if not batched[0]:
+            side_by_side = jnp.moveaxis(columns[0], 0, -1)
+            result = single(matrix, side_by_side.reshape(len(matrix), -1))
+            return jnp.moveaxis(result.reshape(side_by_side.shape), -1, 0), True
+        own, shared = (columns, ()) if all(batched) else ((), columns)
+        result = lax.map(lambda one: single(*one, *shared), (matrix, *own))
+        return result, jax.tree.map(lambda _: True, result)
+
+    return lambda *arguments: (single if on_cpu() else function)(*arguments)
+
+
+eigh = _serial(lambda matrix: tuple(jnp.linalg.eigh(matrix)))
+eigvalsh = _serial(lambda matrix: jnp.linalg.eigvalsh(matrix))
+qr = _serial(lambda matrix: tuple(jnp.linalg.qr(matrix)))
+svd = _serial(lambda matrix: tuple(jnp.linalg.svd(matrix, full_matrices=False)))
+svdvals = _serial(lambda matrix: jnp.linalg.svdvals(matrix))
+_cholesky = _serial(lambda matrix: jnp.linalg.cholesky(matrix))
+_solve = _serial(lambda matrix, b: jnp.linalg.solve(matrix, b))
+_forward = _serial(lambda L, b: jax.scipy.linalg.solve_triangular(L, b, lower=True))
+_backward = _serial(lambda L, b: jax.scipy.linalg.solve_triangular(L, b, lower=True, trans=1))
+
+
+def psd_eigh(matrix: Float[Array, "*b n n"]) -> tuple[Float[Array, "*b n"], Float[Array, "*b n n"]]:
+    """Eigenvalues, with rounding below zero clipped, and eigenvectors."""
+    values, vectors = (eigh if matrix.ndim == 2 else jax.vmap(eigh))(matrix)
+    return jnp.maximum(values, 0), vectors
+
+
+def _by(solver: Callable[..., Array], matrix: Array) -> Callable[[Any, Array], Array]:
+    return lambda _, b: solver(lax.stop_gradient(matrix), b)
+
+
+def solve_symmetric(matrix: Float[Array, "n n"], b: Float[Array, "n *k"]) -> Array:
+    return lax.custom_linear_solve(partial(mm, matrix), b, _by(_solve, matrix), symmetric=True)
+
+
+def solve_lower(L: Float[Array, "n n"], b: Float[Array, "n *k"]) -> Array:
+    """L⁻¹b, for a lower triangular L."""
+    return lax.custom_linear_solve(partial(mm, L), b, _by(_forward, L), _by(_backward, L))
+
+
+def solve_upper(L: Float[Array, "n n"], b: Float[Array, "n *k"]) -> Array:
+    """L⁻ᵀb."""
+    return lax.custom_linear_solve(lambda x: mm(L.T, x), b, _by(_backward, L), _by(_forward, L))
+
+
+def cho_solve(L: Float[Array, "n n"], b: Float[Array, "n *k"]) -> Array:
+    return solve_upper(L, solve_lower(L, b))
+
+
+@jax.custom_jvp
+def cholesky(matrix: Float[Array, "n n"]) -> Float[Array, "n n"]:
+    """The lower factor of a positive definite matrix, and NaN for any other."""
+    return _cholesky(matrix)
+
+
+@cholesky.defjvp
+def _cholesky_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    L, change = cholesky(primals[0]), (tangents[0] + tangents[0].T) / 2
+    inner = solve_lower(L, solve_lower(L, change).T)
+    return L, mm(L, jnp.tril(inner) / (1 + jnp.eye(len(L), dtype=L.dtype)))
+
+
+def spd_inverse(matrix: Float[Array, "m m"]) -> Float[Array, "m m"]:
+    """The inverse of a positive definite matrix, and NaN for any other."""
+    root = solve_lower(cholesky(matrix), jnp.eye(len(matrix), dtype=matrix.dtype))
+    return mm(root.T, root)

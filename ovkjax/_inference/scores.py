@@ -1,0 +1,99 @@
+"""Held-out errors over a grid of λ."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jaxtyping import Float
+
+from .._base.linalg import divide
+from .._base.pytree import Node, take
+from .._base.tiles import length, map_batched
+from .._data.dataset import Dataset
+from .._data.layouts import Tasks
+from .._data.splits import Splits
+from .._kernels.operator import Kernel
+from .._ridge.arguments import Settings
+from .._ridge.fit import prepare
+from .._ridge.model import Model
+from .._ridge.problem import Problem
+from .._solvers.cg import SolveInfo, worst_of
+from .._solvers.direct import Direct, Exact
+from .._solvers.policy import Automatic
+from ..losses import pointwise
+from .loo import leave_one_out
+from .smoother import is_wide, wide_losses
+
+
+class Score(Node):
+    """Each task's weighted sum of held-out losses, and the sum of their weights."""
+
+    losses: Float[Array, "*l m"]
+    weights: Float[Array, "*l m"]
+    info: SolveInfo
+
+    @classmethod
+    def of(cls, losses: Array, weights: Array, tasks: Tasks, info: SolveInfo) -> "Score":
+        return cls(tasks.total(weights * losses), tasks.total(weights), info)
+
+    @classmethod
+    def of_model(cls, model: Model, test: Dataset) -> "Score":
+        losses = pointwise(model.loss, test.Y, model._at(test))
+        return cls.of(losses, test._weights.dense(test._tasks.width), test._tasks, model.info)
+
+    def mean(self) -> Float[Array, " *l"]:
+        return _mean(self.losses.sum(-1), self.weights.sum(-1), self.info.converged)
+
+    def task_means(self) -> Float[Array, "*l m"]:
+        return _mean(self.losses, self.weights, self.info.converged[..., None])
+
+
+def _mean(losses: Array, weights: Array, converged: Array) -> Array:
+    return jnp.where(converged & (weights > 0), divide(losses, weights), jnp.nan)
+
+
+def over_splits(score: Callable[[Dataset, Dataset], Score], splits: Splits, data: Dataset) -> Score:
+    """The sum of `score(train, test)`, one split at a time."""
+    stacked = splits.stacked(data)
+    if length(stacked) == 1:
+        return score(*take(stacked, 0).apply(data))
+    each = lax.map(jax.checkpoint(lambda one: score(*one.apply(data)), prevent_cse=False), stacked)
+    return Score(each.losses.sum(0), each.weights.sum(0), worst_of(each.info))
+
+
+def refit_scores(
+    kernel: Kernel, train: Dataset, test: Dataset, n: Array, lams: Array, settings: Settings
+) -> Score:
+    """Fit the training data at each shift nλ, and score the test data."""
+    if is_wide(kernel, train, test, lams, settings):
+        losses, info = wide_losses(kernel, train, test, n, lams, settings)
+        return Score(losses, jnp.full_like(losses, test.weights.sum()), info)
+    model_at, batch = prepare(kernel, train, n, lams, settings)
+
+    def score(lam: Array) -> Score:
+        return Score.of_model(model_at(lam), test)
+
+    if len(lams) == 1:
+        return jax.tree.map(lambda leaf: leaf[None], score(lams[0]))
+    return map_batched(score, lams, batch)
+
+
+def check_exact(settings: Settings, what: str) -> None:
+    if settings.loss != "squared":
+        raise ValueError(f"{what} is exact only for the squared loss. Validate on folds instead.")
+    if not isinstance(settings.solver, Automatic | Direct):
+        raise ValueError(
+            f"{what} needs an exact factorisation, which {type(settings.solver).__name__} does not "
+            "have. Leave out solver=, or validate on folds or a hold-out set instead."
+        )
+
+
+def pose_exactly(kernel: Kernel, data: Dataset, shift: Array, settings: Settings) -> Problem:
+    settings = settings._replace(solver=Exact())
+    return settings.pose(settings.gram(kernel, data), data._weights, shift, primal=False)
+
+
+def loo_score(problem: Problem, y: Array, shift: Array) -> Score:
+    residuals, weights, info = leave_one_out(problem, y, shift)
+    return Score.of(residuals**2, weights, problem.gram.tasks, info)

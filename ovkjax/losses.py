@@ -1,0 +1,82 @@
+"""Losses of the margin t = y·f(x). Each is the maximum of dual(α) - αt over 0 ≤ α ≤ 1."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.scipy.special import entr
+
+from ._base import checks
+from ._data.dataset import Dataset
+from ._solvers.system import Intercept
+
+
+class Margin:
+    def value(self, t: Array) -> Array:
+        raise NotImplementedError
+
+    def dual(self, alpha: Array) -> Array:
+        raise NotImplementedError
+
+    def slopes(self, t: Array, anchor: Array, stiffness: Array) -> tuple[Array, Array]:
+        """α, which is minus the first derivative, and the second derivative.
+
+        A loss with a kink is smoothed by an augmented Lagrangian that draws α to `anchor`.
+        """
+        raise NotImplementedError
+
+
+class Logistic(Margin):
+    def value(self, t: Array) -> Array:
+        return jax.nn.softplus(-t)
+
+    def dual(self, alpha: Array) -> Array:
+        return entr(alpha) + entr(1 - alpha)
+
+    def slopes(self, t: Array, anchor: Array, stiffness: Array) -> tuple[Array, Array]:
+        alpha = jax.nn.sigmoid(-t)
+        return alpha, alpha * jax.nn.sigmoid(t)
+
+
+class Hinge(Margin):
+    def value(self, t: Array) -> Array:
+        return jnp.maximum(1 - t, 0)
+
+    def dual(self, alpha: Array) -> Array:
+        return alpha
+
+    def slopes(self, t: Array, anchor: Array, stiffness: Array) -> tuple[Array, Array]:
+        alpha = anchor + stiffness * (1 - t)
+        return jnp.clip(alpha, 0, 1), jnp.where((alpha > 0) & (alpha < 1), stiffness, 0)
+
+
+MARGINS = {"hinge": Hinge(), "logistic": Logistic()}
+
+
+def pointwise(loss: str, y: Array, f: Array) -> Array:
+    return (y - f) ** 2 if loss == "squared" else MARGINS[loss].value(y * f)
+
+
+def check_labels(data: Dataset, loss: str, intercept: Intercept) -> None:
+    if checks.is_traced(data):
+        return
+    y = np.asarray(data.Y)
+    used = np.asarray(data.weights)[:, None] * (1 if data.mask is None else np.asarray(data.mask))
+    used = np.broadcast_to(used > 0, y.shape)
+    wrong = np.unique(y[used & (abs(y) != 1)])
+    if len(wrong):
+        raise ValueError(
+            f'loss="{loss}" needs labels of -1 and +1 in Y, but it holds {wrong[0]:g}. '
+            "For labels of 0 and 1, pass 2 * Y - 1."
+        )
+    if loss != "logistic" or intercept == "none":
+        return
+    task = np.arange(y.shape[1]) if data.task is None else np.asarray(data.task)[:, None]
+    group = np.broadcast_to(task if intercept == "task" else 0, y.shape)
+    pure = np.setxor1d(group[used & (y > 0)], group[used & (y < 0)])
+    if len(pure):
+        where = f"task {pure[0]}" if intercept == "task" else "Y"
+        raise ValueError(
+            f"All labels of {where} are equal, so its logistic intercept would be infinite. "
+            'Use intercept=False or "shared", or loss="hinge".'
+        )
