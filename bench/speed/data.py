@@ -103,3 +103,15 @@ def synthetic(n: int, m: int, d: int) -> Data:
     X = rng.standard_normal((n, d), np.float32)
     Y = np.sin(X @ rng.standard_normal((d, m), np.float32) / d**0.5)
     return Data(X=X, Y=Y + 0.1 * rng.standard_normal((n, m), np.float32), scale=d**0.5, lam=1e-4)
+
+
+def batch(n: int, sets: int = 0, scales: int = 0, lams: int = 0, missing: float = 0) -> Data:
+    """Small float32 problems with d = 8, m = 4 and 200 new points. A count of 0 means no axis."""
+    rng, axis = np.random.default_rng(0), (sets,) if sets else ()
+    X, new = (rng.standard_normal((*axis, rows, 8), np.float32) for rows in (n, 200))
+    Y = np.sin(X @ rng.standard_normal((*axis, 8, 4), np.float32) / 8**0.5)
+    Y += 0.1 * rng.standard_normal(Y.shape, np.float32)
+    scale = np.array(np.geomspace(1, 6, scales) if scales else 8**0.5, np.float32)
+    lam = np.array(np.logspace(-4, -1, lams) if lams else 1e-3, np.float32)
+    mask = {"mask": rng.random(Y.shape) >= missing} if missing else {}
+    return Data(X=X, Y=Y, new=new, scale=scale, lam=lam, **mask)

@@ -8,16 +8,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jitted import batched
 
 import ovkjax as ovk
 
 Call = Callable[[], dict[str, Any]]
 jax.config.update("jax_enable_x64", True)  # float32 data are still computed in float32
 jax.devices()
-
-
-def device_peak() -> int:
-    return (jax.local_devices()[0].memory_stats() or {}).get("peak_bytes_in_use", 0)
 
 
 def independent(d: Any) -> ovk.Separable:
@@ -133,13 +130,29 @@ def fifty_fits(d: Any) -> Call:
     """Every size compiles its own programs. Half of the fits have missing outputs."""
 
     def call() -> dict[str, Any]:
+        last = {}
         for i, n in enumerate(np.linspace(300, len(d.X), 50).astype(int)):
             data = ovk.dataset(d.X[:n], d.Y[:n], mask=d.Y[:n] > 0 if i % 2 else None)
             model = ovk.fit(independent(d), data, d.lam, intercept=True)
-            predicted = model.predict(d.X[:n])
-        return {"predicted": predicted}
+            last["masked" if i % 2 else "complete"] = model.predict(d.X[:n])
+        return last
 
     return call
+
+
+def _fit_and_predict(X: Any, Y: Any, mask: Any, new: Any, scale: Any, lam: Any) -> dict[str, Any]:
+    """The status is returned, or XLA would drop the residual that it rests on."""
+    kernel = ovk.Separable(ovk.RBF(scale), ovk.OutputKernel.identity(Y.shape[1]))
+    model = ovk.fit(kernel, ovk.dataset(X, Y, mask=mask), lam)
+    return {"predicted": model.predict(new), "converged": model.info.converged}
+
+
+def jitted_fit(d: Any) -> Call:
+    return batched(_fit_and_predict, d, getattr(d, "mask", None))
+
+
+def jitted_complete(d: Any) -> Call:
+    return batched(_fit_and_predict, d)
 
 
 def tiled_product(d: Any) -> Call:

@@ -29,6 +29,38 @@ def kernel_ridge(d: Any) -> Call:
     return lambda: {"coef": ridge.fit(d.X, d.Y).dual_coef_}
 
 
+def _with_intercept(K: np.ndarray, Y: np.ndarray, alpha: float, rows: Any = None) -> np.ndarray:
+    """Predictions at every row from a fit to `rows`, with an unpenalised constant for each output.
+
+    `KernelRidge` has none, but one more column gives it exactly: with A = K + αI, the constant is
+    b = 1ᵀA⁻¹y / 1ᵀA⁻¹1, and the coefficients are A⁻¹y - b A⁻¹1.
+    """
+    if rows is not None:
+        K, Y = K[rows], Y[rows]
+    ridge = KernelRidge(alpha=alpha, kernel="precomputed")
+    ridge.fit(K if rows is None else K.compress(rows, 1), np.c_[Y, np.ones_like(Y[:, 0])])
+    solved, ones = ridge.dual_coef_[:, :-1], ridge.dual_coef_[:, -1:]
+    level = solved.sum(0) / ones.sum()
+    return K.T @ (solved - ones * level) + level
+
+
+def fifty_fits(d: Any) -> Call:
+    """With missing outputs, each output takes a fit of its own, and they share one K."""
+
+    def call() -> dict[str, Any]:
+        last = {}
+        for i, n in enumerate(np.linspace(300, len(d.X), 50).astype(int)):
+            K, Y, alpha = rbf_kernel(d.X[:n], gamma=0.5 / d.scale**2), d.Y[:n], float(n * d.lam)
+            if i % 2:
+                columns = [_with_intercept(K, y[:, None], alpha, y > 0) for y in Y.T]
+                last["masked"] = np.hstack(columns)
+            else:
+                last["complete"] = _with_intercept(K, Y, alpha)
+        return last
+
+    return call
+
+
 def grid_search(d: Any) -> Call:
     grid, ridge = {"alpha": len(d.X) * d.lams}, KernelRidge(kernel="precomputed")
 

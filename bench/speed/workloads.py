@@ -1,4 +1,4 @@
-"""What is compared with what, and how the answers are checked."""
+"""What is compared with what, and by which check."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -6,8 +6,15 @@ from functools import partial
 from typing import Any
 
 import data
-import numpy as np
-from peers import gram
+from checks import (
+    against_float64,
+    lower_error,
+    members,
+    residuals,
+    right_rows,
+    same,
+    validation_error,
+)
 
 
 @dataclass(frozen=True)
@@ -17,63 +24,19 @@ class Workload:
     data: Callable[[], Any]
     runners: dict[str, str]
     check: Callable[[Any, dict[str, Any], dict[str, Any]], str]
-    steady: bool = False  # compare later calls, and not the first, which compiles
-    cpu_only: tuple[str, ...] = ()
+    steady: bool = False  # the headline is the median of later calls, and not the first call
+    limit: float = 1800  # seconds for one side
 
 
-def same(*names: str, tol: float) -> Callable[..., str]:
-    def check(d: Any, ours: dict[str, Any], theirs: dict[str, Any]) -> str:
-        worst = max(np.abs(ours[k] - theirs[k]).max() / np.abs(theirs[k]).max() for k in names)
-        assert worst <= tol, f"{names} differ by {worst:.1e}"
-        return f"{' and '.join(names)} within {worst:.0e}"
-
-    return check
+def jitted(n: int, peers: dict[str, str], **batch: Any) -> Workload:
+    """The limit is short because jaxlib 0.10 can deadlock on two batched LAPACK calls at once."""
+    runners = {"ovkjax": "ours.jitted_fit"} | peers
+    return Workload(partial(data.batch, n, **batch), runners, members, steady=True, limit=120)
 
 
-def fitted(d: Any, coef: np.ndarray, X: np.ndarray) -> np.ndarray:
-    """In float64, by blocks."""
-    wide = type(d)(X=d.X.astype(float), scale=d.scale)
-    values = np.vstack([gram(wide, block.astype(float)) @ coef for block in np.array_split(X, 40)])
-    return values @ d.B if hasattr(d, "B") else values
-
-
-def residuals(d: Any, ours: dict[str, Any], theirs: dict[str, Any]) -> str:
-    mask, sizes = getattr(d, "mask", 1), []
-    for coef in (ours["coef"], theirs["coef"]):
-        residual = mask * (d.Y - fitted(d, coef, d.X) - len(d.X) * d.lam * coef)
-        sizes.append(np.linalg.norm(residual) / np.linalg.norm(mask * d.Y))
-    tol = getattr(d, "tol", 1e-6)
-    assert sizes[0] <= tol, f"our true residual is {sizes[0]:.1e}"
-    assert sizes[1] <= 10 * tol, f"the peer's true residual is {sizes[1]:.1e}"
-    return "true residuals {:.0e} and {:.0e}".format(*sizes)
-
-
-def validation_error(d: Any, ours: dict[str, Any], single: dict[str, Any]) -> str:
-    error = np.mean((fitted(d, single["coef"], d.new) - d.new_Y) ** 2)
-    return same("error", tol=1e-2)(d, ours, {"error": error})
-
-
-def against_float64(d: Any, ours: dict[str, Any], theirs: dict[str, Any]) -> str:
-    """Both sides' best errors, on every twentieth output, against real refits in float64."""
-    K, Y = gram(type(d)(X=d.X.astype(float), scale=d.scale)), d.Y[:, ::20].astype(float)
-    errors = np.zeros((len(d.lams), Y.shape[1]))
-    for train, test in d.cv:
-        for row, lam in zip(errors, d.lams, strict=True):
-            system = K[np.ix_(train, train)] + len(K) * lam * np.eye(len(train))
-            predicted = K[np.ix_(test, train)] @ np.linalg.solve(system, Y[train])
-            row += np.sum((predicted - Y[test]) ** 2, 0) / len(K)
-    sizes = [np.abs(side["errors"][::20] / errors.min(0) - 1).max() for side in (ours, theirs)]
-    assert sizes[0] <= 1e-3, f"our errors are off by {sizes[0]:.1e}"
-    return "errors within {:.0e} and {:.0e} of float64".format(*sizes)
-
-
-def lower_error(d: Any, ours: dict[str, Any], theirs: dict[str, Any]) -> str:
-    assert ours["error"] <= theirs["error"], f"test errors {ours['error']} and {theirs['error']}"
-    return f"test errors {ours['error']:.3f} and {theirs['error']:.3f}"
-
-
-def right_rows(d: Any, ours: dict[str, Any], theirs: dict[str, Any]) -> str:
-    return same("rows", tol=1e-4)(d, ours, {"rows": fitted(d, d.Y, d.X[:50])})
+CHOLESKY = {"JAX Cholesky": "plain.cholesky"}
+BOTH_FACTORS = CHOLESKY | {"JAX eigh": "plain.eigh"}
+COMPLETE = {"complete batch": "ours.jitted_complete"}
 
 
 WORKLOADS = {
@@ -85,7 +48,6 @@ WORKLOADS = {
             "GridSearchCV": "peers.grid_search",
         },
         same("lam", "error", tol=1e-3),
-        cpu_only=("GridSearchCV",),
     ),
     "sarcos-fit": Workload(
         data.sarcos,
@@ -129,7 +91,6 @@ WORKLOADS = {
         data.winds,
         {"ovkjax": "ours.winds_fit", "Nystroem + Ridge": "peers.nystroem_ridge"},
         lower_error,
-        cpu_only=("Nystroem + Ridge",),
     ),
     "tiled-product": Workload(
         partial(data.synthetic, 32_768, 64, 21),
@@ -137,6 +98,11 @@ WORKLOADS = {
         right_rows,
         True,
     ),
+    **{f"small-{n}": jitted(n, CHOLESKY) for n in (200, 600, 1000, 1400)},
+    "batch-sets": jitted(100, CHOLESKY, sets=20, scales=8),
+    "batch-lams": jitted(600, BOTH_FACTORS, lams=16),
+    "batch-all": jitted(100, BOTH_FACTORS, sets=20, scales=8, lams=16),
+    "batch-masked": jitted(100, COMPLETE, sets=20, scales=8, lams=16, missing=1 / 3),
 }
 
 # One fit by the default solver, as n grows at m = 4, and as m grows at n = 4,000.
@@ -149,8 +115,6 @@ for axis, sizes in SCALING.items():
         )
 WORKLOADS["fifty-fits"] = Workload(
     partial(data.synthetic, 5_000, 4, 4),
-    {"ovkjax": "ours.fifty_fits"},
-    residuals,
-    False,
-    ("ovkjax",),
+    {"ovkjax": "ours.fifty_fits", "KernelRidge": "peers.fifty_fits"},
+    same("complete", "masked", tol=2e-3),
 )
