@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 PYTEST = $(BIN)/python -m pytest -n 2 --dist loadfile
 
-.PHONY: demo docs test test-slow lint wheel
+.PHONY: demo docs h100 test test-slow lint wheel
 
 $(VENV)/.ready: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -28,6 +28,16 @@ lint: $(VENV)/.ready
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# Compile the main jobs for one H100 and for eight, on a machine with no card.
+H100_PYTHON ?= python3.12
+$(VENV)/h100/.ready: pyproject.toml tests/h100/requirements.txt
+	$(H100_PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet -r tests/h100/requirements.txt --editable .
+	touch $@
+
+h100: $(VENV)/h100/.ready
+	JAX_PLATFORMS=cpu $(<D)/bin/python -m pytest -n 2 --noconftest tests/h100/test_h100.py
 
 # Outside the checkout, install the built wheel alone and run the demo, then a part of the tests.
 # WHEEL_PYTHON picks the interpreter, and with it the version of JAX.

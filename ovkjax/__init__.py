@@ -9,6 +9,7 @@ from ._data.dataset import Dataset, dataset
 from ._gram.build import GramOperator, gram
 from ._gram.validity import check_kernel
 from ._io.files import load, save
+from ._io.pickles import install as _install_old_names
 from ._kernels.blocks import CustomMatrix
 from ._kernels.curves import quadrature
 from ._kernels.custom import Custom, Features, Precomputed
@@ -24,9 +25,8 @@ from ._learning.tune import Tuned, tune
 from ._ridge.fit import fit
 from ._ridge.model import Model
 from ._selection.sweep import Path, sweep
-from ._solvers.cg import SolveInfo
-from ._solvers.direct import Direct
-from ._solvers.options import CG, Nystrom
+from ._solvers.options import CG, Direct, Nystrom
+from ._solvers.route import SolveInfo
 
 __all__ = [
     "CG",
@@ -72,6 +72,8 @@ __all__ = [
     "unconstrain",
 ]
 __version__ = "0.1.0"
+
+_install_old_names()
 
 
 def __getattr__(name: str) -> _ModuleType:

@@ -1,5 +1,7 @@
 """Losses of the margin t = y·f(x). Each is the maximum of dual(α) - αt over 0 ≤ α ≤ 1."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,7 +10,9 @@ from jax.scipy.special import entr
 
 from ._base import checks
 from ._data.dataset import Dataset
-from ._solvers.system import Intercept
+from ._solvers.intercept import Intercept
+
+__all__: list[str] = []
 
 
 class Margin:
@@ -60,22 +64,26 @@ def pointwise(loss: str, y: Array, f: Array) -> Array:
 def check_labels(data: Dataset, loss: str, intercept: Intercept) -> None:
     if checks.is_traced(data):
         return
-    y = np.asarray(data.Y)
-    used = np.asarray(data.weights)[:, None] * (1 if data.mask is None else np.asarray(data.mask))
-    used = np.broadcast_to(used > 0, y.shape)
-    wrong = np.unique(y[used & (abs(y) != 1)])
-    if len(wrong):
+
+    def survey(xp: Any, y: Any, weights: Any, mask: Any) -> Any:
+        used = (weights > 0)[:, None] & (True if mask is None else mask)
+        wrong = xp.min(xp.where(used & (abs(y) != 1), y, np.inf))
+        signs = used & (y > 0), used & (y < 0)
+        return wrong, [side.any(0) if data.task is None else side[:, 0] for side in signs]
+
+    wrong, signs = checks.ask(survey, data.Y, data.weights, data.mask)
+    if wrong < np.inf:
         raise ValueError(
-            f'loss="{loss}" needs labels of -1 and +1 in Y, but it holds {wrong[0]:g}. '
+            f'loss="{loss}" needs labels of -1 and +1 in Y, but it holds {wrong:g}. '
             "For labels of 0 and 1, pass 2 * Y - 1."
         )
-    if loss != "logistic" or intercept == "none":
+    if loss != "logistic" or not intercept.fitted:
         return
-    task = np.arange(y.shape[1]) if data.task is None else np.asarray(data.task)[:, None]
-    group = np.broadcast_to(task if intercept == "task" else 0, y.shape)
-    pure = np.setxor1d(group[used & (y > 0)], group[used & (y < 0)])
+    task = np.arange(data.num_tasks) if data.task is None else np.asarray(data.task)
+    group = task * intercept.per_task
+    pure = np.setxor1d(group[signs[0]], group[signs[1]])
     if len(pure):
-        where = f"task {pure[0]}" if intercept == "task" else "Y"
+        where = f"task {pure[0]}" if intercept.per_task else "Y"
         raise ValueError(
             f"All labels of {where} are equal, so its logistic intercept would be infinite. "
             'Use intercept=False or "shared", or loss="hinge".'

@@ -18,7 +18,7 @@ from ._data.splits import read_splits
 from ._inference.criteria import Criterion, Evidence, Holdout, LeaveOneOut
 from ._kernels.operator import Kernel
 from ._ridge.arguments import Settings, read_lam, read_settings, warn_if_failed
-from ._solvers.plan import Solver
+from ._solvers.options import Solver
 
 __all__ = ["evidence", "holdout", "loo"]
 

@@ -18,7 +18,7 @@ from ._base import checks, lapack
 from ._base.autodiff import forbid_derivative
 from ._base.linalg import divide, epsilon, magnitude, mm
 from ._base.pytree import Node, static
-from ._kernels.operator import check_output
+from ._kernels.operator import Separable, check_output
 from ._kernels.output import OutputKernel
 from ._ridge.model import Model, task_products
 
@@ -101,7 +101,7 @@ def graph_regularizer(functions: Any, output: OutputKernel) -> Float[Array, ""]:
     """
     check_output(output)
     if isinstance(functions, Model):
-        if functions._gram().separable is None:
+        if not isinstance(functions.kernel, Separable):
             raise ValueError("graph_regularizer needs a model with a separable kernel.")
         products, unit = task_products(functions)
         products *= unit**2

@@ -1,16 +1,18 @@
 import os
-from importlib.metadata import version
+from contextlib import ExitStack
+from dataclasses import replace
 
-# Compilation dominates these tests, and their arrays are tiny.
-FLAGS = "--xla_backend_optimization_level=0"
-if version("jaxlib").startswith("0.10."):  # XLA aborts on a flag that it does not know
-    FLAGS += " --xla_cpu_use_fusion_emitters=false"
-os.environ.setdefault("XLA_FLAGS", FLAGS)
 # Idle BLAS threads spin, and starve the other test workers.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+# Or each worker would claim three quarters of a GPU.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 import jax
 import pytest
+
+from ovkjax._base import devices
+
+collect_ignore = ["h100"]  # `make h100` installs the compiler that those need
 
 jax.config.update("jax_enable_x64", True)
 jax.config.update("jax_numpy_rank_promotion", "raise")
@@ -20,6 +22,15 @@ jax.config.update("jax_numpy_rank_promotion", "raise")
 def _forget_compilations():
     yield
     jax.clear_caches()
+
+
+@pytest.fixture
+def device():
+    """Call it to change the device's description for the rest of the test."""
+    with ExitStack() as stack:
+        yield lambda **changes: stack.enter_context(
+            devices.assume(replace(devices.current(), **changes))
+        )
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 """What cannot fit is refused before it is allocated, and memory grows as documented."""
 
 from functools import partial
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -8,8 +9,7 @@ import pytest
 from reference import assert_close, make
 
 import ovkjax as ovk
-from ovkjax._base import devices as _device
-from ovkjax._base import programs as _programs
+from ovkjax._base import programs
 
 MANY = 2_000_000
 
@@ -71,38 +71,27 @@ def test_labels_mistaken_for_task_ids_warn_without_a_table_of_them():
         ovk.dataset([0.0, 1.0], [0.0, 1.0], task=[7, 2_000_000_000])
 
 
-@pytest.mark.parametrize(
-    ("groups", "files", "limits"),
-    [
-        ("0::/job/step", {"job/memory.max": "1000\n", "job/step/memory.max": "max\n"}, [1000]),
-        ("5:cpu:/a\n4:memory:/a", {"memory/memory.limit_in_bytes": "2000\n"}, [2000]),
-        ("0::/", {}, []),
-    ],
-)
-def test_a_containers_limit_is_found(groups, files, limits, tmp_path):
-    files = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
-    for name, text in (files | {"proc/self/cgroup": groups + "\n"}).items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text)
-    assert list(_device._cgroup_limits(tmp_path)) == limits
+def mappings():
+    return Path("/proc/self/maps").read_text().count("\n")
 
 
-@pytest.mark.skipif(not _programs._share_of_mappings(), reason="only Linux limits mappings")
+@pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="only Linux limits mappings")
 @pytest.mark.parametrize("batched", [False, True])
 def test_programs_of_many_shapes_do_not_use_up_the_memory_mappings(batched, monkeypatch):
-    def share_after_a_fit(n):
-        case = make("complete", n=n + 50 * batched)
+    def after_a_fit(m):
+        case = make("complete", m=m)
         fit = partial(ovk.fit, case.kernel(), case.data())
         coef = jax.vmap(fit)(np.full(2, case.lam)).coef if batched else fit(case.lam).coef
         assert_close(np.asarray(coef).reshape(-1, *case.Y.shape)[0], case.solve()[0])
-        return _programs._share_of_mappings()
+        return mappings(), programs._operations
 
     jax.clear_caches()
-    first, second = share_after_a_fit(10), share_after_a_fit(11)
-    monkeypatch.setattr(_programs, "_FULL", second + 1.5 * (second - first))
-    monkeypatch.setattr(_programs, "_GROWTH", 0)
-    monkeypatch.setattr(_programs, "_left", 0)
-    assert max(map(share_after_a_fit, range(12, 20))) < second + 4 * (second - first)
+    monkeypatch.setattr(programs, "_operations", 0)
+    first, second = after_a_fit(2), after_a_fit(3)
+    each, operations = np.subtract(second, first)
+    assert each / operations * programs._MOST_OPERATIONS < 0.8 * 65_530
+    monkeypatch.setattr(programs, "_MOST_OPERATIONS", 3.5 * operations)
+    assert max(after_a_fit(m)[0] for m in range(4, 12)) < second[0] + 4 * each
 
 
 def temporary_bytes(layout, k, solver, n, m):

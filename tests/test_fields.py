@@ -9,7 +9,6 @@ import pytest
 from reference import Case, assert_close, make
 
 import ovkjax as ovk
-from ovkjax._gram import blocks
 
 slow = pytest.mark.slow
 
@@ -170,8 +169,8 @@ def test_div_free_keeps_small_entries_beside_a_short_lengthscale(d):
 
 
 @pytest.fixture
-def small_tiles(monkeypatch):
-    monkeypatch.setattr(blocks, "tile_size", lambda: 20)
+def small_tiles(device):
+    device(tile=20)
 
 
 @pytest.mark.parametrize(

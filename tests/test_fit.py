@@ -74,8 +74,8 @@ def test_gradients_at_repeated_and_zero_eigenvalues(solver):
             assert_close(actual(B), expected(B))
 
 
-def test_second_derivatives_through_tiles(monkeypatch):
-    monkeypatch.setattr("ovkjax._gram.matrix.tile_size", lambda: 10)
+def test_second_derivatives_through_tiles(device):
+    device(tile=10)
     case = make("masked", n=23)
     solver = ovk.CG(tol=1e-12, memory=0, rank=6)
 

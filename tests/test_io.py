@@ -20,14 +20,14 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from fixtures import FOLDER, MODELS, NEW, VALUES, X, Y, with_functions
-from ovkjax._pytree import Node
 
 import ovkjax as ovk
+from ovkjax._base.pytree import Node
 from ovkjax._io import archive, registry
 from ovkjax._io.codec import Decoder, Encoder
 from ovkjax._io.values import KINDS
 from ovkjax._kernels.base import Parametric
-from ovkjax._solvers.plan import Solver
+from ovkjax._solvers.options import Solver
 
 
 @pytest.fixture
@@ -100,9 +100,9 @@ def test_the_registry_has_every_class_and_field():
         return {cls}.union(*map(family, own))
 
     classes = family(Parametric) | family(ovk.penalties.Penalty) | family(Solver)
-    # Bases that are never instances, the internal solvers, and the wrapper of the output forms.
+    # Bases that are never instances, the default solver, and the wrapper of the output forms.
     exempt = {"Parametric", "ScalarKernel", "_Pair", "Radial", "Kernel", "BlockKernel", "Field"}
-    exempt |= {"Form", "Penalty", "Solver", "Automatic", "Exact", "OutputKernel"}
+    exempt |= {"Form", "Penalty", "Solver", "OutputKernel"}
     exempt |= {"_EntryKernel", "_Squared"}  # made inside a computation, and never in a model
     assert {cls.__name__ for cls in classes - set(registry.TAGS)} == exempt
     assert [field.name for field in dataclasses.fields(ovk.OutputKernel)] == ["_form"]
@@ -347,3 +347,13 @@ def test_a_new_process_loads_without_the_heavy_imports(model, tmp_path):
     )
     output = subprocess.check_output([sys.executable, "-c", code, tmp_path / "m.ovk"])
     np.testing.assert_allclose(json.loads(output), expected, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("name", "route"), [("sum", "unknown"), ("batch", "unknown"), ("version_2", "cg")]
+)
+def test_the_route_is_saved_since_version_2(name, route):
+    assert archive.read(FOLDER / f"{name}.ovk")[0]["version"] == 1 + (route != "unknown")
+    loaded = fixtures.load(name)
+    assert loaded.info.route == route
+    assert loaded.info.residual.shape == np.shape(loaded.info._route)

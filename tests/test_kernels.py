@@ -129,8 +129,8 @@ def test_bad_kernels(build, message):
 
 @pytest.mark.parametrize("memory", [None, 0], ids=["stored", "tiled"])
 @pytest.mark.parametrize("layout", ["complete", "masked", "per-task"])
-def test_gram_of_a_sum(layout, memory, monkeypatch):
-    monkeypatch.setattr("ovkjax._gram.matrix.tile_size", lambda: 10)
+def test_gram_of_a_sum(layout, memory, device):
+    device(tile=10)
     case = make(layout, n=23)
     kernel = case.kernel() + ovk.Separable(ovk.Linear(), Output.identity(3))
     G, used = case.system()[1] + np.kron(case.X @ case.X.T, np.eye(3)), case.mask.ravel()

@@ -181,3 +181,13 @@ def test_small_coupled_tasks_in_feature_space_take_few_steps_at_any_lam(lam):
     model = ovk.fit(case.kernel(), case.data(), lam, solver=ovk.CG())
     assert_close(model.predict(case.new), case.predict(), 1e-5)
     assert model.info.iterations < 40
+
+
+def test_a_task_without_rows_that_rounding_decides_is_flagged():
+    case = make("masked", n=7, m=7).but(k=linear, lengthscale=1e-2, lam=1e-5)
+    case.mask[:, 4], case.mask[:, :4], case.mask[:, 5:] = False, True, True
+    with pytest.warns(ovk.ConvergenceWarning, match="float32"):
+        ovk.fit(case.kernel(), case.data(np.float32), case.lam)
+    assert_close(
+        ovk.fit(case.kernel(), case.data(), case.lam).predict(case.new), case.predict(), 1e-5
+    )

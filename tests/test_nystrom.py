@@ -21,8 +21,8 @@ def on_centers(Z):
 @pytest.mark.parametrize(
     ("layout", "intercept"), [("complete", "shared"), ("masked", False), ("per-task", True)]
 )
-def test_values_and_gradients(layout, intercept, monkeypatch):
-    monkeypatch.setattr("ovkjax._solvers.nystrom.tile_size", lambda: 10)
+def test_values_and_gradients(layout, intercept, device):
+    device(tile=10)
     case = make(layout, n=70).but(lam=np.array([1e-2, 1e-3, 0.1]))
     case.w[0] = 0
     arrays = case.arrays() | {"Z": case.X[:6]}

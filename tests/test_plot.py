@@ -6,13 +6,13 @@ import jax
 import numpy as np
 import pytest
 from matplotlib.figure import Figure
-from ovkjax._solvers.iterate import SolveInfo
 
 import ovkjax as ovk
 from ovkjax import plot
 from ovkjax._learning.output import Learned
 from ovkjax._learning.tune import Tuned
 from ovkjax._selection.sweep import Path
+from ovkjax._solvers.route import SolveInfo
 
 X = np.linspace(0, 3, 12)
 DATA = ovk.dataset(X, np.c_[np.sin(X), np.cos(X)])

@@ -2,7 +2,10 @@
 
 import ast
 import dataclasses
+import graphlib
+import importlib.util
 import inspect
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -18,16 +21,11 @@ MODULES = [ovk, ovk.bounds, ovk.objectives, ovk.penalties, ovk.sklearn, ovk.plot
 RESULTS = {"Dataset", "GramOperator", "Learned", "Model", "Path", "SolveInfo", "Tuned", "Table"}
 RESULTS |= {"Certificate", "Estimate", "ExcessRisk", "RankBound", "SpectralDecay"}
 RESULTS |= {"Kernel", "ScalarKernel", "Penalty", "ConvergenceWarning"}
-LAYERS = [
-    ["_printing", "_checks", "_linalg", "_autodiff", "_device", "_programs"],
-    ["_pytree", "_lapack", "_tiling", "_sharding"],
-    ["_layout", "_data", "_kernels"],
-    ["_gram"],
-    ["_solvers"],
-    ["_ridge"],
-    ["_selection", "_learning", "objectives", "penalties", "bounds"],
-    ["sklearn", "plot", "datasets", "_io", "__init__", "__main__"],
-]
+# Each may import only those before it.
+LAYERS = ["_base", "_data", "_kernels", "_gram", "_solvers", "losses", "_ridge", "_inference"]
+LAYERS += ["penalties", "objectives", "bounds", "_optimize", "_learning", "_selection"]
+LAYERS += ["sklearn", "plot", "datasets", "_io", "__init__", "__main__"]
+ROOT = Path(ovk.__file__).parent
 
 
 def signature(function):
@@ -59,15 +57,45 @@ def test_the_public_surface_is_the_recorded_one():
     assert list(surface()) == (Path(__file__).parent / "public.txt").read_text().splitlines()
 
 
+def module_name(file):
+    return ".".join(file.relative_to(ROOT).with_suffix("").parts)
+
+
+def imports():
+    """What each of the package's modules imports from it, at any depth, but for annotations."""
+    modules, graph = {module_name(file) for file in ROOT.rglob("*.py")}, {}
+    for file in ROOT.rglob("*.py"):
+        tree, name = ast.parse(file.read_text()), module_name(file)
+        tree.body = [n for n in tree.body if "if TYPE_CHECKING" not in ast.unparse(n)[:16]]
+        package, graph[name] = f"ovkjax.{name}".rpartition(".")[0], set()
+        for node in ast.walk(tree):
+            if isinstance(node, ast.ImportFrom):
+                base = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+                paths = [f"{base}.{alias.name}" for alias in node.names]
+            else:
+                paths = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
+            for parts in (p.split(".")[1:] for p in paths if p.split(".")[0] == "ovkjax"):
+                found = [parts, [*parts, "__init__"], parts[:-1], [*parts[:-1], "__init__"]]
+                graph[name].add(next(m for m in map(".".join, found) if m in modules))
+    return graph
+
+
 def test_imports_point_one_way():
-    root = Path(ovk.__file__).parent
-    level = {name: i for i, layer in enumerate(LAYERS) for name in layer}
-    for file in root.rglob("*.py"):
-        parts = file.relative_to(root).with_suffix("").parts
-        for node in ast.walk(ast.parse(file.read_text())):
-            if isinstance(node, ast.ImportFrom) and node.level == len(parts):
-                names = [node.module] if node.module else [alias.name for alias in node.names]
-                assert all(level[n.split(".")[0]] <= level[parts[0]] for n in names), (file, names)
+    graph = imports()
+    assert "_solvers.policy" in graph["_ridge.problem"]
+    graphlib.TopologicalSorter(graph).prepare()  # raises for a cycle, within a layer too
+    for module, imported in graph.items():
+        own = LAYERS.index(module.split(".")[0])
+        assert [name for name in imported if LAYERS.index(name.split(".")[0]) > own] == [], module
+        if module.startswith("_optimize"):
+            assert {name.split(".")[0] for name in imported} <= {"_base", "_optimize"}
+
+
+def test_every_factorisation_goes_through_the_guard():
+    """Batched LAPACK calls can deadlock a CPU. NumPy's are not batched."""
+    for file in ROOT.rglob("*.py"):
+        calls = re.findall(r"\b(?:jnp|lax|jax\.\w+|xp)\.linalg\.(\w+)", file.read_text())
+        assert module_name(file) == "_base.lapack" or set(calls) <= {"norm"}, file
 
 
 def test_the_edges_are_imported_on_first_use():

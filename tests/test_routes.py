@@ -7,32 +7,25 @@ import numpy as np
 import pytest
 
 import ovkjax as ovk
+from ovkjax._base import devices
+from ovkjax._gram.operators import Structure
+from ovkjax._ridge.problem import Problem
+from ovkjax._solvers import policy
+from ovkjax._solvers.options import Options
 
 
 def route_of(function, *arguments):
     """The first route that `function` settles on. It is traced up to there, and never run."""
-    from ovkjax._solvers.nystrom import StreamedMoments
-    from ovkjax._solvers.plan import Plan
-
-    names = {
-        "Spectrum": "eigen",
-        "DenseGram": "cholesky",
-        "ThinSpectrum": "thin",
-        "LowRank": "cg",
-        "JointLowRank": "cg-joint",
-        "FeatureCholesky": "feature-cholesky",
-        "FeatureEigen": "feature-cg",
-    }
 
     class Found(Exception):
         pass
 
-    def plan(self, factor, rule):
-        raise Found(names[type(factor).__name__])
+    def pose(gram, weights, intercept, route, *_):
+        raise Found(route.name)
 
     with (
-        mock.patch.object(Plan, "__init__", plan),
-        mock.patch.object(StreamedMoments, "stream", side_effect=Found("nystrom")),
+        devices.assume(devices.cpu(2**34)),
+        mock.patch.object(Problem, "pose", pose),
         pytest.raises(Found) as found,
     ):
         jax.eval_shape(function, *arguments)
@@ -203,3 +196,51 @@ def test_route(row):
     }
     data = make_data(layout, len(rows), m, int(features or 2))
     assert route_of(calls[call], make_kernel(kind, B, m), data) == expected
+
+
+def sizes(n, m=3, **more):
+    shape = {"rows": n, "tasks": m, "width": m, "itemsize": 4, "missing": 0, "observed": n * m}
+    return policy.Sizes(**shape, structure=Structure(kronecker=True))._replace(**more)
+
+
+@pytest.mark.parametrize(
+    ("problem", "on_cpu", "on_gpu"),
+    [
+        (sizes(1000, solves=32), "eigen", "eigen"),
+        (sizes(1400, solves=32), "eigen", "cg"),
+        (sizes(3000, 1, structure=Structure()), "cg-joint", "cholesky"),
+        (sizes(10**6), "cg", "cg"),
+        (
+            sizes(10**6, 15, structure=Structure(True, features=100)),
+            "feature-cg",
+            "feature-cholesky",
+        ),
+    ],
+)
+def test_the_policy_answers_for_a_device_that_is_not_there(problem, on_cpu, on_gpu):
+    for device, name in (devices.cpu(2**34), on_cpu), (devices.gpu(60 * 2**30), on_gpu):
+        assert policy.choose(problem, Options(), device).name == name
+
+
+def test_a_gpu_has_limits_of_its_own():
+    large, gpu = sizes(30_000, purpose="inverse"), devices.gpu(60 * 2**30)
+    assert policy.choose(large, Options(), devices.cpu(60 * 2**30)).name == "eigen"
+    with pytest.raises(ValueError, match="on a GPU stops at 26,732 rows"):
+        policy.choose(large, Options(), gpu)
+    alone, eight = (policy.choose(sizes(10**6, devices=k), Options(), gpu) for k in (1, 8))
+    assert 4 * 10**6 * alone.rank <= gpu.budget / 4 < 4 * 10**6 * eight.rank
+
+
+def test_a_result_names_its_route():
+    kernel, data = make_kernel("rbf", "coupled", 3), make_data("complete", 30, 3, 2)
+
+    def fit(solver, lam=0.1):
+        return ovk.fit(kernel, data, lam, solver=solver)
+
+    assert fit(ovk.Nystrom(5)).info.route == "nystrom"
+    assert ovk.sweep(kernel, data, [0.1], cv="loo").info.route == "eigen"
+    assert jax.vmap(lambda lam: fit(ovk.CG(), lam))(np.ones(2)).info.route == "cg"
+    either = jax.jit(lambda c: jax.lax.cond(c, lambda: fit(ovk.CG()), lambda: fit(ovk.Direct())))
+    assert either(True).info.route == "cg" != either(False).info.route
+    with pytest.raises(ValueError, match="return the result from jit"):
+        jax.jit(lambda: fit(None).info.route)()

@@ -29,6 +29,13 @@ def test_four_devices():
 
 
 @pytest.mark.slow
+def test_what_the_caller_has_placed():
+    command = [sys.executable, "-m", "pytest", "-q", Path(__file__).with_name("placed.py")]
+    run = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert run.returncode == 0, run.stdout
+
+
+@pytest.mark.slow
 def test_two_processes_over_loopback():
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))

@@ -53,9 +53,9 @@ def test_learning_in_a_krylov_basis_under_vmap(basis):
 
 
 @pytest.mark.parametrize("intercept", [False, True])
-def test_many_outputs(intercept, monkeypatch):
-    monkeypatch.setattr("ovkjax._base.tiles.columns_per_block", lambda height: 9)
-    monkeypatch.setattr("ovkjax._ridge.problem.columns_per_block", lambda height: 9)
+def test_many_outputs(intercept, device, monkeypatch):
+    device(tile=6)
+    monkeypatch.setattr("ovkjax._solvers.policy._LEAST_BLOCK", 1)
     case, train, test = (
         make("complete", n=14, m=25).but(B=np.eye(25)),
         np.arange(10),

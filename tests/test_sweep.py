@@ -4,13 +4,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from ovkjax._selection.splits import Folds
 from reference import LAYOUTS, assert_close, linear, make
 from sklearn.kernel_ridge import KernelRidge
 from sklearn.linear_model import RidgeCV
 from sklearn.model_selection import KFold, TimeSeriesSplit, cross_val_predict
 
 import ovkjax as ovk
+from ovkjax._data.splits import Folds
 
 LAMS = np.array([1e-5, 1e-3, 10.0])
 CG = ovk.CG(tol=1e-11, rank=6)

@@ -5,9 +5,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 import jax
-import jax.numpy as jnp
-import numpy as np
-from jax.custom_derivatives import SymbolicZero
+from jax.custom_derivatives import SymbolicZero, zero_from_primal
 
 T = TypeVar("T")
 
@@ -33,12 +31,7 @@ def tangent_of(function: Callable[[Any], T], primal: Any, tangent: Any) -> T:
 
 
 def zero_tangent(tree: T) -> T:
-    def zero(leaf: jax.Array) -> Any:
-        if jnp.issubdtype(leaf.dtype, jnp.floating):
-            return jnp.zeros_like(leaf)
-        return np.zeros(leaf.shape, jax.dtypes.float0)
-
-    return jax.tree.map(zero, tree)
+    return zero_from_primal(tree, symbolic_zeros=True)
 
 
 def forbid_derivative(tree: T, message: str) -> T:

@@ -4,10 +4,11 @@ import numbers
 import os
 import sys
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from types import ModuleType
 from typing import Any
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -34,14 +35,35 @@ def is_traced(*trees: Any) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
 
 
+def is_remote(value: Any) -> bool:
+    """Whether it is a concrete array that NumPy would have to copy, or move from its devices."""
+    if not isinstance(value, jax.Array) or isinstance(value, jax.core.Tracer):
+        return False
+    first = jax.local_devices()[0]
+    return value.is_fully_addressable and (first.platform != "cpu" or value.devices() != {first})
+
+
 def namespace(*trees: Any) -> ModuleType:
-    """NumPy for concrete values, which keeps them concrete inside `jit` and compiles nothing."""
-    return jnp if is_traced(trees) else np
+    """NumPy where that costs nothing: it keeps values concrete in `jit`, and compiles nothing."""
+    return jnp if is_traced(trees) or any(map(is_remote, jax.tree.leaves(trees))) else np
 
 
 def concrete(value: Any) -> Any:
-    """A NumPy array, unless the value is traced."""
+    """A NumPy array, unless the value is traced. It is for parameters, and other small arrays."""
     return value if is_traced(value) else np.asarray(value)
+
+
+def ask(question: Callable[..., Any], *arrays: Any) -> Any:
+    """`question(xp, *arrays)`, whose answer is small, computed where the arrays are.
+
+    Only the answer comes to the host. It is concrete if they are, inside `jit` too.
+    """
+    if is_traced(arrays):
+        return question(jnp, *arrays)
+    if not any(map(is_remote, arrays)):
+        return question(np, *jax.tree.map(np.asarray, arrays))
+    with jax.ensure_compile_time_eval():
+        return jax.device_get(question(jnp, *arrays))
 
 
 def require(conditions: Iterable[Condition]) -> None:
@@ -60,17 +82,17 @@ def poison(value: Array, conditions: Iterable[Condition]) -> Array:
 
 
 def positive(value: Any, name: str) -> Condition:
-    value = concrete(value)
-    return (value > 0) & (value < np.inf), f"{name} must be positive and finite."
+    holds = ask(lambda xp, v: xp.all((v > 0) & (v < np.inf)), value)
+    return holds, f"{name} must be positive and finite."
 
 
 def nonnegative(value: Any, name: str) -> Condition:
-    value = concrete(value)
-    return (value >= 0) & (value < np.inf), f"{name} must be finite and not negative."
+    holds = ask(lambda xp, v: xp.all((v >= 0) & (v < np.inf)), value)
+    return holds, f"{name} must be finite and not negative."
 
 
 def finite(value: Any, name: str) -> Condition:
-    holds = namespace(value).isfinite(value)
+    holds = ask(lambda xp, v: xp.isfinite(v).all(), value)
     return holds, f"{name} holds NaN or inf: remove or fill in those values."
 
 
@@ -80,6 +102,20 @@ def count(value: Any, name: str, minimum: int = 1) -> int:
     return int(value)
 
 
+def fraction(value: Any, name: str) -> float:
+    if is_traced(value) or read(value, name).ndim or not 0 < value < 1:
+        raise ValueError(f"{name} must be a concrete number between 0 and 1; got {value!r}.")
+    return float(value)
+
+
+def shape(array: Any, expected: tuple[int | None, ...], message: str) -> None:
+    """Raise unless the array has this shape, in which None stands for any size."""
+    try:
+        chex.assert_shape(array, expected)
+    except AssertionError:
+        raise ValueError(f"{message}; got {array.shape}.") from None
+
+
 def read_key(key: Any) -> Array | None:
     if key is not None and not isinstance(key, jax.Array):
         raise ValueError(f"key must come from jax.random.key(seed); got {key!r}.")
@@ -87,9 +123,12 @@ def read_key(key: Any) -> Array | None:
 
 
 def read(value: Any, name: str) -> Any:
-    """Real numbers as a NumPy array, or a tracer. Masked and missing values become NaN."""
-    if isinstance(value, jax.core.Tracer | list | tuple) and is_traced(value):
-        array: Any = jnp.asarray(value)
+    """Real numbers as a NumPy array, unless they are traced or on a device already. Masked and
+    missing values become NaN."""
+    if is_remote(value):
+        array: Any = value
+    elif isinstance(value, jax.core.Tracer | list | tuple) and is_traced(value):
+        array = jnp.asarray(value)
     elif hasattr(value, "toarray"):
         raise ValueError(f"{name} is sparse: pass {name}.toarray().")
     else:

@@ -1,12 +1,12 @@
-"""Memory budgets and tile sizes, which follow the device, and refusals of what cannot fit."""
+"""What the library needs to know of a device, and refusals of what cannot fit on it.
 
-import contextlib
+A description is plain data, so programs can be traced for a device that is not present.
+"""
+
 import math
 import numbers
-import os
-from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -14,45 +14,93 @@ import numpy as np
 from jax.typing import DTypeLike
 
 GIB = 2**30
+# The share of the memory that one array and its copies may claim before it is refused.
+_USABLE = 0.7
 
 
-def on_cpu() -> bool:
-    return jax.default_backend() == "cpu"
+@dataclass(frozen=True)
+class Device:
+    """
+    Attributes:
+        platform: "cpu" or "gpu". Any other accelerator is treated as a GPU.
+        memory: bytes on one device.
+        budget: the most bytes for one stored matrix, or one batch of solves.
+        tile: the side of a kernel tile.
+        alignment: what the sides of tiles are multiples of.
+        differences: the most inputs for which distances are sums of differences, which fuse with
+            the kernel's profile. Beyond, they come from a matrix product.
+        fused_columns: the most columns for which a tile's product is a sum, which fuses with the
+            tile, so that it never reaches memory.
+        products: the `jax.lax.DotAlgorithmPreset` for a kernel matrix's float32 products, or None
+            for plain float32.
+        most_eigen: the largest matrix that its `eigh` takes.
+    """
+
+    platform: str
+    memory: int
+    budget: int
+    tile: int
+    alignment: int
+    differences: int
+    fused_columns: int
+    products: str | None
+    most_eigen: int
+
+
+def cpu(memory: int) -> Device:
+    return Device(
+        "cpu",
+        memory,
+        budget=min(GIB, memory // 8),  # beyond, reading K is hardly faster than computing it
+        tile=1024,  # stays in the cache
+        alignment=1,
+        differences=6,  # a longer sum is not vectorised
+        fused_columns=0,
+        products=None,
+        most_eigen=32_766,  # the workspace outgrows LAPACK's 32-bit integers
+    )
+
+
+def gpu(memory: int) -> Device:
+    """From what XLA compiles for an H100. `python bench/gpu` times the alternatives."""
+    return Device(
+        "gpu",
+        memory,
+        budget=memory // 8,
+        tile=8192,  # enough work to hide a kernel's launch
+        alignment=128,  # or XLA pads the operands of each product
+        differences=32,  # about where they cost what a tile's trips to memory do
+        fused_columns=4,  # each pair of columns computes the tile anew
+        products=None,
+        most_eigen=26_732,  # the same limit of the workspace, in cuSOLVER
+    )
 
 
 @cache
-def total_memory() -> int:
-    """Bytes on one device."""
-    stats = jax.local_devices()[0].memory_stats()
-    if stats and "bytes_limit" in stats:
-        return int(stats["bytes_limit"])
-    try:
-        physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    except (AttributeError, ValueError):
-        physical = 16 * GIB
-    return min([physical, *_cgroup_limits(Path("/"))])
+def describe(device: Any) -> Device:
+    """Of one of `jax.devices()`."""
+    limit = (device.memory_stats() or {}).get("bytes_limit")
+    if limit is None:
+        import psutil
+
+        limit = psutil.virtual_memory().total
+    return (cpu if device.platform == "cpu" else gpu)(int(limit))
 
 
-def _cgroup_limits(root: Path) -> Iterator[int]:
-    """A container or a cluster's job is killed at its own limit, whatever the machine has."""
-    try:
-        groups = [
-            line.split(":", 2) for line in (root / "proc/self/cgroup").read_text().split("\n")
-        ]
-    except OSError:
-        return
-    files = {"": "memory.max", "memory": "memory.limit_in_bytes"}
-    for _, controller, path in (g for g in groups if len(g) == 3 and g[1] in files):
-        group = Path(path.lstrip("/"))
-        for folder in (group, *group.parents):
-            file = root / "sys/fs/cgroup" / controller / folder / files[controller]
-            with contextlib.suppress(OSError, ValueError):  # absent, or "max"
-                yield int(file.read_text())
+# `with assume(device):` traces for that device. It is a part of the key of jit's cache.
+assume = jax.make_user_context(None)
 
 
-def default_budget() -> int:
-    """The most bytes that one stored matrix, or one batch of solves, may take."""
-    return min(GIB, total_memory() // 8) if on_cpu() else total_memory() // 8
+def current(*trees: Any) -> Device:
+    """The device that is assumed, else the one that holds these arrays, else JAX's default."""
+    if assume.value is not None:
+        return assume.value
+    for leaf in jax.tree.leaves(trees):
+        if isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer) and leaf.committed:
+            return describe(next(iter(leaf.sharding.addressable_devices)))
+    default = jax.config.jax_default_device  # type: ignore[attr-defined]
+    named = default is None or isinstance(default, str)
+    return describe(jax.local_devices(backend=default)[0] if named else default)
 
 
 def read_memory(memory: Any) -> int | None:
@@ -61,34 +109,34 @@ def read_memory(memory: Any) -> int | None:
     return None if memory is None else int(min(float(memory), 2**62))
 
 
-def budget(memory: int | None) -> int:
-    return default_budget() if memory is None else min(memory, total_memory() // 2)
+def budget(memory: int | None = None, device: Device | None = None) -> int:
+    """The bytes that a user allows, within half of the device's."""
+    device = device or current()
+    return device.budget if memory is None else min(memory, device.memory // 2)
 
 
-def tile_size() -> int:
-    """The side of a kernel tile: within the cache on a CPU, enough to fill an accelerator."""
-    return 1024 if on_cpu() else 8192
-
-
-def shortfall(needed: int) -> str | None:
+def shortfall(needed: int, device: Device) -> str | None:
     """Why this many bytes cannot be had, if they cannot."""
-    if needed <= 0.7 * total_memory():
+    if needed <= _USABLE * device.memory:
         return None
-    return f"about {needed / GIB:,.1f} GiB, of the device's {total_memory() / GIB:,.1f}"
+    return f"about {needed / GIB:,.1f} GiB, of the device's {device.memory / GIB:,.1f}"
 
 
-def factoring_shortfall(order: int, itemsize: int, eigen: bool, extra: int = 0) -> str | None:
-    """The same for factoring a square matrix, beside `extra` other numbers."""
-    reason = shortfall((5 * order**2 + extra) * itemsize)
-    if not reason and on_cpu() and eigen and order > 32766:
-        return "an eigendecomposition, which on a CPU stops at 32,766 rows"
+def factoring_shortfall(
+    order: int, itemsize: int, device: Device, *, eigen: bool, extra: int = 0
+) -> str | None:
+    """The same for factoring a square matrix, in five copies, beside `extra` other numbers."""
+    reason = shortfall((5 * order**2 + extra) * itemsize, device)
+    if not reason and eigen and order > device.most_eigen:
+        where = f"on a {device.platform.upper()} stops at {device.most_eigen:,} rows"
+        return f"an eigendecomposition, which {where}"
     return reason
 
 
 def require_room(
-    what: str, shape: tuple[int, ...], dtype: DTypeLike, copies: int, remedy: str
+    what: str, shape: tuple[int, ...], dtype: DTypeLike, copies: float, remedy: str
 ) -> None:
     """Refuse arrays that cannot fit. Shapes are known while tracing, so none is allocated yet."""
-    if reason := shortfall(copies * math.prod(shape) * np.dtype(dtype).itemsize):
+    if reason := shortfall(int(copies * math.prod(shape) * np.dtype(dtype).itemsize), current()):
         size = " × ".join(f"{side:,}" for side in shape)
         raise ValueError(f"{what} is {size} here. That needs {reason}. {remedy}")

@@ -2,7 +2,7 @@
 
 jaxlib 0.10 spreads a batched LAPACK call over XLA's threads, and blocks one of them until it ends.
 As many such calls at once as there are cores then wait for each other for ever. A single matrix
-takes no such route. Only `cholesky` and the solves have derivatives.
+takes no such route. Only `eigenvalues`, `cholesky` and the solves have derivatives.
 """
 
 from collections.abc import Callable
@@ -14,8 +14,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float
 
-from .devices import on_cpu
-from .linalg import mm
+from .linalg import divide, mm, symmetrize
 
 
 def _serial(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -29,10 +28,14 @@ def _serial(function: Callable[..., Any]) -> Callable[..., Any]:
             result = single(matrix, side_by_side.reshape(len(matrix), -1))
             return jnp.moveaxis(result.reshape(side_by_side.shape), -1, 0), True
         own, shared = (columns, ()) if all(batched) else ((), columns)
-        result = lax.map(lambda one: single(*one, *shared), (matrix, *own))
+        result = lax.platform_dependent(
+            (matrix, *own),
+            cpu=partial(lax.map, lambda one: single(*one, *shared)),
+            default=jax.vmap(lambda one: function(*one, *shared)),
+        )
         return result, jax.tree.map(lambda _: True, result)
 
-    return lambda *arguments: (single if on_cpu() else function)(*arguments)
+    return single
 
 
 eigh = _serial(lambda matrix: tuple(jnp.linalg.eigh(matrix)))
@@ -50,6 +53,31 @@ def psd_eigh(matrix: Float[Array, "*b n n"]) -> tuple[Float[Array, "*b n"], Floa
     """Eigenvalues, with rounding below zero clipped, and eigenvectors."""
     values, vectors = (eigh if matrix.ndim == 2 else jax.vmap(eigh))(matrix)
     return jnp.maximum(values, 0), vectors
+
+
+@jax.custom_jvp
+def eigenvalues(matrix: Float[Array, "n n"]) -> Float[Array, " n"]:
+    """`eigvalsh` with a derivative, which is right where the eigenvalues are distinct."""
+    return eigvalsh(matrix)
+
+
+@eigenvalues.defjvp
+def _eigenvalues_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    values, vectors = _eigenpairs(primals[0])
+    return values, jnp.sum(vectors * mm(tangents[0], vectors), 0)
+
+
+@jax.custom_jvp
+def _eigenpairs(matrix: Array) -> tuple[Array, Array]:
+    return eigh(matrix)
+
+
+@_eigenpairs.defjvp
+def _eigenpairs_jvp(primals: Any, tangents: Any) -> Any:
+    values, vectors = result = _eigenpairs(primals[0])
+    change = mm(vectors.T, mm(symmetrize(tangents[0]), vectors))
+    turn = divide(change, values[None] - values[:, None])
+    return result, (jnp.diagonal(change), mm(vectors, turn))
 
 
 def _by(solver: Callable[..., Array], matrix: Array) -> Callable[[Any, Array], Array]:

@@ -6,10 +6,21 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jaxtyping import Float
+
+from . import devices
 
 # NVIDIA GPUs round float32 operands to ten bits unless a product asks for more.
 mm = partial(jnp.matmul, precision=lax.Precision.HIGHEST)
 einsum = partial(jnp.einsum, precision=lax.Precision.HIGHEST)
+
+
+def kernel_product(K: Float[Array, "a b"], V: Float[Array, "b k"]) -> Float[Array, "a k"]:
+    """KV, for a kernel matrix or one of its tiles, by the algorithm that the device names."""
+    device = devices.current()
+    if device.products and K.dtype == jnp.float32:
+        return jnp.matmul(K, V, precision=lax.DotAlgorithmPreset[device.products])
+    return mm(K, V)
 
 
 def full_precision() -> Any:

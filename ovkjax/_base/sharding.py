@@ -1,16 +1,20 @@
-"""Splitting the rows of a computation over devices. Arguments and results are replicated."""
+"""Splitting the rows of a computation over devices, and running inside a caller's own mesh."""
 
+import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import jax
-from jax import lax
-from jax.sharding import AxisType, Mesh, PartitionSpec
+from jax import Array, lax
+from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
+from . import loops
 from .tiles import length, split
 
+# Under jit, automatic axes do not show what they split. One of this name is taken to split rows.
 _AXIS = "rows"
-_ROWS, _ALL = PartitionSpec(_AXIS), PartitionSpec()
+_ALL = PartitionSpec()
 
 
 def read_mesh(mesh: Any) -> Mesh | None:
@@ -22,41 +26,139 @@ def read_mesh(mesh: Any) -> Mesh | None:
     return Mesh(mesh.devices.reshape(-1), (_AXIS,), axis_types=(AxisType.Auto,))
 
 
-def deal(rows: Any, mesh: Mesh, mode: str = "edge") -> Any:
-    """A block of rows for each device, stacked."""
-    return split(rows, blocks=mesh.size, mode=mode)
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class Shards:
+    """Rows dealt out along these axes of a mesh. Without a mesh, one device has them all.
+
+    Arguments and results of the methods are whole arrays, which XLA places as it needs.
+    """
+
+    mesh: Mesh | AbstractMesh | None = None
+    axes: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, *arrays: Any, mesh: Mesh | None = None) -> "Shards":
+        """Over all of `mesh`, or else as the first array is whose rows the caller has split."""
+        context = jax.sharding.get_abstract_mesh()
+        if mesh is not None:
+            if context.empty:
+                return cls(mesh, (_AXIS,))
+            if context.size != mesh.size or context.manual_axes:
+                raise ValueError(
+                    f"The solver's mesh of {mesh.size} devices cannot be used inside shard_map, or "
+                    "under a jax.set_mesh of other devices. Leave out mesh=."
+                )
+            return cls(_automatic(context), context.axis_names)
+        for array in arrays:
+            if not isinstance(array, jax.Array):
+                continue
+            traced = isinstance(array, jax.core.Tracer)
+            placed = jax.typeof(array).sharding if traced else array.sharding
+            if not isinstance(placed, NamedSharding) or placed.mesh.size <= 1:
+                continue
+            axes = (*placed.spec, None)[0] or tuple({_AXIS} & set(placed.mesh.auto_axes))
+            if axes and not placed.mesh.manual_axes:
+                found = _automatic(placed.mesh.abstract_mesh)
+                return cls(found, (axes,) if isinstance(axes, str) else axes)
+        return cls()
+
+    @property
+    def count(self) -> int:
+        return 1 if self.mesh is None else math.prod(self.mesh.shape[a] for a in self.axes)
+
+    def place(self, array: Array, axis: int = 0) -> Array:
+        """The array, of which each device keeps only its share along this axis."""
+        if self.mesh is None:
+            return array
+        spec = PartitionSpec(*[None] * axis, self.axes)
+        return lax.with_sharding_constraint(array, NamedSharding(self.mesh, spec))
+
+    def everywhere(self, function: Callable[[Any], Any], whole: Any) -> Any:
+        """`function(whole)` on each device, for what XLA should not try to split."""
+        if self.mesh is None:
+            return function(whole)
+        options: Any = {"mesh": self.mesh, "in_specs": _ALL, "out_specs": _ALL, "check_vma": False}
+        return jax.shard_map(function, **options)(whole)
+
+    def _each(self, function: Callable[[Any, Any], Any], out: PartitionSpec) -> Any:
+        specs = _ALL, PartitionSpec(self.axes)
+        return jax.shard_map(
+            function, mesh=self.mesh, in_specs=specs, out_specs=out, check_vma=False
+        )
+
+    def _deal(self, rows: Any, mode: str = "edge") -> Any:
+        blocks = split(rows, mode=mode, blocks=self.count)
+        return jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:]), blocks)
+
+    def keep(self, function: Callable[[Any, Any], Any], shared: Any, rows: Any) -> Any:
+        """`function(shared, rows)`, for a function that treats each row on its own. The result
+        stays where it was computed, and so has the padding that made the shares equal."""
+        if self.mesh is None:
+            return function(shared, rows)
+        return self._each(function, PartitionSpec(self.axes))(shared, self._deal(rows))
+
+    def map(self, function: Callable[[Any, Any], Any], shared: Any, rows: Any) -> Array:
+        """The same without the padding."""
+        return self.keep(function, shared, rows)[: length(rows)]
+
+    def sum(self, function: Callable[..., Any], shared: Any, rows: Any, values: Any) -> Any:
+        """`function(shared, rows, values)`, a sum over rows to which zero values add nothing."""
+        if self.mesh is None:
+            return function(shared, rows, values)
+        total = self._each(lambda s, block: lax.psum(function(s, *block), self.axes), _ALL)
+        return total(shared, (self._deal(rows), self._deal(values, "constant")))
 
 
-def _each(function: Callable[[Any, Any], Any], mesh: Mesh, out: PartitionSpec) -> Any:
-    def local(shared: Any, blocks: Any) -> Any:
-        return function(shared, jax.tree.map(lambda leaf: leaf[0], blocks))
-
-    return jax.shard_map(local, mesh=mesh, in_specs=(_ALL, _ROWS), out_specs=out, check_vma=False)
+WHOLE = Shards()
 
 
-def keep_rows(function: Callable[[Any, Any], Any], shared: Any, rows: Any, mesh: Mesh) -> Any:
-    """`function(shared, rows)` for each device's rows, stacked, and left where it was computed."""
-    return _each(lambda s, r: function(s, r)[None], mesh, _ROWS)(shared, deal(rows, mesh))
+def _automatic(mesh: AbstractMesh) -> AbstractMesh:
+    return mesh.update_axis_types(dict.fromkeys(mesh.explicit_axes, AxisType.Auto))
 
 
-def gather_rows(function: Callable[[Any, Any], Any], shared: Any, dealt: Any, mesh: Mesh) -> Any:
-    """`function(shared, block)` for blocks that are dealt already, joined, with their padding."""
-    joined = _each(lambda s, r: lax.all_gather(function(s, r), _AXIS, tiled=True), mesh, _ALL)
-    return joined(shared, dealt)
+def on_any_mesh(function: Callable[..., Any], arguments: Any, keywords: Any) -> Any:
+    """Call a function that was written for whole arrays, however the caller has placed them.
 
+    Inside `shard_map`, every argument is made to vary over the axes that any does. Explicit axes
+    are made automatic for the length of the call, and the results are replicated over them.
+    """
+    leaves, structure = jax.tree.flatten((arguments, keywords))
+    arrays = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, jax.Array)}
 
-def map_rows(function: Callable[[Any, Any], Any], shared: Any, rows: Any, mesh: Mesh | None) -> Any:
-    """`function(shared, rows)`, for a function that treats each row on its own."""
+    def call(arrays: dict[int, Array]) -> Any:
+        given, named = jax.tree.unflatten(
+            structure, [arrays.get(i, leaf) for i, leaf in enumerate(leaves)]
+        )
+        return function(*given, **named)
+
+    arrays = loops.vary(arrays, like=arrays)
+    context = jax.sharding.get_abstract_mesh()
+    meshes = [context, *(jax.typeof(array).sharding.mesh for array in arrays.values())]
+    mesh = next((mesh for mesh in meshes if mesh.explicit_axes), None)
     if mesh is None:
-        return function(shared, rows)
-    return gather_rows(function, shared, deal(rows, mesh), mesh)[: length(rows)]
+        return call(arrays)
+    with jax.sharding.use_abstract_mesh(mesh):
+        return jax.sharding.auto_axes(call, axes=mesh.explicit_axes, out_sharding=_ALL)(arrays)
 
 
-def sum_rows(
-    function: Callable[[Any, Any, Any], Any], shared: Any, rows: Any, values: Any, mesh: Mesh | None
-) -> Any:
-    """`function(shared, rows, values)`, for a sum over rows to which zero values add nothing."""
-    if mesh is None:
-        return function(shared, rows, values)
-    total = _each(lambda s, block: lax.psum(function(s, *block), _AXIS), mesh, _ALL)
-    return total(shared, (deal(rows, mesh), deal(values, mesh, "constant")))
+def pinned(tree: Any) -> Any:
+    """The same values. Under explicit axes, an eager gradient then comes back on those axes, and
+    not on the automatic ones of `on_any_mesh`."""
+    if not jax.sharding.get_abstract_mesh().explicit_axes:
+        return tree
+
+    def pin(leaf: Any) -> Any:
+        traced = isinstance(leaf, jax.core.Tracer)
+        return jax.sharding.reshard(leaf, jax.typeof(leaf).sharding.spec) if traced else leaf
+
+    return jax.tree.map(pin, tree)
+
+
+def replicated(array: Any) -> Any:
+    """An array that explicit axes split, whole on each device, for operations that refuse it."""
+    mesh = jax.typeof(array).sharding.mesh if isinstance(array, jax.Array) else None
+    if mesh is None or not mesh.explicit_axes:
+        return array
+    whole = mesh if isinstance(array, jax.core.Tracer) else array.sharding.mesh
+    return jax.sharding.reshard(array, NamedSharding(whole, _ALL))

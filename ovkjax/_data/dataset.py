@@ -1,5 +1,6 @@
 """Training data in its three layouts."""
 
+import contextlib
 from collections.abc import Iterator
 from typing import Any, Literal
 
@@ -11,8 +12,13 @@ from jaxtyping import Bool, Float, Int
 
 from .._base import checks
 from .._base.linalg import divide
+from .._base.programs import program
 from .._base.pytree import Node, assemble, static, take
-from .layouts import Counts, Tasks, Weights
+from .._base.segments import lookup
+from .._base.sharding import replicated
+from .arrays import convert, precision, read_inputs, read_task, task_condition, to_device
+from .layouts import Layout, layout_of
+from .weights import Counts, Weights
 
 
 class Dataset(Node):
@@ -47,17 +53,21 @@ class Dataset(Node):
         return "complete" if self.mask is None else "masked"
 
     @property
-    def _tasks(self) -> Tasks:
-        return Tasks(self.task, self.num_tasks)
+    def _layout(self) -> Layout:
+        return layout_of(self.task, self.num_tasks)
 
     @property
     def _weights(self) -> Weights:
         weights = Weights(self.weights, self._task_weights)
         if self.task is not None and self._task_weights is not None:
-            weights = Weights(self.weights * self._task_weights[self.task])
+            weights = Weights(self.weights * lookup(self._task_weights, self.task))
         if self.mask is None:
             return weights
         return weights.times(self.mask.astype(self.Y.dtype), self._counts)
+
+    @property
+    def _entry_weights(self) -> Float[Array, "n k"]:
+        return self._weights.dense(self._layout.width)
 
     def _rows(self, index: Int[Array, " a"], copies: Float[Array, " a"]) -> "Dataset":
         """These rows, with their weights multiplied by `copies`."""
@@ -107,6 +117,14 @@ def dataset(
         >>> ovk.dataset([0.0, 1.0], [[1.0, np.nan], [2.0, 3.0]]).layout
         'masked'
     """
+    # Arrays on a device are checked there, and stay concrete inside `jit`, as NumPy's do.
+    remote = any(map(checks.is_remote, (X, Y, task, mask, weights, task_weights)))
+    with jax.ensure_compile_time_eval() if remote else contextlib.nullcontext():
+        data = _read(X, Y, task, mask, num_tasks, weights)
+        return data if task_weights is None else _weigh_tasks(data, task_weights)
+
+
+def _read(X: Any, Y: Any, task: Any, mask: Any, num_tasks: int | None, weights: Any) -> Dataset:
     X, Y = checks.read(X, "X"), checks.read(Y, "Y")
     dtype = precision(X, Y)
     X = read_inputs(X, dtype)
@@ -133,106 +151,29 @@ def dataset(
         _check_coverage(mask, task, weights, m, quiet=num_tasks is not None)
 
     counts = None if mask is None or checks.is_traced(mask) else Counts.of(mask)
-    X, Y, mask, task, weights = jax.tree.map(_to_device, (X, Y, mask, task, weights))
+    X, Y, mask, task, weights = jax.tree.map(to_device, (X, Y, mask, task, weights))
     public = {"X": X, "Y": Y, "mask": mask, "task": task, "weights": weights, "num_tasks": m}
     data = assemble(Dataset, public | {"_task_weights": None, "_counts": counts, "_flat": flat})
-    data = _balance(data) if balanced and data.layout != "complete" else data
-    return data if task_weights is None else _weigh_tasks(data, task_weights)
-
-
-def _to_device(array: Any) -> Array:
-    if checks.is_traced(array):
-        return array
-    # On a CPU, JAX adopts an array that is aligned to 64 bytes and copies any other. An aligned
-    # copy of our own is then the only one, and the caller may change the original.
-    room = np.empty(array.nbytes + 64, np.uint8)
-    copy = room[-room.ctypes.data % 64 :][: array.nbytes].view(array.dtype).reshape(array.shape)
-    copy[...] = array
-    return jax.device_put(copy)
-
-
-def precision(X: Any, Y: Any) -> np.dtype:
-    sizes = [a.dtype.itemsize for a in (X, Y) if jnp.issubdtype(a.dtype, jnp.floating)]
-    return jax.dtypes.canonicalize_dtype(np.float32 if max(sizes, default=8) <= 4 else np.float64)
-
-
-def _convert(array: Any, dtype: np.dtype, name: str) -> Any:
-    with np.errstate(over="ignore"):
-        converted = array.astype(dtype, copy=False)
-    if not checks.is_traced(array) and np.isinf(converted).any() and not np.isinf(array).any():
-        raise ValueError(f"{name} holds values too large for {dtype}: rescale it.")
-    return converted
-
-
-def read_inputs(X: Any, dtype: np.dtype, name: str = "X") -> Any:
-    """Finite inputs of shape (n, d) in the given precision."""
-    X = checks.read(X, name)
-    if X.ndim not in (1, 2) or 0 in X.shape[1:]:
-        raise ValueError(f"{name} must have shape (n, d) or (n,); got {X.shape}.")
-    X = X[:, None] if X.ndim == 1 else X
-    converted = _convert(X, dtype, name)
-    checks.require([checks.finite(converted, name)])
-    if not checks.is_traced(X) and X.dtype.itemsize >= dtype.itemsize and X.dtype != dtype:
-        _check_rounding(X, converted, name)
-    return converted
-
-
-def _check_rounding(X: np.ndarray, rounded: np.ndarray, name: str) -> None:
-    """Warn when a column sits so far from zero that rounding blurs or merges its values."""
-    if len(X) < 2:
-        return
-    low, high = X.min(0).astype(float), X.max(0).astype(float)
-    for j in np.flatnonzero((high > low) & (np.minimum(abs(low), abs(high)) > high - low)):
-        error = np.abs(rounded[:, j].astype(float) - X[:, j]).max()
-        merged = 1 - len(np.unique(rounded[:, j])) / len(np.unique(X[:, j]))
-        if error > 1e-4 * (high[j] - low[j]) or merged > 0.05:
-            checks.warn(
-                f"Casting {name} to {rounded.dtype} merged or moved points: column {j} lies "
-                f"near {high[j]:.3g} but spans only {high[j] - low[j]:.3g}, which is beyond that "
-                "precision. Centre the inputs first, or use float64 with jax_enable_x64."
-            )
-            return
+    return _balance(data) if balanced and data.layout != "complete" else data
 
 
 def _read_targets(Y: Any, mask: Any, dtype: np.dtype) -> tuple[Any, Any]:
     if mask is not None:
         mask = checks.read(mask, "mask")
-        if mask.shape != Y.shape:
-            raise ValueError(f"mask must have Y's shape, {Y.shape}; got {mask.shape}.")
-        checks.require([((mask == 0) | (mask == 1), "mask must hold only True and False.")])
+        checks.shape(mask, Y.shape, f"mask must have Y's shape, {Y.shape}")
+        binary = checks.ask(lambda xp, mask: xp.all((mask == 0) | (mask == 1)), mask)
+        checks.require([(binary, "mask must hold only True and False.")])
         mask = mask.astype(bool).reshape(len(Y), -1)
-    Y = _convert(Y, dtype, "Y").reshape(len(Y), -1)
+    Y = convert(Y, dtype, "Y").reshape(len(Y), -1)
     if not checks.is_traced(Y):
-        mask = ~np.isnan(Y) if mask is None else mask & ~np.isnan(Y)
+        known = ~checks.namespace(Y).isnan(Y)
+        mask = known if mask is None else mask & known
     if mask is not None and not checks.is_traced(mask) and mask.all():
         mask = None
     if mask is not None:
         Y = checks.namespace(Y, mask).where(mask, Y, 0)
     checks.require([(checks.finite(Y, "Y")[0], "Y holds inf. Mark a missing entry with NaN.")])
     return Y, mask
-
-
-def task_condition(task: Any, m: int) -> checks.Condition:
-    task = checks.concrete(task)
-    return (task >= 0) & (task < m), f"task must hold ids from 0 to {m - 1}, for {m} tasks."
-
-
-def read_task(task: Any, n: int, m: int | None) -> Any:
-    """Task ids as int32. A traced id that is not a whole number becomes -1."""
-    try:
-        task = checks.read(task, "task")
-    except ValueError as error:
-        remedy = "Turn labels into ids with np.unique(labels, return_inverse=True)."
-        raise ValueError(f"{error} {remedy}") from None
-    if task.shape != (n,):
-        raise ValueError(f"task must have shape ({n},), one id a row; got {task.shape}.")
-    xp = checks.namespace(task)
-    whole = (task == xp.floor(task)) & (task >= 0) & (task.astype(np.float32) < 2.0**31)
-    checks.require([(whole, "task must hold whole numbers, from 0.")])
-    task = xp.where(whole, task.astype(np.int32), -1)
-    if m is not None:
-        checks.require([task_condition(task, m)])
-    return task
 
 
 def _count_tasks(Y: Any, task: Any, num_tasks: int | None) -> int:
@@ -249,32 +190,29 @@ def _count_tasks(Y: Any, task: Any, num_tasks: int | None) -> int:
 
 def _weight_conditions(weights: Any) -> Iterator[checks.Condition]:
     yield checks.nonnegative(weights, "weights")
-    yield (checks.concrete(weights) > 0).any(), "weights are all zero."
+    yield checks.ask(lambda xp, w: xp.any(w > 0), weights), "weights are all zero."
 
 
 def _read_weights(weights: Any, n: int, dtype: np.dtype) -> Any:
     if weights is None:
         return np.ones(n, dtype)
-    weights = _convert(checks.read(weights, "weights"), dtype, "weights")
-    if weights.shape != (n,):
-        raise ValueError(f"weights must have shape ({n},), one a row; got {weights.shape}.")
+    weights = convert(checks.read(weights, "weights"), dtype, "weights")
+    checks.shape(weights, (n,), f"weights must have shape ({n},), one a row")
     checks.require(_weight_conditions(weights))
     return weights
 
 
 def _weigh_tasks(data: Dataset, weights: Any) -> Dataset:
-    weights = _convert(checks.read(weights, "task_weights"), data.X.dtype, "task_weights")
-    if weights.shape != (data.num_tasks,):
-        raise ValueError(
-            f"task_weights must have shape ({data.num_tasks},), one a task; got {weights.shape}."
-        )
+    weights = convert(checks.read(weights, "task_weights"), data.X.dtype, "task_weights")
+    m = data.num_tasks
+    checks.shape(weights, (m,), f"task_weights must have shape ({m},), one a task")
     holds, message = checks.positive(weights, "task_weights")
     checks.require([(holds, f"{message} To leave a task out, fill its column of Y with NaN.")])
-    weights, before = _to_device(weights), data._task_weights
+    weights, before = to_device(weights), data._task_weights
     return data._replace(_task_weights=weights if before is None else before * weights)
 
 
-def _check_coverage(mask: Any, task: Any, weights: np.ndarray, m: int, quiet: bool) -> None:
+def _check_coverage(mask: Any, task: Any, weights: Any, m: int, quiet: bool) -> None:
     used = (weights > 0)[:, None] & (True if mask is None else mask)
     if not used.any():
         raise ValueError(
@@ -283,7 +221,11 @@ def _check_coverage(mask: Any, task: Any, weights: np.ndarray, m: int, quiet: bo
         )
     if quiet or (mask is None and task is None):
         return
-    present = np.flatnonzero(used.any(0)) if task is None else np.unique(task[used[:, 0]])
+    if task is None:
+        present = np.flatnonzero(checks.concrete(used.any(0)))
+    else:
+        ids = checks.namespace(used, task).where(used[:, 0], task, -1)
+        present = np.setdiff1d(checks.ask(lambda xp, ids: xp.unique(replicated(ids)), ids), [-1])
     if len(present) < m:
         first = np.setdiff1d(np.arange(len(present) + 1), present)[0]
         hint = " Task ids start at 0." if task is not None and first == 0 else ""
@@ -293,11 +235,12 @@ def _check_coverage(mask: Any, task: Any, weights: np.ndarray, m: int, quiet: bo
         )
 
 
+@program
 def _balance(data: Dataset) -> Dataset:
-    observed = data._weights.dense(data._tasks.width)
-    sizes = data._tasks.total(observed)
+    observed = data._entry_weights
+    sizes = data._layout.total(observed)
     share = divide(len(data.X), sizes)
     if data.task is None:
         return data._replace(_task_weights=jnp.where(sizes > 0, share, 1))
     present = jnp.sum(sizes > 0).astype(sizes.dtype)
-    return data._replace(weights=observed[:, 0] * share[data.task] / present)
+    return data._replace(weights=observed[:, 0] * lookup(share, data.task) / present)

@@ -13,7 +13,7 @@ from .._base import checks
 from .._base.devices import require_room
 from .._base.pytree import Node, static
 from .dataset import Dataset
-from .layouts import Counts
+from .weights import Counts
 
 
 class Splits(Node):
@@ -49,7 +49,7 @@ class EntrySplits(Splits):
 
     def apply(self, data: Dataset) -> tuple[Dataset, Dataset]:
         def masked(mask: Array, counts: Counts | None) -> Dataset:
-            mask = data._tasks.gather(mask)
+            mask = data._layout.gather(mask)
             mask = mask if data.mask is None else mask & data.mask
             return data._replace(mask=mask, Y=jnp.where(mask, data.Y, 0), _counts=counts)
 
@@ -86,7 +86,8 @@ def _stack(pairs: list[tuple[np.ndarray, np.ndarray]]) -> RowSplits:
 def read_splits(cv: Any, data: Dataset) -> Splits:
     n = len(data.X)
     if isinstance(cv, numbers.Integral):
-        rows = n if checks.is_traced(data.weights) else int(np.count_nonzero(data.weights))
+        rows = checks.ask(lambda xp, w: xp.count_nonzero(w), data.weights)
+        rows = n if checks.is_traced(rows) else int(rows)
         if not 2 <= int(cv) <= rows:
             raise ValueError(f"cv must be between 2 and the number of rows, {rows}; got {cv}.")
         require_room("The table of folds", (int(cv), n), np.int64, 6, "Use fewer folds.")

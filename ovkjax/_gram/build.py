@@ -1,20 +1,21 @@
 """From a kernel and data to their Gram operator."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.sharding import Mesh
 from jaxtyping import Bool, Float
 
 from .._base import checks
-from .._base.devices import budget, read_memory, require_room
+from .._base.devices import budget, current, read_memory, require_room
 from .._base.programs import program
 from .._base.pytree import Node, cast
+from .._base.sharding import WHOLE, Shards
 from .._data.dataset import Dataset
-from .._data.layouts import Tasks
+from .._data.layouts import Layout, PerTask
 from .._kernels.blocks import BlockKernel
 from .._kernels.operator import Kernel, Separable
 from .blocks import BlockGram
@@ -23,27 +24,23 @@ from .operators import Gram, PerTaskGram, SeparableGram, SumGram
 
 
 def build(
-    kernel: Kernel,
-    X: Float[Array, "n d"],
-    tasks: Tasks,
-    memory: int | None,
-    mesh: Mesh | None = None,
+    kernel: Kernel, X: Float[Array, "n d"], layout: Layout, memory: int = 0, shards: Shards = WHOLE
 ) -> Gram:
-    """The operator, in X's precision, storing what fits in `memory` bytes."""
-    share = budget(memory) // len(kernel.terms)
-    terms = tuple(_term(term, X, tasks, share, mesh) for term in cast(kernel, X.dtype).terms)
-    return terms[0] if len(terms) == 1 else SumGram(tasks, terms)
+    """The operator, in X's precision, storing what fits in `memory` bytes on each device."""
+    share = memory // len(kernel.terms)
+    terms = tuple(_term(term, X, layout, share, shards) for term in cast(kernel, X.dtype).terms)
+    return terms[0] if len(terms) == 1 else SumGram(layout, terms)
 
 
-def _term(kernel: Kernel, X: Array, tasks: Tasks, memory: int, mesh: Mesh | None) -> Gram:
+def _term(kernel: Kernel, X: Array, layout: Layout, memory: int, shards: Shards) -> Gram:
     if isinstance(kernel, BlockKernel):
-        return BlockGram.build(tasks, kernel, X, memory, mesh)
+        return BlockGram.build(layout, kernel, X, memory, shards)
     assert isinstance(kernel, Separable)
-    K = KernelMatrix(kernel.input, kernel.input._embed(X), mesh)
+    K = KernelMatrix(kernel.input, kernel.input._embed(X), shards)
     B = kernel.output._resolve(X.dtype)
-    if tasks.ids is None:
-        return SeparableGram(tasks, K.stored_within(memory, X.dtype.itemsize), B)
-    return PerTaskGram.build(tasks, K, B, memory)
+    if isinstance(layout, PerTask):
+        return PerTaskGram.build(layout, K, B, memory)
+    return SeparableGram(layout, K.stored_within(memory, X.dtype.itemsize), B)
 
 
 def check_pair(kernel: Any, data: Any) -> None:
@@ -114,7 +111,13 @@ def gram(kernel: Kernel, data: Dataset, *, memory: int | None = None) -> GramOpe
         (6, 6)
     """
     check_pair(kernel, data)
+    memory = budget(read_memory(memory), current(data))
+    return _operator(kernel, data, memory, Shards.of(data.X))
+
+
+@partial(program, static_argnames="memory")
+def _operator(kernel: Kernel, data: Dataset, memory: int, shards: Shards) -> GramOperator:
     observed: Bool[Array, "n k"] | bool = True if data.mask is None else data.mask
     mask = jnp.broadcast_to(observed, data.Y.shape).astype(data.Y.dtype)
     mask = checks.poison(mask, pair_conditions(kernel, data._replace(Y=mask)))
-    return GramOperator(build(kernel, data.X, data._tasks, read_memory(memory)), mask)
+    return GramOperator(build(kernel, data.X, data._layout, memory, shards), mask)

@@ -1,26 +1,32 @@
 """The n × n matrix of a scalar kernel: stored, tiled, or held as features."""
 
+import math
+from functools import partial
 from typing import Any
 
+import jax
 import jax.numpy as jnp
-from jax import Array
-from jax.sharding import Mesh
+from jax import Array, lax
 from jaxtyping import Float, Int
 
-from .._base.devices import tile_size
-from .._base.linalg import mm
-from .._base.pytree import Node, static, take
-from .._base.sharding import gather_rows, keep_rows, map_rows
-from .._base.tiles import length, map_blocks, sum_blocks
+from .._base import devices
+from .._base.linalg import kernel_product, mm
+from .._base.pytree import Node, take
+from .._base.sharding import WHOLE, Shards
+from .._base.tiles import fill_rows, length, map_blocks, strip_height, sum_blocks, tile_size
 from .._kernels.scalar import Rows, ScalarKernel
+
+# With more numbers in a row than this, computing a tile twice costs more than storing it.
+_FUSED_INPUTS = 4
 
 
 class KernelMatrix(Node):
+    """Over several devices, `values` has the padded rows that make their shares equal."""
+
     kernel: ScalarKernel
     rows: Rows
-    mesh: Mesh | None = static(default=None)
+    shards: Shards = WHOLE
     values: Float[Array, "n n"] | None = None
-    shards: Float[Array, "devices a n"] | None = None
 
     @property
     def size(self) -> int:
@@ -34,51 +40,64 @@ class KernelMatrix(Node):
 
     def stored_within(self, memory: int, itemsize: int) -> "KernelMatrix":
         """Store the matrix, if each device's share of it fits."""
-        devices = 1 if self.mesh is None else self.mesh.size
-        if self.size**2 * itemsize > memory * devices or self.features is not None:
+        if self.size**2 * itemsize > memory * self.shards.count or self.features is not None:
             return self
-        if self.mesh is None:
-            return self._replace(values=self.dense())
-        return self._replace(shards=keep_rows(KernelMatrix._strips, self, self.rows, self.mesh))
+        return self._replace(values=self.shards.keep(KernelMatrix._strips, self, self.rows))
 
     def _strips(self, rows: Rows) -> Float[Array, "a n"]:
-        height = max(4 * tile_size() ** 2 // self.size, 64)
-        return map_blocks(lambda a: self.kernel._block(a, self.rows), rows, height)
+        height = max(strip_height(self.size), 64)
+        return fill_rows(lambda a: self.kernel._block(a, self.rows), rows, height)
 
     def dense(self) -> Float[Array, "n n"]:
-        return self._strips(self.rows) if self.values is None else self.values
+        return self._strips(self.rows) if self.values is None else self.values[: self.size]
 
     def diagonal(self) -> Float[Array, " n"]:
         return self.kernel._diagonal(self.rows)
 
     def submatrix(self, i: Int[Array, " a"] | None, j: Int[Array, " b"]) -> Float[Array, "a b"]:
         """The columns j, at the rows i or at all."""
-        if self.values is not None:
+        if self.values is not None and self.shards.count == 1:
             columns = self.values[j].T
             return columns if i is None else columns[i]
-        return self.kernel._block(
-            self.rows if i is None else take(self.rows, i), take(self.rows, j)
-        )
+        if i is not None:
+            return self.kernel._block(take(self.rows, i), take(self.rows, j))
+        shared = self.kernel, take(self.rows, j)
+        return self.shards.map(lambda s, rows: s[0]._block(rows, s[1]), shared, self.rows)
 
     def matmul(self, V: Float[Array, "n k"]) -> Float[Array, "n k"]:
         if self.values is not None:
-            return mm(self.values, V)
-        if self.shards is not None:
-            assert self.mesh is not None
-            return gather_rows(lambda V, K: mm(K, V), V, self.shards, self.mesh)[: self.size]
-        return map_rows(lambda s, rows: s[0].cross(rows, s[1]), (self, V), self.rows, self.mesh)
+            return self.shards.keep(lambda V, K: kernel_product(K, V), V, self.values)[: self.size]
+        return self.shards.map(lambda s, rows: s[0].cross(rows, s[1]), (self, V), self.rows)
 
     def cross(self, rows: Rows, V: Float[Array, "n k"]) -> Float[Array, "a k"]:
         """k(rows, training rows) V, a tile at a time."""
         if (features := self.features) is not None:
             new: Any = self.kernel._features(rows)
             return mm(new, mm(features.T, V))
-        size = tile_size()
 
         def strip(a: Rows) -> Array:
-            return sum_blocks(lambda b, v: mm(self.kernel._block(a, b), v), self.rows, V, size)
+            return sum_blocks(partial(_tile_product, self.kernel, a), self.rows, V, tile_size())
 
-        return map_blocks(strip, rows, size)
+        return map_blocks(strip, rows, tile_size())
+
+
+def _tile_product(kernel: ScalarKernel, a: Rows, b: Rows, V: Float[Array, "b k"]) -> Array:
+    """k(a, b)V. With few columns and inputs, a GPU computes the tile within the sum over it."""
+    inputs = sum(math.prod(leaf.shape[1:]) for leaf in jax.tree.leaves(a))
+    if V.shape[1] > devices.current().fused_columns or inputs > _FUSED_INPUTS:
+        return kernel_product(kernel._block(a, b), V)
+    # XLA keeps a tile that several sums read. So each sum has a tile of its own, behind a barrier,
+    # and takes two columns as the parts of a complex number.
+    columns = []
+    for first in range(0, V.shape[1], 2):
+        own, pair = lax.optimization_barrier((a, V.T[first : first + 2]))
+        K = kernel._block(own, b)
+        if len(pair) == 1:
+            columns.append(jnp.sum(K * pair, 1))
+        else:
+            both = jnp.sum(lax.complex(K * pair[:1], K * pair[1:]), 1)
+            columns += [both.real, both.imag]
+    return jnp.stack(columns, 1)
 
 
 class DiagonalMatrix(Node):
@@ -86,6 +105,7 @@ class DiagonalMatrix(Node):
 
     values: Float[Array, " n"]
     features = None
+    shards = WHOLE
 
     @property
     def size(self) -> int:

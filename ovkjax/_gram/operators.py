@@ -2,38 +2,60 @@
 
 from collections.abc import Callable
 from functools import reduce
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float, Int
 
 from .._base.pytree import Node, static
-from .._data.layouts import Tasks
+from .._base.sharding import Shards
+from .._data.layouts import Layout, PerTask
 from .._kernels.scalar import Rows, ScalarKernel
 from .._kernels.task_matrix import TaskMatrix
+from .features import FeatureMap, PerTaskFeatures, StoredFeatures
 from .matrix import KernelMatrix
+
+
+class Structure(NamedTuple):
+    """What is known of an operator by construction, for the policy to choose by.
+
+    Attributes:
+        kronecker: whether G is K ⊗ B.
+        independent: whether G is zero between different tasks.
+        features: how many `features()` has, or zero if the operator offers none.
+        stored: whether K is in memory.
+    """
+
+    kronecker: bool = False
+    independent: bool = False
+    features: int = 0
+    stored: bool = False
 
 
 class Gram(Node):
     """G, the kernel between all entries, observed or not. Flat indices run along the rows."""
 
-    tasks: Tasks
+    layout: Layout
 
     @property
-    def independent(self) -> bool:
-        """Whether G is zero between different tasks, by construction."""
-        return False
+    def structure(self) -> Structure:
+        return Structure()
 
     @property
-    def separable(self) -> "SeparableGram | None":
-        """Itself, if G is made of one K and one B."""
-        return None
+    def shards(self) -> Shards:
+        raise NotImplementedError
 
-    @property
-    def kronecker(self) -> "SeparableGram | None":
-        """Itself, if G is K ⊗ B."""
-        return self.separable if self.tasks.ids is None else None
+    def parts(self) -> tuple[Any, TaskMatrix]:
+        """K and B, of an operator that is made of one of each."""
+        raise ValueError("This needs one Separable kernel, whose tasks share a feature space.")
+
+    def with_output(self, output: TaskMatrix) -> "Gram":
+        """Such an operator with another B."""
+        raise NotImplementedError
+
+    def features(self) -> FeatureMap:
+        raise NotImplementedError
 
     def matvec(self, C: Float[Array, "n k"]) -> Float[Array, "n k"]:
         raise NotImplementedError
@@ -51,7 +73,7 @@ class Gram(Node):
 
     def cross_at(self, X: Array, task: Int[Array, " a"], C: Array) -> Float[Array, "a 1"]:
         """`cross`, for one task a row."""
-        return Tasks(task, self.tasks.count).gather(self.cross(X, C))
+        return PerTask(self.layout.count, task).gather(self.cross(X, C))
 
 
 class SeparableGram(Gram):
@@ -61,12 +83,20 @@ class SeparableGram(Gram):
     output: TaskMatrix
 
     @property
-    def independent(self) -> bool:
-        return self.output.is_diagonal
+    def structure(self) -> Structure:
+        features = self.input.features
+        p = 0 if features is None else features.shape[1]
+        return Structure(True, self.output.is_diagonal, p, self.input.values is not None)
 
     @property
-    def separable(self) -> "SeparableGram":
-        return self
+    def shards(self) -> Shards:
+        return self.input.shards
+
+    def parts(self) -> tuple[Any, TaskMatrix]:
+        return self.input, self.output
+
+    def features(self) -> FeatureMap:
+        return StoredFeatures(self.layout, self.input.features)
 
     def with_output(self, output: TaskMatrix) -> "SeparableGram":
         return self._replace(output=output)
@@ -75,19 +105,19 @@ class SeparableGram(Gram):
         return self.output.apply(self.input.matmul(C))
 
     def diagonal(self) -> Array:
-        return self.input.diagonal()[:, None] * self.tasks.spread(self.output.diagonal())
+        return self.input.diagonal()[:, None] * self.layout.spread(self.output.diagonal())
 
     def submatrix(self, i: Array | None, j: Array) -> Array:
-        rows, tasks = self.tasks.locate(j)
+        rows, tasks = self.layout.locate(j)
         if i is not None:
-            at, of = self.tasks.locate(i)
+            at, of = self.layout.locate(i)
             return self.input.submatrix(at, rows) * self.output.between(of, tasks)
-        coupled = self.output.between(jnp.arange(self.tasks.count), tasks)
+        coupled = self.output.between(jnp.arange(self.layout.count), tasks)
         return (self.input.submatrix(None, rows)[:, None] * coupled[None]).reshape(-1, len(j))
 
     def cross(self, X: Array, C: Array) -> Array:
         rows = self.input.kernel._embed(X)
-        return self.output.apply(self.input.cross(rows, self.tasks.scatter(C)))
+        return self.output.apply(self.input.cross(rows, self.layout.scatter(C)))
 
 
 class _EntryKernel(ScalarKernel):
@@ -103,27 +133,35 @@ class _EntryKernel(ScalarKernel):
 class PerTaskGram(SeparableGram):
     """Gᵢⱼ = k(xᵢ, xⱼ)·B[tᵢ, tⱼ]. A product costs n², not n²m."""
 
+    layout: PerTask
     joint: KernelMatrix
     memory: int = static()
 
     @classmethod
     def build(
-        cls, tasks: Tasks, input: KernelMatrix, output: TaskMatrix, memory: int
+        cls, layout: PerTask, input: KernelMatrix, output: TaskMatrix, memory: int
     ) -> "PerTaskGram":
         joint = KernelMatrix(
-            _EntryKernel(input.kernel, output), (input.rows, tasks.ids), input.mesh
+            _EntryKernel(input.kernel, output), (input.rows, layout.ids), input.shards
         )
         if input.features is None:
             joint = joint.stored_within(memory, output.values.dtype.itemsize)
-        return cls(tasks, input, output, joint, memory)
+        return cls(layout, input, output, joint, memory)
+
+    @property
+    def structure(self) -> Structure:
+        return super().structure._replace(kronecker=False)
+
+    def features(self) -> FeatureMap:
+        return PerTaskFeatures(self.layout, self.input.features)
 
     def with_output(self, output: TaskMatrix) -> "PerTaskGram":
-        return self.build(self.tasks, self.input, output, self.memory)
+        return self.build(self.layout, self.input, output, self.memory)
 
     def matvec(self, C: Array) -> Array:
         if (features := self.input.features) is None:
             return self.joint.matmul(C)
-        return self.tasks.expand(features, self.output.apply(self.tasks.contract(features, C)))
+        return self.layout.expand(features, self.output.apply(self.layout.contract(features, C)))
 
     def submatrix(self, i: Array | None, j: Array) -> Array:
         return self.joint.submatrix(i, j)
@@ -139,8 +177,12 @@ class SumGram(Gram):
         return reduce(jnp.add, map(of, self.terms))
 
     @property
-    def independent(self) -> bool:
-        return all(term.independent for term in self.terms)
+    def structure(self) -> Structure:
+        return Structure(independent=all(term.structure.independent for term in self.terms))
+
+    @property
+    def shards(self) -> Shards:
+        return self.terms[0].shards
 
     def matvec(self, C: Array) -> Array:
         return self._sum(lambda term: term.matvec(C))

@@ -9,8 +9,8 @@ from jax import Array
 from .._base import checks
 from .._base.linalg import epsilon, symmetrize
 from .._base.programs import program
-from .._data.dataset import precision, read_inputs
-from .._data.layouts import Tasks
+from .._data.arrays import precision, read_inputs
+from .._data.layouts import Layout, Shared
 from .._kernels.operator import Kernel, Separable
 from .._kernels.output import OutputKernel
 from .._kernels.scalar import ScalarKernel
@@ -53,7 +53,7 @@ Gram matrix of 3 rows has eigenvalues from -1 to 1.
     m = kernel._num_tasks(X.shape[1])
     checks.require([*kernel._conditions(), *kernel._input_conditions(X)])
     rows = np.sort(np.random.default_rng(0).permutation(len(X))[: max(_MOST_ENTRIES // m, 2)])
-    G = np.asarray(_dense(kernel, X[rows], Tasks(None, m)), np.float64)
+    G = np.asarray(_dense(kernel, X[rows], Shared(m)), np.float64)
 
     def pair(badness: np.ndarray) -> str:
         i, j = np.unravel_index(np.argmax(badness), badness.shape)
@@ -79,5 +79,5 @@ Gram matrix of 3 rows has eigenvalues from -1 to 1.
 
 
 @program
-def _dense(kernel: Kernel, X: Array, tasks: Tasks) -> Array:
-    return build(kernel, X, tasks, memory=0).submatrix(None, jnp.arange(len(X) * tasks.count))
+def _dense(kernel: Kernel, X: Array, layout: Layout) -> Array:
+    return build(kernel, X, layout).submatrix(None, jnp.arange(len(X) * layout.count))

@@ -11,8 +11,8 @@ from .._kernels.operator import Kernel, Separable
 from .._ridge.arguments import Settings, shift_of, total_weight
 from .._ridge.fit import fit_checked
 from .._ridge.model import Model
-from .._ridge.problem import Problem, feature_space
-from .._solvers.cg import SolveInfo
+from .._ridge.problem import Problem
+from .._solvers.route import SolveInfo
 from .evidence import negative_log_evidence, noise_terms
 from .scores import loo_score, over_splits, pose_exactly, refit_scores
 
@@ -76,7 +76,7 @@ class _Factored(Criterion):
         return value + self.offset, info
 
     def model(self, kernel: Kernel, data: Dataset, lam: Array, settings: Settings) -> Model:
-        if feature_space(self.whole.gram, self.whole.weights) is not None:
+        if settings.route(self.whole.gram, self.whole.weights).in_features:  # more accurate
             return super().model(kernel, data, lam, settings)
         return _refit(self.whole, kernel, data, lam)
 

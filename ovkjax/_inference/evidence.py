@@ -1,4 +1,8 @@
-"""The evidence of the Gaussian process whose posterior mean is the fit."""
+"""The evidence of the Gaussian process whose posterior mean is the fit.
+
+It is the marginal likelihood of Rasmussen and Williams (2006, section 5.4.1), with the amplitude at
+its best value. With an intercept it is Patterson and Thompson's (1971) restricted likelihood.
+"""
 
 from typing import Any
 
@@ -10,7 +14,7 @@ from jaxtyping import Float
 from .._base.autodiff import forbid_derivative, tangent_of
 from .._base.linalg import divide, magnitude
 from .._ridge.problem import Problem
-from .._solvers.cg import SolveInfo
+from .._solvers.route import SolveInfo
 
 
 def negative_log_evidence(
@@ -24,24 +28,24 @@ def negative_log_evidence(
     # N jumps as a weight leaves zero, so there is no derivative there: the row stays absent.
     rows = problem.weights.rows
     problem = problem._replace(weights=problem.weights._replace(rows=jnp.where(rows > 0, rows, 0)))
-    precision, inverter = problem.precision(shift), problem.inverter(shift)
-    scale = precision.scale
-    y = precision.center(jnp.where(scale > 0, y, 0))
+    system, inverse = problem.on_entries(shift), problem.inverse(shift)
+    scale = system.scale
+    y = system.center(jnp.where(scale > 0, y, 0))
     unit = magnitude(jnp.where(scale > 0, y, 0))
     solution = lax.stop_gradient(problem).solve(
-        *lax.stop_gradient((y / unit, shift)), None, inverter
+        *lax.stop_gradient((y / unit, shift)), None, inverse
     )
     count, noise = noise_terms(problem, shift)
-    quadratic, log_det = _terms(problem, shift, y / unit, solution.coef, inverter)
+    quadratic, log_det = _terms(problem, shift, y / unit, solution.coef, inverse)
     value = jnp.log(unit) + (jnp.log(quadratic / count) + (log_det + noise) / count) / 2
     return value, solution.info
 
 
 def noise_terms(problem: Problem, shift: Array) -> tuple[Array, Array]:
     """N, and the log-determinant that there would be if G were zero."""
-    scale = problem.precision(shift).scale
-    totals = problem.gram.tasks.total(jnp.where(scale > 0, scale, 0))
-    constants = {"none": totals[:0], "task": totals, "shared": totals.sum()}[problem.intercept]
+    scale = problem.on_entries(shift).scale
+    totals = problem.gram.layout.total(jnp.where(scale > 0, scale, 0))
+    constants = problem.intercept.pool(totals)
     count = jnp.sum(scale > 0) - jnp.sum(constants > 0)
     return count.astype(scale.dtype), jnp.sum(_log(constants)) - jnp.sum(_log(scale))
 
@@ -51,20 +55,20 @@ def _log(x: Array) -> Array:
 
 
 @jax.custom_jvp
-def _terms(problem: Problem, shift: Array, y: Array, c: Array, inverter: Any) -> Any:
+def _terms(problem: Problem, shift: Array, y: Array, c: Array, inverse: Any) -> Any:
     """yᵀHy from c = Hy, and the log-determinant of M = I + LᵀGL."""
-    return jnp.sum(y * c), inverter.inverse.log_determinant()
+    return jnp.sum(y * c), inverse.log_determinant()
 
 
 def _terms_jvp(primals: Any, tangents: Any) -> Any:
     primals = forbid_derivative(primals, "The evidence has no second derivatives.")
-    c, inverse = primals[3], primals[4].inverse
+    c, inverse = primals[3:]
 
     # For the covariance C = G + 1/scale, yᵀHy is the greatest 2yᵀc - cᵀCc, so c may be held and no
     # second solve is needed. The whole determinant's differential is tr(H·dC).
     def linearized(inputs: tuple[Problem, Array, Array]) -> tuple[Array, Array]:
         problem, shift, y = inputs
-        scale = problem.precision(shift).scale
+        scale = problem.on_entries(shift).scale
         logs, fitted = _log(scale), problem.gram.matvec(c)
         quadratic = jnp.sum(c * (2 * y - fitted + lax.stop_gradient(divide(c, scale)) * logs))
         of_noise = -jnp.sum(inverse.diagonal() * logs) - noise_terms(problem, shift)[1]

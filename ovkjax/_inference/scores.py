@@ -11,19 +11,18 @@ from .._base.linalg import divide
 from .._base.pytree import Node, take
 from .._base.tiles import length, map_batched
 from .._data.dataset import Dataset
-from .._data.layouts import Tasks
+from .._data.layouts import Layout
 from .._data.splits import Splits
 from .._kernels.operator import Kernel
 from .._ridge.arguments import Settings
 from .._ridge.fit import prepare
 from .._ridge.model import Model
 from .._ridge.problem import Problem
-from .._solvers.cg import SolveInfo, worst_of
-from .._solvers.direct import Direct, Exact
-from .._solvers.policy import Automatic
+from .._solvers.options import Direct
+from .._solvers.route import SolveInfo, worst_of
 from ..losses import pointwise
 from .loo import leave_one_out
-from .smoother import is_wide, wide_losses
+from .smoother import by_smoother, smoother_losses
 
 
 class Score(Node):
@@ -34,13 +33,13 @@ class Score(Node):
     info: SolveInfo
 
     @classmethod
-    def of(cls, losses: Array, weights: Array, tasks: Tasks, info: SolveInfo) -> "Score":
-        return cls(tasks.total(weights * losses), tasks.total(weights), info)
+    def of(cls, losses: Array, weights: Array, layout: Layout, info: SolveInfo) -> "Score":
+        return cls(layout.total(weights * losses), layout.total(weights), info)
 
     @classmethod
-    def of_model(cls, model: Model, test: Dataset) -> "Score":
-        losses = pointwise(model.loss, test.Y, model._at(test))
-        return cls.of(losses, test._weights.dense(test._tasks.width), test._tasks, model.info)
+    def of_model(cls, model: Model, test: Dataset, settings: Settings) -> "Score":
+        losses = pointwise(model.loss, test.Y, model._at(test, settings.shards))
+        return cls.of(losses, test._entry_weights, test._layout, model.info)
 
     def mean(self) -> Float[Array, " *l"]:
         return _mean(self.losses.sum(-1), self.weights.sum(-1), self.info.converged)
@@ -66,13 +65,13 @@ def refit_scores(
     kernel: Kernel, train: Dataset, test: Dataset, n: Array, lams: Array, settings: Settings
 ) -> Score:
     """Fit the training data at each shift nλ, and score the test data."""
-    if is_wide(kernel, train, test, lams, settings):
-        losses, info = wide_losses(kernel, train, test, n, lams, settings)
+    if by_smoother(kernel, train, test, lams, settings):
+        losses, info = smoother_losses(kernel, train, test, n, lams, settings)
         return Score(losses, jnp.full_like(losses, test.weights.sum()), info)
     model_at, batch = prepare(kernel, train, n, lams, settings)
 
     def score(lam: Array) -> Score:
-        return Score.of_model(model_at(lam), test)
+        return Score.of_model(model_at(lam), test, settings)
 
     if len(lams) == 1:
         return jax.tree.map(lambda leaf: leaf[None], score(lams[0]))
@@ -82,7 +81,7 @@ def refit_scores(
 def check_exact(settings: Settings, what: str) -> None:
     if settings.loss != "squared":
         raise ValueError(f"{what} is exact only for the squared loss. Validate on folds instead.")
-    if not isinstance(settings.solver, Automatic | Direct):
+    if settings.options.method not in ("auto", "direct"):
         raise ValueError(
             f"{what} needs an exact factorisation, which {type(settings.solver).__name__} does not "
             "have. Leave out solver=, or validate on folds or a hold-out set instead."
@@ -90,10 +89,10 @@ def check_exact(settings: Settings, what: str) -> None:
 
 
 def pose_exactly(kernel: Kernel, data: Dataset, shift: Array, settings: Settings) -> Problem:
-    settings = settings._replace(solver=Exact())
-    return settings.pose(settings.gram(kernel, data), data._weights, shift, primal=False)
+    settings = settings._replace(solver=Direct())
+    return settings.pose(settings.gram(kernel, data), data._weights, shift, purpose="inverse")
 
 
 def loo_score(problem: Problem, y: Array, shift: Array) -> Score:
     residuals, weights, info = leave_one_out(problem, y, shift)
-    return Score.of(residuals**2, weights, problem.gram.tasks, info)
+    return Score.of(residuals**2, weights, problem.gram.layout, info)

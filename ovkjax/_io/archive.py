@@ -13,7 +13,7 @@ from typing import IO, Any
 
 import numpy as np
 
-FORMAT, VERSION = "ovkjax", 1
+FORMAT, VERSION = "ovkjax", 2
 _HEADER = "header.json"
 
 File = str | os.PathLike[str] | IO[bytes]

@@ -7,11 +7,12 @@ import jax
 import numpy as np
 
 from .._base import checks
-from .._base.pytree import Node, assemble
+from .._base.pytree import Node
 from .._kernels.forms import Form
 from .._kernels.output import OutputKernel
 from . import functions
 from .archive import Arrays
+from .pickles import upgrade
 from .registry import NODES, TAGS, Entry, estimators
 from .values import KINDS
 
@@ -141,7 +142,7 @@ class Decoder:
         if extra := sorted(set(value) - {"type", *entry.keys}):
             raise Unknown(f"its {tag!r} has the keys {extra}, which this one does not know")
         # The constructors would refuse a batch, and an estimator's would leave it unfitted.
-        node = assemble(entry.cls, self._fields(entry, value))
+        upgrade(node := object.__new__(entry.cls), self._fields(entry, value))
         return OutputKernel._of(node) if isinstance(node, Form) else node
 
     def _fields(self, entry: Entry, record: dict[str, Any]) -> dict[str, Any]:

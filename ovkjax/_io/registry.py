@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 from .. import penalties
 from .._kernels import blocks, custom, dot, fields, forms, operator, scalar, stationary
 from .._ridge.model import Model
-from .._solvers import direct, options
-from .._solvers.cg import SolveInfo
+from .._solvers import options
+from .._solvers.route import SolveInfo
 
 
 class Entry(NamedTuple):
@@ -40,8 +40,10 @@ NODES = {
         center_weights="_expansion",
         vector_output="_flat",
     ),
-    "solve_info": _entry(
-        SolveInfo, converged="converged", residual="residual", iterations="iterations"
+    "solve_info": Entry(
+        SolveInfo,
+        {name: name for name in ("converged", "residual", "iterations")} | {"route": "_route"},
+        optional=("route",),  # since version 2
     ),
     "kernel.separable": _entry(operator.Separable, input="input", output="output"),
     "kernel.sum": _entry(operator.KernelSum, terms="_terms"),
@@ -78,7 +80,7 @@ NODES = {
     "penalty.schatten": _entry(penalties.Schatten, q="q"),
     "penalty.trace_inverse": _entry(penalties.TraceInverse, q="q"),
     "penalty.rank": _entry(penalties.Rank, rank="d"),
-    "solver.direct": _entry(direct.Direct),
+    "solver.direct": _entry(options.Direct),
     "solver.cg": _entry(
         options.CG,
         tol="tol",

@@ -115,10 +115,10 @@ class Precomputed(ScalarKernel):
         checks.require(symmetric(self.matrix, "matrix"))
 
     def _input_conditions(self, X: Array) -> Iterator[checks.Condition]:
-        n, X = len(self.matrix), checks.concrete(X)
+        n = len(self.matrix)
         message = f"With a precomputed kernel, X must be one column of indices from 0 to {n - 1}."
         yield X.shape[1] == 1, message
-        yield (X >= 0) & (X < n) & (X % 1 == 0), message
+        yield checks.ask(lambda xp, X: xp.all((X >= 0) & (X < n) & (X % 1 == 0)), X), message
 
     def _embed(self, X: Array) -> Rows:
         valid = (X >= 0) & (X < len(self.matrix)) & (X % 1 == 0)

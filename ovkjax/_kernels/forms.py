@@ -10,7 +10,7 @@ from jaxtyping import Float
 from .._base import checks, lapack
 from .._base.linalg import mm, symmetrize
 from .._base.pytree import parameter, static
-from .._data.dataset import read_inputs
+from .._data.arrays import read_inputs
 from .base import Parameter, Parametric, check_scalar, check_square
 from .curves import read_grid
 from .scalar import ScalarKernel, check_scalar_kernel

@@ -13,7 +13,7 @@ from .._base.devices import require_room
 from .._base.printing import brief
 from .._base.programs import program
 from .._base.pytree import cast, parameter
-from .._data.dataset import precision, read_inputs
+from .._data.arrays import precision, read_inputs
 from .base import Parameter, Parametric, check_scalar
 from .jet import Jet, Vectors
 

@@ -17,17 +17,20 @@ from .._data.dataset import Dataset
 from .._kernels.forms import Full
 from .._kernels.operator import Kernel, Separable
 from .._kernels.output import OutputKernel
+from .._kernels.task_matrix import TaskMatrix
 from .._optimize import loop
+from .._optimize.objective import Evaluation, Objective
 from .._ridge.arguments import Settings, read_lam, read_settings, shift_of, total_weight
 from .._ridge.classifier import Classifier
 from .._ridge.model import Model
-from .._solvers.options import Nystrom
-from .._solvers.plan import Solver
+from .._solvers.options import Solver
 from ..penalties import Penalty, TraceInverse
 from .profiles import MarginProfile, Profile, SquaredProfile
 
 # About how many solves one run takes, for the choice of solver.
 _SOLVES = 20
+# A pass with few columns costs as much as one with this many.
+_LEAST_COLUMNS = 20
 # About how many matrices of B's size a run holds. Most are L-BFGS's memory.
 _COPIES = 100
 
@@ -119,7 +122,7 @@ def read_goal(
             f"Learning A under a penalty needs one Separable kernel, and a {type(kernel).__name__} "
             "has no single A. Use ovk.tune, which learns any kernel's parameters."
         )
-    if isinstance(settings.solver, Nystrom):
+    if settings.options.method == "nystrom":
         raise ValueError(
             "Nystrom is another estimator, to which the duality gap does not apply. Learn A with "
             'CG, on a subsample if need be, or use ovk.tune with objective="holdout".'
@@ -153,23 +156,22 @@ def pose_profile(
     n = total_weight(kernel, data) if n is None else n
     remedy = "Learn it for fewer tasks, such as Y's leading principal components."
     require_room("The B to learn", (data.num_tasks,) * 2, data.X.dtype, _COPIES, remedy)
-    gram = settings.gram(kernel, data).separable
-    assert gram is not None
-    gram = gram.with_output(gram.output._replace(values=gram.output.dense()))
+    gram = settings.gram(kernel, data)
+    gram = gram.with_output(TaskMatrix(gram.parts()[1].dense()))
     if settings.loss != "squared":
         return MarginProfile(n, jnp.ones_like(n), Classifier(gram, data._weights, data.Y, settings))
-    problem = settings.pose(gram, data._weights, n, solves=_SOLVES * lams.size)
-    return SquaredProfile.of(
-        problem, data.Y, n, goal.schedule.tol / 100, lams.min(), _SOLVES * lams.size
-    )
+    solves = _SOLVES * lams.size
+    columns = solves * max(data.num_tasks, _LEAST_COLUMNS)
+    problem = settings.pose(gram, data._weights, n, solves=solves, columns=columns)
+    return SquaredProfile.of(problem, data.Y, n, goal.schedule.tol / 100, lams.min())
 
 
-class _Objective(loop.Objective):
+class _Objective(Objective):
     profile: Profile
     shift: Array
     penalty: Penalty
 
-    def evaluate(self, factor: Array, extra: tuple[Any, Array]) -> loop.Evaluation:
+    def evaluate(self, factor: Array, extra: tuple[Any, Array]) -> Evaluation:
         B, pullback = jax.vjp(self.penalty._matrix, factor)
         upper, slack, gradient, solved, start = self.profile.bracket(B, self.shift, extra[0])
         # f is optimal for B, so J's gradient is the regulariser's at a fixed f: no second solve.
@@ -182,7 +184,7 @@ class _Objective(loop.Objective):
             gap = jnp.maximum(support + jnp.sum(B * gradient), 0) + slack
             distance = gap / level
         value, area = jnp.where(solved, jnp.log(level), jnp.nan), self.profile.unit**2
-        return loop.Evaluation(value, grad, distance, upper * area, (start, gap * area))
+        return Evaluation(value, grad, distance, upper * area, (start, gap * area))
 
 
 @program

@@ -47,10 +47,9 @@ class Profile(Node):
 
 def _products(gram: Gram, coef: Array, lam: Array) -> tuple[Array, Array]:
     """GC, and λM with M = CᵀKC, from one pass."""
-    assert gram.separable is not None
-    C = gram.tasks.scatter(coef)
-    KC = gram.separable.input.matmul(C)
-    return gram.tasks.gather(gram.separable.output.apply(KC)), symmetrize(mm(lam * C.T, KC))
+    (K, B), C = gram.parts(), gram.layout.scatter(coef)
+    KC = K.matmul(C)
+    return gram.layout.gather(B.apply(KC)), symmetrize(mm(lam * C.T, KC))
 
 
 class SquaredProfile(Profile):
@@ -62,38 +61,34 @@ class SquaredProfile(Profile):
     inner_y: Float[Array, "r k"]
 
     @classmethod
-    def of(
-        cls, problem: Problem, y: Array, n: Array, aim: float, least: Array, solves: int
-    ) -> "SquaredProfile":
-        """For about this many solves, at values of λ from `least` up."""
+    def of(cls, problem: Problem, y: Array, n: Array, aim: float, least: Array) -> "SquaredProfile":
+        """For values of λ from `least` up."""
         used = problem.weights.dense(y.shape[1]) > 0
-        centered = jnp.where(used, problem.precision(n).center(y), 0)
+        centered = jnp.where(used, problem.on_entries(n).center(y), 0)
         unit = magnitude(centered)
-        m, inner = problem.gram.tasks.count, problem.aiming_at(aim)
-        # A pass with few columns costs as much as one with twenty, and no eigenvalue exceeds m.
-        inner = inner.with_basis(
-            centered / unit, n * least, jnp.asarray(m, n.dtype), solves * max(m, 20)
-        )
-        if inner.basis is None:
+        top = jnp.asarray(problem.gram.layout.count, n.dtype)  # of any B that a penalty allows
+        inner = problem.aiming_at(aim).with_basis(centered / unit, n * least, top)
+        if not problem.route.basis:
             return cls(n, unit, problem, y, *inner.reduced(centered / unit, n))
-        return cls(n, unit, problem._replace(basis=inner.basis), y, inner, centered / unit)
+        return cls(n, unit, inner._replace(route=problem.route), y, inner, centered / unit)
 
     def rough(self) -> "SquaredProfile | None":
-        if self.inner.basis is None:
+        if not self.inner.route.basis:
             return None
         inner, inner_y = self.inner.reduced(self.inner_y, self.n)
         return self._replace(inner=inner, inner_y=inner_y)
 
     def cold_start(self) -> Array:
-        moments = self.inner.moments
-        shape = self.inner_y.shape if moments is None else (len(moments.mean), len(moments.mass))
+        gram = self.inner.gram
+        weights = gram.structure.features, gram.layout.count
+        shape = weights if self.inner.route.in_features else self.inner_y.shape
         return jnp.zeros(shape, self.y.dtype)
 
     def bracket(self, B: Array, shift: Array, start: Array) -> Bracket:
         problem, y = self.inner.with_output(TaskMatrix(B), shift), self.inner_y
-        solution = problem.solve(y, shift, start if problem.basis is None else None)
+        solution = problem.solve(y, shift, None if problem.route.basis else start)
         values, weighted = _products(problem.gram, solution.coef, shift / self.n)
-        W, misfit = problem.weights.dense(y.shape[1]), problem.precision(shift).center(y - values)
+        W, misfit = problem.weights.dense(y.shape[1]), problem.on_entries(shift).center(y - values)
         upper = jnp.sum(W * misfit**2) / self.n + jnp.sum(B * weighted)
         slack = jnp.sum(W * (misfit - divide(shift * solution.coef, W)) ** 2) / self.n
         return Bracket(upper, slack, -weighted, solution.info.converged, solution.unknown)
@@ -109,9 +104,7 @@ class MarginProfile(Profile):
         return self.classifier.zero()
 
     def _at(self, B: Array) -> Classifier:
-        gram = self.classifier.gram.separable
-        assert gram is not None
-        return self.classifier._replace(gram=gram.with_output(TaskMatrix(B)))
+        return self.classifier._replace(gram=self.classifier.gram.with_output(TaskMatrix(B)))
 
     def bracket(self, B: Array, shift: Array, start: Solution) -> Bracket:
         own, lam = self._at(B), shift / self.n
@@ -132,12 +125,11 @@ class MarginProfile(Profile):
 
 def _balanced(own: Classifier, alpha: Array, W: Array) -> Array:
     """Shrink the heavier class's α, as the dual of a problem with an intercept requires."""
-    if own.settings.intercept == "none":
+    intercept, layout = own.settings.intercept, own.gram.layout
+    if not intercept.fitted:
         return alpha
-    tasks = own.gram.tasks
-    up, down = (tasks.total(jnp.where(own.y == label, W * alpha, 0)) for label in (1, -1))
-    if own.settings.intercept == "shared":
-        up, down = up.sum(), down.sum()
+    sides = (jnp.where(own.y == label, W * alpha, 0) for label in (1, -1))
+    up, down = (intercept.pool(layout.total(side)) for side in sides)
     least = jnp.minimum(up, down)
-    shares = tasks.spread(divide(least, up)), tasks.spread(divide(least, down))
+    shares = layout.spread(divide(least, up)), layout.spread(divide(least, down))
     return alpha * jnp.where(own.y > 0, *shares)

@@ -56,7 +56,7 @@ def _free_factor(factor: Array, nudge: float) -> Free:
     lengths = jnp.where(lengths > 0, lengths, jnp.where(largest > 0, largest, 1))
     rows = factor / lengths
     # A direction that is absent has no gradient, so put a little of it in.
-    _, values, Vt = jnp.linalg.svd(rows, full_matrices=False)
+    _, values, Vt = lapack.svd(jax.lax.stop_gradient(rows))
     draw = np.random.default_rng(0).normal(0, len(values) ** -0.5, rows.shape).astype(rows.dtype)
     absent = (values < 1e-3 * nudge + 10 * jnp.finfo(rows.dtype).eps ** 0.5).astype(rows.dtype)
     rows += nudge * mm(mm(draw, Vt.T) * absent[None], Vt)

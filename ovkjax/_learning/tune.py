@@ -21,9 +21,10 @@ from .._inference.scores import check_exact
 from .._kernels.operator import Kernel, Separable
 from .._kernels.output import OutputKernel
 from .._optimize import loop
+from .._optimize.objective import Evaluation, Objective
 from .._ridge.arguments import Settings, read_lam, read_settings, warn_if_failed
 from .._ridge.model import Model
-from .._solvers.plan import Solver
+from .._solvers.options import Solver
 from .plateau import stranded, warn_if_stranded
 from .transforms import Free, free_names, from_free, to_free
 
@@ -141,7 +142,7 @@ def _read_criterion(objective: Any, cv: Any, data: Dataset, settings: Settings) 
     return Evidence() if objective == "evidence" else LeaveOneOut()
 
 
-class _Search(loop.Objective):
+class _Search(Objective):
     criterion: Criterion
     kernel: Kernel
     data: Dataset
@@ -156,7 +157,7 @@ class _Search(loop.Objective):
             change -= change.mean()
         return from_free(self.kernel, params), self.lam * jnp.exp(change)
 
-    def evaluate(self, params: Free, extra: None) -> loop.Evaluation:
+    def evaluate(self, params: Free, extra: None) -> Evaluation:
         def total(params: Free) -> tuple[Array, Any]:
             kernel, lam = self.decode(params)
             objective, info = self.criterion(kernel, self.data, lam, self.settings)
@@ -169,7 +170,7 @@ class _Search(loop.Objective):
 
         (value, (objective, solved)), grad = jax.value_and_grad(total, has_aux=True)(params)
         steepest = jnp.max(jnp.concatenate([jnp.abs(g).ravel() for g in jax.tree.leaves(grad)]))
-        return loop.Evaluation(jnp.where(solved, value, jnp.nan), grad, steepest, objective, None)
+        return Evaluation(jnp.where(solved, value, jnp.nan), grad, steepest, objective, None)
 
 
 _decode = program(_Search.decode)

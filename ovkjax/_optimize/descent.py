@@ -10,7 +10,7 @@ from jax.flatten_util import ravel_pytree
 
 from .._base.linalg import epsilon
 from .._base.pytree import cast, select
-from .loop import Evaluation
+from .objective import Evaluation
 
 
 class Move(NamedTuple):

@@ -5,13 +5,13 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
-from .._base import checks
+from .._base import checks, loops
 from .._base.linalg import full_precision
 from .._base.programs import program
 from .._base.pytree import Node, select, static
-from .._solvers.plan import check_tolerance
+from .objective import Evaluation, Objective
 
 
 class Schedule(Node):
@@ -24,24 +24,7 @@ def read_schedule(optimizer: Any, tol: Any, max_steps: Any) -> Schedule:
     from .descent import read_optimizer  # optax is slow to import
 
     steps = checks.count(max_steps, "max_steps")
-    return Schedule(read_optimizer(optimizer), check_tolerance(tol), steps)
-
-
-class Evaluation(NamedTuple):
-    value: Array  # on a logarithmic scale, and NaN if a solve failed
-    grad: Any
-    distance: Array  # from the optimum, by the measure that the tolerance applies to
-    objective: Array  # as the user sees it
-    extra: Any  # passed on to the next evaluation, which may start its solve from it
-
-    def is_finite(self) -> Array:
-        total = self.value + sum(jnp.sum(leaf) for leaf in jax.tree.leaves(self.grad))
-        return jnp.isfinite(total)
-
-
-class Objective(Node):
-    def evaluate(self, params: Any, extra: Any) -> Evaluation:
-        raise NotImplementedError
+    return Schedule(read_optimizer(optimizer), checks.fraction(tol, "tol"), steps)
 
 
 class Run(NamedTuple):
@@ -110,7 +93,7 @@ def _step(objective: Objective, run: Run, schedule: Schedule) -> Run:
 def minimize(objective: Objective, run: Run, schedule: Schedule, label: str | None = None) -> Run:
     """Step until done. An eager run with a label shows a bar, once it has taken two seconds."""
     if checks.is_traced(objective, run):
-        return lax.while_loop(
+        return loops.while_loop(
             lambda run: run.unfinished(schedule), lambda run: _step(objective, run, schedule), run
         )
     from tqdm import tqdm

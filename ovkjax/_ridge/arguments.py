@@ -2,49 +2,58 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jaxtyping import Float
 
-from .._base import checks
+from .._base import checks, devices
 from .._base.pytree import Node, static
+from .._base.sharding import Shards
 from .._data.dataset import Dataset
-from .._data.layouts import Weights
-from .._gram.build import build, check_pair, pair_conditions
+from .._data.weights import Weights
+from .._gram.build import check_pair, pair_conditions
 from .._gram.operators import Gram
-from .._kernels.operator import Kernel, Separable
-from .._solvers.cg import SolveInfo
-from .._solvers.options import CG, Nystrom
-from .._solvers.plan import Solver
-from .._solvers.policy import read_solver
-from .._solvers.system import Intercept
+from .._kernels.operator import Kernel
+from .._solvers import policy
+from .._solvers.intercept import Intercept, read_intercept
+from .._solvers.options import Options, Solver, read_solver
+from .._solvers.route import Route, SolveInfo
 from ..losses import MARGINS, check_labels
 from .problem import Problem
 
 
 class Settings(Node):
     solver: Solver
-    intercept: Intercept = static()
+    intercept: Intercept
     loss: str = static()
-    key: Array | None
+    seed: Array | None
+    shards: Shards
+
+    @property
+    def options(self) -> Options:
+        return self.solver._options
+
+    @property
+    def key(self) -> Array:
+        return jax.random.key(0) if self.seed is None else self.seed
+
+    @property
+    def memory(self) -> int:
+        return policy.storage(self.options, devices.current())
 
     def gram(self, kernel: Kernel, data: Dataset) -> Gram:
-        return build(kernel, data.X, data._tasks, self.solver._memory, self.solver._mesh)
+        return self.solver._gram(kernel, data, self.memory, self.shards, self.key)
 
-    def pose(
-        self, gram: Gram, weights: Weights, shift: Array, *, solves: int = 1, primal: bool = True
-    ) -> Problem:
-        return Problem.pose(
-            gram,
-            weights,
-            shift,
-            self.intercept,
-            self.solver,
-            self.key,
-            solves=solves,
-            primal=primal,
-        )
+    def route(self, gram: Gram, weights: Weights, **use: Any) -> Route:
+        """The policy's choice. `use` says what the problem is for, in the fields of `Sizes`."""
+        sizes = policy.Sizes.of(gram, weights, self.intercept)._replace(**use)
+        return policy.choose(sizes, self.options, devices.current())
+
+    def pose(self, gram: Gram, weights: Weights, shift: Array, **use: Any) -> Problem:
+        route = self.route(gram, weights, **use)
+        return Problem.pose(gram, weights, self.intercept, route, self.key, shift)
 
 
 def read_settings(
@@ -54,29 +63,11 @@ def read_settings(
     check_pair(kernel, data)
     if not isinstance(loss, str) or loss not in ("squared", *MARGINS):
         raise ValueError(f'loss must be "squared", "hinge" or "logistic"; got {loss!r}.')
-    settings = Settings(read_solver(solver), _read_intercept(intercept), loss, checks.read_key(key))
+    solver, intercept, key = read_solver(solver), read_intercept(intercept), checks.read_key(key)
     if loss != "squared":
-        check_labels(data, loss, settings.intercept)
-    if isinstance(solver, Nystrom):
-        if not isinstance(kernel, Separable) or loss != "squared":
-            raise ValueError(
-                "Nystrom takes one Separable kernel and the squared loss. Use solver=ovk.CG()."
-            )
-        if solver._points is not None:
-            if solver._points.shape[1] != data.X.shape[1]:
-                raise ValueError(
-                    f"centers has {solver._points.shape[1]} columns, but X has {data.X.shape[1]}."
-                )
-            checks.require(kernel._input_conditions(solver._points))
-    return settings
-
-
-def _read_intercept(intercept: Any) -> Intercept:
-    if isinstance(intercept, bool | np.bool_):
-        return "task" if intercept else "none"
-    if isinstance(intercept, str) and intercept == "shared":
-        return "shared"
-    raise ValueError(f'intercept must be False, True or "shared"; got {intercept!r}.')
+        check_labels(data, loss, intercept)
+    solver._check(kernel, data, loss)
+    return Settings(solver, intercept, loss, key, Shards.of(data.X, mesh=solver._options.mesh))
 
 
 def read_lams(lams: Any, data: Dataset, name: str) -> Any:
@@ -121,9 +112,9 @@ def explain_failure(info: SolveInfo, settings: Settings) -> str:
             f"Newton's method for the {settings.loss} loss ended with a residual of "
             f"{residual:.1e}, in {residual.dtype} precision. Raise lam{wider}."
         )
-    solver = settings.solver._iteration if isinstance(settings.solver, Nystrom) else settings.solver
-    if steps >= (solver if isinstance(solver, CG) else CG()).max_iter:
-        larger = "Nystrom's max_iter" if solver is not settings.solver else "CG's max_iter or rank"
+    if steps >= settings.options.max_iter:
+        centered = settings.options.method == "nystrom"
+        larger = "Nystrom's max_iter" if centered else "CG's max_iter or rank"
         hint = f" If the residual stops falling, float32 precision is the limit: raise lam{wider}."
         return (
             f"the residual was {residual:.1e} after all {steps} iterations. "

@@ -1,6 +1,8 @@
 """The hinge and logistic losses, by Newton's method. Each step is one weighted ridge solve.
 
-At the optimum c = w·y·α/(2nλ), with α from the loss at the margins.
+At the optimum c = w·y·α/(2nλ), with α from the loss at the margins. For the logistic loss this
+is iteratively reweighted least squares. The hinge is smoothed by an augmented Lagrangian, whose
+minimiser is found by semismooth Newton steps (Yan and Li, 2020).
 """
 
 from typing import Any, NamedTuple
@@ -10,20 +12,23 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float
 
-from .._base import checks
+from .._base import checks, loops
 from .._base.autodiff import forbid_derivative, tangent_of, zero_tangent
 from .._base.linalg import divide, epsilon
 from .._base.pytree import Node, select
-from .._data.layouts import Weights
+from .._data.weights import Weights
+from .._gram.features import FeatureMap
 from .._gram.operators import Gram
-from .._solvers.cg import SolveInfo
+from .._solvers.route import Route, SolveInfo
 from ..losses import MARGINS, Margin
 from .arguments import Settings
-from .problem import Problem, Solution, feature_space
+from .problem import Problem, Solution
 
 _MAX_STEPS = 300
 # A run ends once this many steps have not improved a residual that is acceptable already.
 _PATIENCE = 8
+# Each step factors anew, so the policy is told of more solves than one.
+_SOLVES = 2
 
 
 class _State(NamedTuple):
@@ -45,27 +50,29 @@ class Classifier(Node):
         return MARGINS[self.settings.loss]
 
     def _weights(self, curvature: Array) -> Weights:
-        if self.gram.tasks.ids is not None:
-            return Weights(curvature[:, 0])
-        return Weights(jnp.ones(len(curvature), curvature.dtype), entries=curvature)
+        return Weights(jnp.ones(len(curvature), curvature.dtype)).times(curvature)
 
-    def _features(self) -> Array | None:
-        return feature_space(self.gram, self._weights(self.y))
+    @property
+    def route(self) -> Route:
+        return self.settings.route(self.gram, self._weights(self.y), solves=_SOLVES)
+
+    def _features(self) -> FeatureMap | None:
+        return self.gram.features() if self.route.in_features else None
 
     def capacity(self, shift: Array) -> Float[Array, "n k"]:
         """The size of a coefficient whose α is 1."""
-        return self.weights.dense(self.gram.tasks.width) / (2 * self.gram.tasks.spread(shift))
+        return self.weights.dense(self.gram.layout.width) / (2 * self.gram.layout.spread(shift))
 
     def alpha(self, coef: Array, shift: Array) -> Float[Array, "n k"]:
         return divide(coef * self.y, self.capacity(shift))
 
     def margins(self, solution: Solution) -> Float[Array, "n k"]:
-        return self.y * (solution.values + self.gram.tasks.spread(solution.intercept))
+        return self.y * (solution.values + self.gram.layout.spread(solution.intercept))
 
     def zero(self) -> Solution:
-        features, m, dtype = self._features(), self.gram.tasks.count, self.y.dtype
-        V = None if features is None else jnp.zeros((features.shape[1], m), dtype)
-        info = SolveInfo(jnp.asarray(False), jnp.asarray(jnp.inf, dtype), jnp.int32(0))
+        route, m, dtype = self.route, self.gram.layout.count, self.y.dtype
+        V = jnp.zeros((self.gram.structure.features, m), dtype) if route.in_features else None
+        info = SolveInfo(jnp.asarray(False), jnp.asarray(jnp.inf, dtype), jnp.int32(0), route.code)
         return Solution(
             jnp.zeros_like(self.y), jnp.zeros(m, dtype), jnp.zeros_like(self.y), V, info
         )
@@ -74,21 +81,21 @@ class Classifier(Node):
         """The values, and the weights in feature space, that go with these coefficients."""
         if (features := self._features()) is None:
             return self.gram.matvec(coef), None
-        assert self.gram.separable is not None
-        V = self.gram.separable.output.apply(self.gram.tasks.contract(features, coef))
-        return self.gram.tasks.expand(features, V), V
+        V = self.gram.parts()[1].apply(features.contract(coef))
+        return features.expand(V), V
 
-    def _newton_problem(self, scale: Array, shift: Array, primal: bool = True) -> Problem:
+    def _newton_problem(self, scale: Array, shift: Array, purpose: str = "fit") -> Problem:
         one = jnp.ones((), shift.dtype)
-        return self.settings.pose(self.gram, self._weights(scale), one, solves=2, primal=primal)
+        return self.settings.pose(
+            self.gram, self._weights(scale), one, solves=_SOLVES, purpose=purpose
+        )
 
     def solve(self, shift: Array, start: Solution | None = None) -> Solution:
-        labels = (jnp.abs(self.y) == 1) | (self.weights.dense(self.gram.tasks.width) == 0)
+        labels = (jnp.abs(self.y) == 1) | (self.weights.dense(self.gram.layout.width) == 0)
         return _solve(self, checks.poison(shift, [(labels, "")]), lax.stop_gradient(start))
 
     def _minimize(self, shift: Array, start: Solution | None) -> Solution:
-        y, tasks, capacity = self.y, self.gram.tasks, self.capacity(shift)
-        rule = self.settings.solver._rule(y.dtype.itemsize)
+        y, route, capacity = self.y, self.route, self.capacity(shift)
         one, features = jnp.ones((), y.dtype), self._features()
         # Where the loss is straight, a curvature too small to matter keeps the step defined.
         floor = 1e-2 / jnp.maximum(jnp.sum(capacity * self.gram.diagonal()), 1)
@@ -117,13 +124,15 @@ class Classifier(Node):
                 (now.coef, now.intercept, now.primal),
                 (move.coef, move.intercept, move.primal),
             )
-            values = self.gram.matvec(coef) if features is None else tasks.expand(features, V)
+            values = self.gram.matvec(coef) if features is None else features.expand(V)
             now = Solution(coef, intercept, values, V, now.info)
 
             t, own = self.margins(now), self.alpha(coef, shift)
             optimal = self.margin.slopes(t, own, jnp.max(jnp.abs(own)))[0]
             residual = divide(norm(own - optimal), jnp.maximum(norm(own), norm(optimal)))
-            now = now._replace(info=SolveInfo(residual <= rule.tol, residual, steps + 1))
+            now = now._replace(
+                info=SolveInfo(residual <= route.tol, residual, steps + 1, route.code)
+            )
             best = select(residual >= best.info.residual, best, now)
 
             alpha = self.margin.slopes(t, anchor, stiffness)[0]
@@ -135,14 +144,14 @@ class Classifier(Node):
         def unfinished(state: _State) -> Array:
             info = state.best.info
             stalled = info.converged & (state.steps - info.iterations >= _PATIENCE)
-            return (info.residual > rule.aim) & (state.steps < _MAX_STEPS) & ~stalled
+            return (info.residual > route.aim) & (state.steps < _MAX_STEPS) & ~stalled
 
         now = zero = self.zero()
         if start is not None:
             values, V = self._expanded(start.coef)
             now = Solution(start.coef, start.intercept, values, V, zero.info)
         anchor = jnp.clip(self.alpha(now.coef, shift), 0, 1)
-        final = lax.while_loop(unfinished, step, _State(now, zero, anchor, one / 2, jnp.int32(0)))
+        final = loops.while_loop(unfinished, step, _State(now, zero, anchor, one / 2, jnp.int32(0)))
         best = final.best
         return best._replace(
             intercept=self._fill_empty(best.intercept),
@@ -150,21 +159,21 @@ class Classifier(Node):
         )
 
     def _fill_empty(self, intercept: Array) -> Array:
-        present = self.gram.tasks.total(self.weights.dense(self.gram.tasks.width)) > 0
+        present = self.gram.layout.total(self.weights.dense(self.gram.layout.width)) > 0
         return jnp.where(present, intercept, jnp.mean(intercept, where=present))
 
 
 def _line_search(slope: Any, one: Array) -> Array:
     """A step in (0, 1] along a convex function: the whole one if that is nearly the best."""
 
-    def halve(_: int, bracket: tuple[Array, Array]) -> tuple[Array, Array]:
+    def halve(bracket: tuple[Array, Array], _: Array) -> tuple[Array, Array]:
         low, high = bracket
         middle = (low + high) / 2
         return select(slope(middle) < 0, (middle, high), (low, middle))
 
     first = slope(0 * one)
     whole = (first >= 0) | (slope(one) <= -0.1 * first)
-    return jnp.where(whole, one, lax.fori_loop(0, 40, halve, (0 * one, one))[1])
+    return jnp.where(whole, one, loops.fold(halve, (0 * one, one), jnp.arange(40))[1])
 
 
 @jax.custom_jvp
@@ -190,7 +199,10 @@ def _solve_jvp(primals: Any, tangents: Any) -> tuple[Solution, Solution]:
         moved, shift = inputs
         return moved.capacity(shift) * own.y * slope / scale - moved.gram.matvec(solution.coef)
 
-    problem, one = own._newton_problem(scale, shift, primal=not hinge), jnp.ones((), t.dtype)
+    problem, one = (
+        own._newton_problem(scale, shift, "entries" if hinge else "fit"),
+        jnp.ones((), t.dtype),
+    )
     source = tangent_of(pull, (own, shift), tangents[:2])
     source *= jnp.where(solution.info.converged, one, jnp.nan)
     change = jax.jvp(lambda v: problem.solve(v, one), (jnp.zeros_like(t),), (source,))[1]

@@ -7,12 +7,13 @@ from jax import Array
 from jaxtyping import Float
 
 from .._base import checks
-from .._base.devices import require_room, tile_size
+from .._base.devices import require_room
 from .._base.linalg import mm
 from .._base.programs import program
-from .._base.tiles import map_blocks
-from .._data.dataset import Dataset, read_inputs
-from .._data.layouts import Tasks
+from .._base.tiles import map_blocks, tile_size
+from .._data.arrays import read_inputs
+from .._data.dataset import Dataset
+from .._data.layouts import layout_of
 from .._gram.blocks import BlockGram
 from .._kernels.curves import interpolate
 from .._kernels.fields import CurlFree
@@ -25,14 +26,14 @@ if TYPE_CHECKING:
 
 @program
 def potential(model: "Model", X: Float[Array, "p d"]) -> Float[Array, " p"]:
-    values, tasks = mm(X, model.intercept), Tasks(model.task, len(model.intercept))
+    values, layout = mm(X, model.intercept), layout_of(model.task, len(model.intercept))
     for term in model.kernel.terms:
         if not isinstance(term, CurlFree):
             raise ValueError(
                 f"Only a CurlFree kernel has a potential, and this one has a {type(term).__name__} "
                 "term. For the curl-free part of a sum, use model.terms[i].potential(X)."
             )
-        values += BlockGram(tasks, term, model.X).over_tiles(term._potential, X, model._entries)
+        values += BlockGram(layout, term, model.X).over_tiles(term._potential, X, model._entries)
     return jnp.where(jnp.all(jnp.isfinite(X), 1), values, jnp.nan)
 
 
@@ -42,7 +43,7 @@ def fill_intercept(kernel: Kernel, data: Dataset, intercept: Array) -> Float[Arr
     if not forms or data.layout == "complete":
         return intercept
     grid = jnp.asarray(forms[0].grid, intercept.dtype)
-    known = data._tasks.total(data._weights.dense(data._tasks.width)) > 0
+    known = data._layout.total(data._entry_weights) > 0
     return jnp.where(known, intercept, interpolate(intercept, grid, known, grid))
 
 

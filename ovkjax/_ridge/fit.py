@@ -6,17 +6,13 @@ from typing import Any, Literal
 
 from jax import Array
 
-from .._base.devices import default_budget
 from .._base.programs import program
 from .._data.dataset import Dataset
 from .._kernels.operator import Kernel
-from .._solvers.options import Nystrom
-from .._solvers.plan import Solver
-from .._solvers.policy import Automatic
+from .._solvers.options import Solver
 from .arguments import Settings, read_lam, read_settings, shift_of, total_weight, warn_if_failed
 from .classifier import Classifier
 from .model import Model
-from .nystrom import NystromProblem
 
 
 def fit(
@@ -68,23 +64,15 @@ def prepare(
     kernel: Kernel, data: Dataset, n: Array, lams: Array, settings: Settings
 ) -> tuple[Callable[[Array], Model], int]:
     """A function from any λ in `lams` to the fit at the shift nλ, and how many to take at once."""
-    shape = shift_of(n, lams[0]) if lams.ndim > 1 else n
-    if isinstance(settings.solver, Nystrom):
-        centered = NystromProblem.pose(kernel, data, shape, settings)
-        batch = max(default_budget() // (4 * data.Y.nbytes), 1)
-        return lambda lam: centered.model(lam, shift_of(n, lam)), batch
-
-    gram = settings.gram(kernel, data)
+    gram, count = settings.gram(kernel, data), len(lams)
     if settings.loss != "squared":
         solve: Any = Classifier(gram, data._weights, data.Y, settings).solve
         batch = 1
     else:
-        problem = settings.pose(gram, data._weights, shape, solves=len(lams))
-        if len(lams) > 1 and isinstance(settings.solver, Automatic):
-            # Ranking a grid takes no more than the accuracy that is accepted anyway.
-            problem = problem.aiming_at(min(problem.plan.rule.tol / 2, 1e-4))
-        if gram.kronecker is not None:
-            top, columns = gram.kronecker.output.bound(), len(lams) * data.num_tasks
-            problem = problem.with_basis(data.Y, n * lams.min(), top, columns)
-        solve, batch = partial(problem.solve, data.Y), problem.batch_size(shape)
+        use = {"solves": count, "columns": count * data.num_tasks}
+        shape = shift_of(n, lams[0]) if lams.ndim > 1 else n
+        purpose = "ranking" if count > 1 else "fit"
+        problem = settings.pose(gram, data._weights, shape, purpose=purpose, **use)
+        problem = problem.with_basis(data.Y, n * lams.min())
+        solve, batch = partial(problem.solve, data.Y), problem.route.batch
     return lambda lam: Model._of(kernel, data, lam, solve(shift_of(n, lam)), settings.loss), batch

@@ -8,19 +8,21 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float, Int
 
-from .._base import checks
-from .._base.devices import require_room, tile_size
+from .._base import checks, lapack
+from .._base.devices import require_room
 from .._base.linalg import magnitude, mm, sqrt, symmetrize
 from .._base.programs import program
 from .._base.pytree import Node, cast, static
-from .._base.tiles import map_blocks
-from .._data.dataset import Dataset, read_inputs, read_task, task_condition
-from .._data.layouts import Tasks
+from .._base.sharding import WHOLE, Shards
+from .._base.tiles import map_blocks, tile_size
+from .._data.arrays import read_inputs, read_task
+from .._data.dataset import Dataset
+from .._data.layouts import layout_of
 from .._gram.build import build
-from .._gram.operators import Gram, SeparableGram
-from .._kernels.operator import Kernel
+from .._gram.operators import Gram
+from .._kernels.operator import Kernel, Separable
 from .._kernels.task_matrix import TaskMatrix, require_square
-from .._solvers.cg import SolveInfo
+from .._solvers.route import SolveInfo
 from . import continuum
 from .problem import Solution
 
@@ -56,17 +58,19 @@ class Model(Node):
     def _of(
         cls, kernel: Kernel, data: Dataset, lam: Array, solution: Solution, loss: str = "squared"
     ) -> "Model":
-        coef = solution.coef if data.task is None else solution.coef[:, 0]
+        on_rows = solution.support is None
+        task = data.task if on_rows else None
         return cls(
             kernel=cast(kernel, data.X.dtype),
             lam=lam,
-            X=data.X,
-            task=data.task,
-            coef=coef,
+            X=data.X if solution.support is None else solution.support,
+            task=task,
+            coef=solution.coef if task is None else solution.coef[:, 0],
             intercept=continuum.fill_intercept(kernel, data, solution.intercept),
             info=solution.info,
             loss=loss,
-            _primal=solution.primal,
+            _primal=solution.primal if on_rows else None,
+            _expansion=None if on_rows else solution.primal,
             _flat=data._flat and data.task is None,
         )
 
@@ -93,7 +97,7 @@ class Model(Node):
             if not isinstance(task, list | tuple) and jnp.ndim(task) == 0:
                 task = checks.namespace(task).broadcast_to(task, (len(X),))
             task = read_task(task, len(X), len(self.intercept))
-        return _predict(self, X, task)
+        return _predict(self, X, task, Shards.of(X, self.X, self.coef))
 
     @property
     def terms(self) -> tuple["Model", ...]:
@@ -110,16 +114,16 @@ class Model(Node):
 
     def _uncoupled(self) -> Callable[[Array], Float[Array, "p m"]]:
         """X ↦ k(X, training inputs)C: a separable kernel's f before B is applied."""
-        gram = self._gram().separable
-        assert gram is not None
-        k = gram.input.kernel
+        gram = self._gram()
+        K, B = gram.parts()
+        k = K.kernel
         if self._primal is not None:
             Z = _feature_coef(gram, self._primal, self._entries)
             return lambda X: mm(k._features(k._embed(X)), Z)
-        C = gram.tasks.scatter(self._entries)
+        C = gram.layout.scatter(self._entries)
         if self._expansion is not None:
-            C = _corrected(C, gram.output, self._expansion)
-        return lambda X: gram.input.cross(k._embed(X), C)
+            C = _corrected(C, B, self._expansion)
+        return lambda X: K.cross(k._embed(X), C)
 
     def _read(self, X: Any) -> Any:
         if self.intercept.ndim != 1:
@@ -133,9 +137,9 @@ class Model(Node):
         checks.require(self.kernel._input_conditions(X))
         return X
 
-    def _at(self, data: Dataset) -> Float[Array, "n k"]:
+    def _at(self, data: Dataset, shards: Shards = WHOLE) -> Float[Array, "n k"]:
         """f at the entries of another data set."""
-        return _predict(self, data.X, data.task).reshape(data.Y.shape)
+        return _predict(self, data.X, data.task, shards).reshape(data.Y.shape)
 
     @property
     def rkhs_norm(self) -> Float[Array, ""]:
@@ -148,12 +152,12 @@ class Model(Node):
 
         They come from VVᵀ, so those below √eps times the largest are rounding.
         """
-        if self._gram().separable is None:
+        if not isinstance(self.kernel, Separable):
             raise ValueError("Only a separable kernel has a V, and so singular values.")
         return _singular_values(self)
 
     def _gram(self) -> Gram:
-        return build(self.kernel, self.X, Tasks(self.task, len(self.intercept)), memory=0)
+        return build(self.kernel, self.X, layout_of(self.task, len(self.intercept)))
 
     @property
     def _entries(self) -> Float[Array, "n k"]:
@@ -161,36 +165,36 @@ class Model(Node):
 
 
 @program
-def _predict(model: Model, X: Array, task: Array | None) -> Array:
-    gram, m = model._gram(), len(model.intercept)
+def _predict(model: Model, X: Array, task: Array | None, shards: Shards) -> Array:
+    m = len(model.intercept)
     shape = len(X), m if task is None else 1
     require_room("The prediction", shape, X.dtype, 2, "Predict fewer rows at a time.")
+    values = shards.map(_values, model, (X, task)) if len(X) else jnp.zeros((0, m), X.dtype)
+    return values[:, 0] if task is not None or model._flat else values
+
+
+def _values(model: Model, rows: tuple[Array, Array | None]) -> Float[Array, "p k"]:
+    gram, m = model._gram(), len(model.intercept)
 
     def block(rows: tuple[Array, Array | None]) -> Array:
         X, task = rows
-        tasks = Tasks(task, m)
+        layout = layout_of(task, m)
         if model._primal is not None:
-            assert gram.separable is not None
-            kernel = gram.separable.input.kernel
-            values = tasks.expand(kernel._features(kernel._embed(X)), model._primal)
+            k = gram.parts()[0].kernel
+            values = layout.expand(k._features(k._embed(X)), model._primal)
         elif model._expansion is not None:
-            assert gram.separable is not None
-            K = gram.separable.input
-            values = tasks.gather(K.cross(K.kernel._embed(X), model._expansion))
+            K = gram.parts()[0]
+            values = layout.gather(K.cross(K.kernel._embed(X), model._expansion))
         elif task is None:
             values = gram.cross(X, model._entries)
         else:
             values = gram.cross_at(X, task, model._entries)
         valid = jnp.all(jnp.isfinite(X), 1)
         if task is not None:
-            valid &= task_condition(task, m)[0]
-        return jnp.where(valid[:, None], values + tasks.spread(model.intercept), jnp.nan)
+            valid &= (task >= 0) & (task < m)
+        return jnp.where(valid[:, None], values + layout.spread(model.intercept), jnp.nan)
 
-    if len(X) == 0:
-        values = jnp.zeros((0, m), X.dtype)
-    else:
-        values = map_blocks(block, (X, task), tile_size())
-    return values[:, 0] if task is not None or model._flat else values
+    return map_blocks(block, rows, tile_size())
 
 
 def task_products(model: Model) -> tuple[Float[Array, "m m"], Float[Array, ""]]:
@@ -199,19 +203,18 @@ def task_products(model: Model) -> tuple[Float[Array, "m m"], Float[Array, ""]]:
     if model._primal is not None:
         unit = magnitude(model._primal)
         return mm(model._primal.T / unit, model._primal / unit), unit
-    gram = model._gram().separable
-    assert gram is not None
-    weights = model._expansion
+    gram, weights = model._gram(), model._expansion
+    K, B = gram.parts()
     if weights is None:
-        weights = gram.output.apply(gram.tasks.scatter(model._entries))
+        weights = B.apply(gram.layout.scatter(model._entries))
     unit = magnitude(weights)
-    return symmetrize(mm(weights.T / unit, gram.input.matmul(weights / unit))), unit
+    return symmetrize(mm(weights.T / unit, K.matmul(weights / unit))), unit
 
 
 @program
 def _singular_values(model: Model) -> Array:
     products, unit = task_products(model)
-    return unit * sqrt(jnp.linalg.eigvalsh(products)[::-1])
+    return unit * sqrt(lapack.eigenvalues(products)[::-1])
 
 
 @program
@@ -220,16 +223,15 @@ def _rkhs_norm(model: Model) -> Array:
     C = model._entries / unit
     if model._primal is None:
         return unit * sqrt(jnp.sum(C * gram.matvec(C)))
-    assert gram.separable is not None
     # ‖f‖² = max over Z of 2⟨V, Z⟩ - ⟨Z, ZB⟩, and the maximiser is ΦᵀC.
     V = model._primal / unit
-    Z = _feature_coef(gram.separable, V, C)
-    return unit * sqrt(jnp.sum(Z * (2 * V - gram.separable.output.apply(Z))))
+    Z = _feature_coef(gram, V, C)
+    return unit * sqrt(jnp.sum(Z * (2 * V - gram.parts()[1].apply(Z))))
 
 
-def _feature_coef(gram: SeparableGram, V: Float[Array, "p m"], C: Array) -> Float[Array, "p m"]:
+def _feature_coef(gram: Gram, V: Float[Array, "p m"], C: Array) -> Float[Array, "p m"]:
     """ΦᵀC. It cancels at small λ, so it is corrected from V."""
-    return _corrected(gram.tasks.contract(gram.input.features, C), gram.output, V)
+    return _corrected(gram.features().contract(C), gram.parts()[1], V)
 
 
 def _corrected(

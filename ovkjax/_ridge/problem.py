@@ -1,27 +1,32 @@
-"""A weighted ridge problem, with all the work done that does not depend on λ or the targets."""
+"""A weighted ridge problem, with all the work done that does not depend on λ or the targets.
 
-from typing import Any
+The dual problem solves for coefficients on the entries, and the feature problem for weights on a
+feature map. The policy says which, and by what route.
+"""
+
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float
 
-from .._base.devices import default_budget, on_cpu
-from .._base.pytree import Node, assemble, static
-from .._base.tiles import columns_per_block, map_columns
-from .._data.layouts import Tasks, Weights
+from .._base.pytree import Node
+from .._base.tiles import fill_blocks
+from .._data.layouts import Shared
+from .._data.weights import Weights
+from .._gram.features import FeatureMap, Moments
 from .._gram.matrix import DiagonalMatrix
-from .._gram.operators import Gram
+from .._gram.operators import Gram, SeparableGram
 from .._kernels.task_matrix import TaskMatrix
-from .._solvers import implicit
-from .._solvers.cg import Inverter, SolveInfo, worst_of
-from .._solvers.direct import Direct
+from .._solvers import implicit, policy
 from .._solvers.exact.eigen import Spectrum
-from .._solvers.feature_system import Moments, PrimalSystem
+from .._solvers.factors import factor_for
+from .._solvers.feature_system import FeatureSystem
+from .._solvers.intercept import Intercept
 from .._solvers.krylov import KrylovBasis, lanczos
-from .._solvers.plan import Plan, Solver
-from .._solvers.system import DualSystem, Intercept, Precision, System
+from .._solvers.route import Route, SolveInfo, worst_of
+from .._solvers.system import DualSystem, Factor, Inverse, System
 
 
 class Solution(Node):
@@ -30,8 +35,9 @@ class Solution(Node):
     coef: Float[Array, "n k"]
     intercept: Float[Array, " m"]
     values: Float[Array, "n k"]
-    primal: Float[Array, "p m"] | None  # V, if the solve was in feature space
+    primal: Float[Array, "p m"] | None  # the weights, if the solve was in feature space
     info: SolveInfo
+    support: Float[Array, "p d"] | None = None  # the inputs of `coef`, if not the training rows
 
     @property
     def unknown(self) -> Array:
@@ -42,179 +48,140 @@ class Solution(Node):
 class Problem(Node):
     gram: Gram
     weights: Weights
-    intercept: Intercept = static()
-    moments: Moments | None
-    solver: Solver
-    key: Array | None
-    plan: Plan
-    basis: KrylovBasis | None
+    intercept: Intercept
+    route: Route
+    key: Array
+    factor: Factor
 
-    @classmethod
+    @staticmethod
     def pose(
-        cls,
-        gram: Gram,
-        weights: Weights,
-        shift: Float[Array, " *m"],
-        intercept: Intercept,
-        solver: Solver,
-        key: Array | None = None,
-        *,
-        solves: int = 1,
-        primal: bool = True,
+        gram: Gram, weights: Weights, intercept: Intercept, route: Route, key: Array, shift: Array
     ) -> "Problem":
-        """Prepare for about this many `solves`, at shifts that are multiples of `shift`."""
-        features = feature_space(gram, weights) if primal else None
-        moments = None if features is None else Moments.of(features, weights, gram.tasks)
-        fields = {"gram": gram, "weights": weights, "intercept": intercept, "moments": moments}
-        problem = assemble(cls, fields)
-        system = problem.system(shift)
-        solver = solver._for(system, solves)
-        return problem._replace(
-            solver=solver, key=key, plan=solver._plan(system, key, solves), basis=None
-        )
+        """Prepare for solves at multiples of `shift`, which is a scalar or one a task."""
+        fields = gram, weights, intercept, route, key, Factor()
+        if not route.in_features:
+            return DualProblem(*fields)._factored(shift)
+        features = gram.features()
+        moments = features.moments(weights, intercept.fitted, jax.random.split(key)[1])
+        return FeatureProblem(*fields, features, moments)._factored(shift)
 
-    def with_output(self, output: TaskMatrix, shift: Array) -> "Problem":
+    def _factored(self, shift: Array) -> Self:
+        return self._replace(factor=factor_for(self.system(shift), self.route, self.key))
+
+    def with_output(self, output: TaskMatrix, shift: Array) -> Self:
         """The same problem with another B, reusing what does not depend on it."""
-        assert self.gram.separable is not None
-        problem = self._replace(gram=self.gram.separable.with_output(output))
-        if self.plan.factor.ignores_output:
-            return problem
-        factor = self.solver._plan(problem.system(shift), self.key).factor
-        return problem._replace(plan=self.plan._replace(factor=factor))
+        problem = self._replace(gram=self.gram.with_output(output))
+        return problem if self.factor.ignores_output else problem._factored(shift)
 
-    def aiming_at(self, aim: float) -> "Problem":
+    def aiming_at(self, aim: float) -> Self:
         """The same problem, solved no more accurately than this."""
-        rule = self.plan.rule
-        rule = rule._replace(aim=max(rule.aim, aim), tol=max(rule.tol, 2 * aim))
-        return self._replace(plan=self.plan._replace(rule=rule))
+        return self._replace(route=policy.loosened(self.route, aim))
 
-    def precision(self, shift: Array) -> Precision:
-        return Precision(self.weights, self.gram.tasks, shift, self.intercept)
+    def on_entries(self, shift: Float[Array, " *m"]) -> DualSystem:
+        return DualSystem.of(self.gram, self.weights, self.intercept, shift)
 
     def system(self, shift: Float[Array, " *m"]) -> System:
-        if self.moments is None:
-            return DualSystem(self.gram, self.precision(shift))
-        assert self.gram.separable is not None
-        return PrimalSystem.of(self.moments, self.gram.separable.output, shift, self.intercept)
+        return self.on_entries(shift)
 
-    def batch_size(self, shift: Array) -> int:
-        """How many λ can be solved at once."""
-        extra = self.plan.factor.footprint(self.system(shift))
-        if extra > 2**21:  # large factorisations run one at a time
-            return 1
-        entries = len(self.weights.rows) * self.gram.tasks.width
-        size = default_budget() // ((12 * entries + extra) * shift.dtype.itemsize)
-        kronecker = self.gram.kronecker
-        if (
-            self.plan.rule.max_iter
-            and kronecker
-            and kronecker.input.values is not None
-            and on_cpu()
-        ):
-            # With K stored, more columns than this buy nothing, and wait for the slowest λ.
-            size = min(size, 32 // self.gram.tasks.count)
-        return max(size, 1)
+    def inverse(self, shift: Array) -> Inverse:
+        return self.factor.inverse(lax.stop_gradient(self.system(shift)))
 
-    def with_basis(
-        self, y: Float[Array, "n k"], shift: Array, top: Array, columns: int
-    ) -> "Problem":
-        """Add a Krylov basis, if one pays for this many columns of solves with these targets.
+    def with_basis(self, y: Float[Array, "n k"], shift: Array, top: Array | None = None) -> Self:
+        """Add the Krylov basis for these targets, if the route has one.
 
-        `shift` is the least that will be used, and `top` bounds B's eigenvalues.
+        `shift` is the least that will be used, and `top` bounds the eigenvalues of any other B.
         """
-        size = self.solver._basis_size(len(y), y.shape[1], columns, y.dtype.itemsize)
-        if not size or not self.is_rotatable:
-            return self
-        system = DualSystem(self.gram, self.precision(shift))
-        hardest = 1 / (top * jnp.max(system.precision.task_scale))
-        key = jax.random.key(0) if self.key is None else self.key
-        return self._replace(basis=lanczos(system, y, hardest, self.plan.rule.aim / 2, size, key))
+        return self
 
     def reduced(self, y: Float[Array, "n k"], shift: Array) -> tuple["Problem", Array]:
         """The problem in K's eigenbasis, or its Krylov basis, where a solve never touches K.
 
         Without either, it is the problem itself.
         """
-        spectrum, weights = self.basis or self.plan.factor, self.weights
-        if not isinstance(spectrum, Spectrum | KrylovBasis) or not self.is_rotatable:
-            return self, y
-        live = spectrum.live if isinstance(spectrum, Spectrum) else jnp.ones_like(spectrum.values)
-        gram = self.gram._replace(input=DiagonalMatrix(spectrum.values))
-        y = spectrum.into(jnp.sqrt(weights.rows)[:, None] * self.precision(shift).center(y))
-        return Problem.pose(gram, Weights(live, weights.tasks), shift, "none", Direct()), y
-
-    @property
-    def is_rotatable(self) -> bool:
-        """Whether one change of basis on the rows serves every task."""
-        shared = self.gram.kronecker is not None and self.weights.entries is None
-        return shared and self.moments is None and self.intercept != "shared"
-
-    def inverter(self, shift: Array) -> Inverter:
-        return self.plan.at(self.system(shift))
+        return self, y
 
     def solve(
         self,
         y: Float[Array, "n k"],
         shift: Array,
         start: Array | None = None,
-        inverter: Inverter | None = None,
+        inverse: Inverse | None = None,
     ) -> Solution:
-        if inverter is None and start is None and self._is_wide:
-            return self._solve_in_blocks(y, shift)
-        tasks, system, precision = self.gram.tasks, self.system(shift), self.precision(shift)
-        inverter = inverter or self.inverter(shift)
         # Take a large mean out first, before it can drown anything in rounding.
-        offset = lax.stop_gradient(precision.mean(y))
-        y = y - tasks.spread(offset)
-        if isinstance(system, DualSystem):
-            if start is None and self.basis is not None:
-                start = self.basis.guess(*lax.stop_gradient((system, y)))
-            coef, values, info = implicit.solve(system, y, inverter, start)
-            V = None
-        else:
-            assert self.gram.separable is not None
-            features = self.gram.separable.input.features
-            moment = tasks.contract(self._centered(features), precision.relative()(y))
-            V, _, info = implicit.solve(system, moment, inverter, start)
-            values = tasks.expand(features, V)
-            coef = precision(y - values)
-        return Solution(coef, offset + precision.mean(y - values), values, V, info)
+        offset = lax.stop_gradient(self.on_entries(shift).mean(y))
+        y = y - self.gram.layout.spread(offset)
+        solution = self._solve(y, shift, start, inverse or self.inverse(shift))
+        return solution._replace(intercept=offset + solution.intercept)
 
-    def _centered(self, features: Float[Array, "n p"]) -> Float[Array, "n p"]:
-        """Centred targets ignore the features' mean, but its rounding would be divided by λ."""
-        if self.intercept != "task":
-            return features
-        assert self.moments is not None
-        means, ids = lax.stop_gradient(self.moments.mean.T), self.gram.tasks.ids
-        return features - (means.mean(0, keepdims=True) if ids is None else means[ids])
+    def _solve(self, y: Array, shift: Array, start: Array | None, inverse: Inverse) -> Solution:
+        raise NotImplementedError
 
-    @property
-    def _is_wide(self) -> bool:
-        """Whether there are independent tasks enough to solve them a block at a time."""
-        many = self.gram.tasks.width > columns_per_block(len(self.weights.rows))
-        return many and self.is_rotatable and self.gram.independent and self.basis is None
 
-    def _solve_in_blocks(self, y: Float[Array, "n m"], shift: Array) -> Solution:
-        gram = self.gram.kronecker
-        assert gram is not None
+class DualProblem(Problem):
+    basis: KrylovBasis | None = None
+
+    def with_basis(self, y: Array, shift: Array, top: Array | None = None) -> Self:
+        if not self.route.basis:
+            return self
+        system = self.on_entries(shift)
+        top = self.gram.parts()[1].bound() if top is None else top
+        hardest, route = 1 / (top * jnp.max(system.task_scale)), self.route
+        basis = lanczos(system, y, hardest, route.aim / 2, route.basis, self.key)
+        return self._replace(basis=basis)
+
+    def reduced(self, y: Array, shift: Array) -> tuple[Problem, Array]:
+        spectrum, weights = self.basis or self.factor, self.weights
+        whole = weights.entries is None and not self.intercept.couples
+        if not isinstance(spectrum, Spectrum | KrylovBasis) or not whole:
+            return self, y
+        y = spectrum.into(jnp.sqrt(weights.rows)[:, None] * self.on_entries(shift).center(y))
+        values, live = spectrum.values, spectrum.live
+        gram = SeparableGram(self.gram.layout, DiagonalMatrix(values), self.gram.parts()[1])
+        route, factor = Route("eigen", *policy.TOLERANCES[y.itemsize]), Spectrum(values, None, live)
+        weights = Weights(live, weights.tasks)
+        return DualProblem(gram, weights, Intercept(), route, self.key, factor), y
+
+    def solve(
+        self, y: Array, shift: Array, start: Array | None = None, inverse: Inverse | None = None
+    ) -> Solution:
+        if not self.route.block or start is not None or inverse is not None:
+            return super().solve(y, shift, start, inverse)
 
         def block(columns: Any) -> Any:
             y, output, tasks, shifts = columns
-            part = gram._replace(tasks=Tasks(None, y.shape[1]), output=output)
-            problem = self._replace(gram=part, weights=self.weights._replace(tasks=tasks))
-            solution = problem.solve(y, shift if shifts is None else shifts)
+            gram = self.gram.with_output(output)._replace(layout=Shared(y.shape[1]))
+            part = self._replace(gram=gram, weights=self.weights._replace(tasks=tasks))
+            solution = Problem.solve(part, y, shift if shifts is None else shifts)
             return (solution.coef, solution.intercept, solution.values), solution.info
 
-        columns = y, gram.output, self.weights.tasks, shift if shift.ndim else None
-        (coef, intercept, values), infos = map_columns(block, columns, len(y))
+        columns = y, self.gram.parts()[1], self.weights.tasks, shift if shift.ndim else None
+        (coef, intercept, values), infos = fill_blocks(block, columns, self.route.block, -1)
         return Solution(coef, intercept, values, None, worst_of(infos))
 
+    def _solve(self, y: Array, shift: Array, start: Array | None, inverse: Inverse) -> Solution:
+        system = self.on_entries(shift)
+        if start is None and self.basis is not None:
+            start = self.basis.guess(*lax.stop_gradient((system, y)))
+        coef, values, info = implicit.solve(system, y, inverse, self.route, start)
+        return Solution(coef, system.mean(y - values), values, None, info)
 
-def feature_space(gram: Gram, weights: Weights) -> Float[Array, "n p"] | None:
-    """The kernel's features, if the problem is better solved on them."""
-    features = None if gram.separable is None else gram.separable.input.features
-    if features is None:
-        return None
-    copies = 1 if gram.tasks.ids is None and weights.entries is None else gram.tasks.count
-    size = copies * features.shape[1] ** 2 * features.dtype.itemsize
-    return features if size <= default_budget() else None
+
+class FeatureProblem(Problem):
+    features: FeatureMap
+    moments: Moments
+
+    def system(self, shift: Array) -> FeatureSystem:
+        return FeatureSystem.of(self.moments, self.gram.parts()[1], self.intercept, shift)
+
+    def _solve(self, y: Array, shift: Array, start: Array | None, inverse: Inverse) -> Solution:
+        system, entries, features = self.system(shift), self.on_entries(shift), self.features
+        mean = lax.stop_gradient(self.moments.mean) if self.intercept.per_task else None
+        moment = features.contract(entries.relative().weigh(y), mean)
+        V, product, info = implicit.solve(system, moment, inverse, self.route, start)
+        # The moments know each task's mean fitted value, so a streamed map needs no further pass:
+        # it makes no use of `values`, and XLA drops them.
+        level = entries.mean(y - entries.layout.spread(jnp.sum(self.moments.mean * V, 0)))
+        values, Z = features.expand(V), moment - product
+        Z += lax.stop_gradient(system.misfit(V, Z) - Z)
+        coef, V = features.represent(entries.weigh(y - values), Z / system.shift, V)
+        return Solution(coef, level, values, V, info, features.support)

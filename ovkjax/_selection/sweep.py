@@ -35,9 +35,8 @@ from .._ridge.arguments import (
 )
 from .._ridge.fit import fit_checked
 from .._ridge.model import Model
-from .._ridge.problem import feature_space
-from .._solvers.cg import SolveInfo
-from .._solvers.plan import Solver
+from .._solvers.options import Solver
+from .._solvers.route import SolveInfo
 from ..penalties import Penalty
 
 
@@ -156,7 +155,7 @@ def _independence(kernel: Kernel, settings: Settings, goal: Goal | None) -> list
         "a lam of shape (m,)."
     )
     return [
-        (goal is None and settings.intercept != "shared", message),
+        (goal is None and not settings.intercept.couples, message),
         *((term._is_diagonal(), message) for term in kernel.terms),
     ]
 
@@ -178,10 +177,10 @@ def _sweep(
     if splits is None:
         problem = pose_exactly(kernel, data, n, settings)
         score = map_batched(
-            lambda lam: loo_score(problem, data.Y, shift_of(n, lam)), lams, problem.batch_size(n)
+            lambda lam: loo_score(problem, data.Y, shift_of(n, lam)), lams, problem.route.batch
         )
         path = _choose(lams, score, per_task)
-        if not refit or feature_space(problem.gram, problem.weights) is not None:
+        if not refit or settings.route(problem.gram, problem.weights).in_features:
             return path  # a refit in feature space is more accurate
         solution = problem.solve(data.Y, shift_of(n, path.lam))
         return path._replace(model=Model._of(kernel, data, path.lam, solution))
@@ -193,7 +192,7 @@ def _sweep(
 
         def relearn(lam: Array) -> Score:
             learned = learn(kernel, train, profile, lam, settings, goal)
-            score = Score.of_model(learned.model, test)
+            score = Score.of_model(learned.model, test, settings)
             return score._replace(info=score.info._replace(converged=learned.converged))
 
         return lax.map(relearn, lams)

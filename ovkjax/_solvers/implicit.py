@@ -1,4 +1,9 @@
-"""The derivative of a solve, the same for every solver."""
+"""The derivative of a solve, the same for every route.
+
+Differentiating (I + ΩG)x = Ωy gives the same system with another right-hand side, so a derivative
+costs one more solve, and no step of the solver is differentiated (Blondel and others, 2022,
+"Efficient and modular implicit differentiation").
+"""
 
 from typing import Any
 
@@ -8,63 +13,64 @@ from jax import Array, lax
 
 from .._base.autodiff import tangent_of, zero_tangent
 from .._base.linalg import epsilon
-from .cg import Inverter, SolveInfo
-from .system import System
+from . import cg
+from .route import Route, SolveInfo
+from .system import Inverse, System
 
 
 def solve(
-    system: System, y: Array, inverter: Inverter, start: Array | None = None
+    system: System, y: Array, inverse: Inverse, route: Route, start: Array | None = None
 ) -> tuple[Array, Array, SolveInfo]:
     """x with (I + ΩG)x = Ωy, and Gx. Differentiable in `system` and `y`, to any order."""
-    x, product, (info, _) = _solve(system, y, inverter, lax.stop_gradient(start))
+    x, product, (info, _) = _solve(system, y, *lax.stop_gradient((inverse, route, start)))
     return x, product, lax.stop_gradient(info)
 
 
 @jax.custom_jvp
-def _solve(system: System, y: Array, inverter: Inverter, start: Array | None) -> Any:
-    root = inverter.root
-    z, product, info, worst = inverter.solve(
-        root.lower(y), None if start is None else root.unlift(start)
-    )
-    return root.lift(z), product, (info, worst)
+def _solve(system: System, y: Array, inverse: Inverse, route: Route, start: Array | None) -> Any:
+    start = None if start is None else system.unlift(start)
+    z, product, *status = cg.solve(system, inverse, route, system.lower(y), start)
+    return system.lift(z), product, tuple(status)
 
 
-def _trusted(value: Array, worst: Array, inverter: Inverter) -> Array:
+def _trusted(value: Array, worst: Array, route: Route) -> Array:
     """A derivative has no status to report, so one from a failed solve is NaN."""
-    limit = max(10 * inverter.rule.tol, 1e-3 if epsilon(worst) > 1e-10 else 1e-6)
+    limit = max(10 * route.tol, 1e-3 if epsilon(worst) > 1e-10 else 1e-6)
     return value * jnp.where(worst <= min(limit, 0.1), 1, jnp.nan).astype(value.dtype)
 
 
 def _solve_jvp(primals: Any, tangents: Any) -> Any:
-    system, y, inverter, _ = primals
+    system, y, inverse, route, _ = primals
     x, product, status = result = _solve(*primals)
-    root = inverter.root
+    fixed = lax.stop_gradient(system)
     misfit = system.center(y - product)
-    misfit += lax.stop_gradient(root.misfit(x, misfit) - misfit)
+    misfit += lax.stop_gradient(fixed.misfit(x, misfit) - misfit)
 
     # (I + ΩG)dx = b + Ωv, with b = dΩ(y - Gx) and v = dy - dG·x. Here v is an unknown of its own,
     # so that Ω, which is huge at small λ, never multiplies what rounding left of an intercept.
     moved = tangent_of(lambda s: s.product(x), system, tangents[0])
     b = tangent_of(lambda s: s.weigh(misfit), system, tangents[0])
     v = tangent_of(lambda v: v, y, tangents[1]) - moved
-    careful = inverter._replace(rule=inverter.rule._replace(of_solution=True))
+
+    def careful(rhs: Array) -> Any:
+        return cg.solve(fixed, inverse, route, rhs, of_solution=True)
 
     def matvec(unknown: Array) -> Array:
         dx, v = unknown
         return jnp.stack([dx + system.weigh(system.product(dx) - v), v])
 
     def forward(_: Any, sources: Array) -> Array:
-        (a, rest), v = root.split(sources[0]), sources[1]
-        solved = careful.solve(a + root.lower(v - inverter.system.product(rest)))
-        return _trusted(jnp.stack([rest + root.lift(solved.z), v]), solved.worst, inverter)
+        (a, rest), v = fixed.split(sources[0]), sources[1]
+        z, _, _, worst = careful(a + fixed.lower(v - fixed.product(rest)))
+        return _trusted(jnp.stack([rest + fixed.lift(z), v]), worst, route)
 
     def backward(_: Any, cotangents: Array) -> Array:
         g, h = cotangents
-        solved = careful.solve(root.lower(g))
-        (u,) = jax.linear_transpose(root.split, g)((solved.z, g - solved.product))
-        return _trusted(jnp.stack([u, h + root.lift(solved.z)]), solved.worst, inverter)
+        z, product, _, worst = careful(fixed.lower(g))
+        (u,) = jax.linear_transpose(fixed.split, g)((z, g - product))
+        return _trusted(jnp.stack([u, h + fixed.lift(z)]), worst, route)
 
-    sources = _trusted(jnp.stack([b, v]), lax.stop_gradient(status[1]), inverter)
+    sources = _trusted(jnp.stack([b, v]), lax.stop_gradient(status[1]), route)
     dx, _ = lax.custom_linear_solve(matvec, sources, forward, backward)
     return result, (dx, moved + system.product(dx), zero_tangent(status))
 

@@ -1,4 +1,9 @@
-"""One block Krylov basis of K and Y, which serves every λ and every B when Y is complete."""
+"""One block Krylov basis of K and Y, which serves every λ and every B when Y is complete.
+
+The span of Y, KY, K²Y and so on does not change when K is shifted or the columns are mixed, so each
+system is solved within it, by Galerkin's condition. The basis comes from block Lanczos with full
+reorthogonalisation (Golub and Van Loan, 2013, section 10.3).
+"""
 
 from functools import partial
 from typing import Any, NamedTuple
@@ -8,10 +13,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float
 
-from .._base import lapack
+from .._base import lapack, loops
 from .._base.devices import require_room
 from .._base.linalg import divide, mm
 from .._base.pytree import Node
+from .policy import krylov_block
 from .system import DualSystem
 
 
@@ -22,23 +28,20 @@ class KrylovBasis(Node):
     values: Float[Array, " r"]
     vectors: Float[Array, "r r"]
 
+    @property
+    def live(self) -> Float[Array, " r"]:
+        return jnp.ones_like(self.values)
+
     def into(self, R: Float[Array, "n m"]) -> Float[Array, "r m"]:
         return mm(self.vectors.T, mm(self.Q, R))
 
     def guess(self, system: DualSystem, y: Float[Array, "n m"]) -> Float[Array, "n m"]:
         """The coefficients that solve the system within the basis."""
-        assert system.gram.kronecker is not None
-        precision = system.precision
-        root, d = jnp.sqrt(precision.weights.rows)[:, None], jnp.sqrt(precision.task_scale)
-        b, basis = system.gram.kronecker.output.eigh(d)
-        z = basis.into(self.into(root * precision.center(y)) * d[None])
+        root, d = jnp.sqrt(system.weights.rows)[:, None], jnp.sqrt(system.task_scale)
+        b, basis = system.gram.parts()[1].eigh(d)
+        z = basis.into(self.into(root * system.center(y)) * d[None])
         z = basis.back(z / (self.values[:, None] * b[None] + 1)) * d[None]
         return root * mm(mm(self.vectors, z).T, self.Q).T
-
-
-def block_size(m: int) -> int:
-    """Y's columns and some random ones: columns are cheap, and passes are dear."""
-    return -(-(m + 8) // 32) * 32
 
 
 @jax.custom_batching.custom_vmap
@@ -66,15 +69,14 @@ def lanczos(
 ) -> KrylovBasis:
     """Block Lanczos, until (K + hardest·I)z = y seems solved to `aim`, or `limit` vectors."""
     system, y, hardest = lax.stop_gradient((system, y, hardest))
-    assert system.gram.kronecker is not None
-    K, precision, (n, m) = system.gram.kronecker.input, system.precision, y.shape
-    width, hardest, w = block_size(m), _least(hardest), precision.weights.rows
+    K, (n, m) = system.gram.parts()[0], y.shape
+    width, hardest, w = krylov_block(m), _least(hardest), system.weights.rows
     limit, root = max(limit // width, 1) * width, jnp.sqrt(w)
-    require_room("The Krylov basis", (limit, n), y.dtype, 4, "Lower CG's basis.")
+    require_room("The Krylov basis", (limit, n), y.dtype, 4 / K.shards.count, "Lower CG's basis.")
 
     def project(V: Float[Array, "b n"]) -> Array:
         V = V * (w > 0)[None]
-        if precision.intercept == "none":
+        if not system.intercept.fitted:
             return V
         return V - mm(V, root)[:, None] * root[None] / w.sum()
 
@@ -88,7 +90,7 @@ def lanczos(
 
     def extend(state: _State) -> _State:
         Q, H, block, pivot, residual, size = state
-        Q = lax.dynamic_update_slice_in_dim(Q, block, size, 0)
+        Q = K.shards.place(lax.dynamic_update_slice_in_dim(Q, block, size, 0), 1)
         image = project(K.matmul((block * root[None]).T).T * root[None])
         overlaps = mm(image, Q.T)
         following = orthonormal(image - mm(overlaps, Q), Q)
@@ -110,7 +112,7 @@ def lanczos(
     first = orthonormal(jnp.vstack([Y, extra]), zeros((1, n)))
     empty = zeros((limit, n)), zeros((limit, limit))
     start = _State(*empty, first, zeros((width, width)), mm(first, Y.T), jnp.int32(0))
-    Q, H, *_, size = lax.while_loop(unfinished, extend, start)
+    Q, H, *_, size = loops.while_loop(unfinished, extend, start)
 
     def decompose(size: int) -> tuple[Array, Array]:
         values, vectors = lapack.psd_eigh(

@@ -1,24 +1,69 @@
-"""The iterative solvers that users name."""
+"""The solvers that users name. They only hold options: the policy turns those into a route."""
 
 import numbers
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import jax
-from jax import Array, lax
+import jax.numpy as jnp
+from jax import Array
 from jax.sharding import Mesh
 
 from .._base import checks
-from .._base.devices import budget, read_memory
+from .._base.devices import read_memory
 from .._base.printing import describe
-from .._base.pytree import static
-from .._base.sharding import read_mesh
-from .cg import Rule
-from .feature_system import PrimalSystem
-from .krylov import block_size
-from .plan import Plan, Solver, check_tolerance, default_rule, itemsize_of, too_large
-from .precondition.features import FeatureEigen
-from .precondition.woodbury import preconditioner
-from .system import DualSystem, System
+from .._base.pytree import Node, static
+from .._base.sharding import Shards, read_mesh
+from .._data.dataset import Dataset
+from .._gram.build import build
+from .._gram.nystrom import NystromGram, sample_rows
+from .._gram.operators import Gram
+from .._kernels.operator import Kernel, Separable
+
+
+class Options(NamedTuple):
+    """What any solver asks for. The fields after `method` are `CG`'s."""
+
+    method: Literal["auto", "direct", "cg", "nystrom"] = "auto"
+    tol: float | None = None
+    max_iter: int = 1000
+    memory: int | None = None
+    rank: int | None = None
+    basis: int | None = None
+    mesh: Mesh | None = None
+
+
+class Solver(Node):
+    """The default: direct where that is cheap, else conjugate gradients."""
+
+    @property
+    def _options(self) -> Options:
+        return Options()
+
+    def _check(self, kernel: Kernel, data: Dataset, loss: str) -> None:
+        """Raise unless it can solve this problem."""
+
+    def _gram(self, kernel: Kernel, data: Dataset, memory: int, shards: Shards, key: Array) -> Gram:
+        return build(kernel, data.X, data._layout, memory, shards)
+
+
+def read_solver(solver: Any) -> Solver:
+    if solver is not None and not isinstance(solver, Solver):
+        raise ValueError(
+            f"solver must be ovk.CG(), ovk.Direct(), ovk.Nystrom(M) or None; got {solver!r}."
+        )
+    return Solver() if solver is None else solver
+
+
+class Direct(Solver):
+    """An exact factorisation.
+
+    For a separable kernel with complete outputs, or few missing, it is the eigendecomposition of
+    K, which every λ shares. Otherwise it is a Cholesky factorisation on the observed entries.
+    """
+
+    @property
+    def _options(self) -> Options:
+        return Options("direct")
 
 
 class CG(Solver):
@@ -47,7 +92,7 @@ class CG(Solver):
 
     def __post_init__(self) -> None:
         if self.tol is not None:
-            vars(self)["tol"] = check_tolerance(self.tol)
+            vars(self)["tol"] = checks.fraction(self.tol, "tol")
         vars(self)["max_iter"] = checks.count(self.max_iter, "max_iter")
         vars(self)["memory"] = read_memory(self.memory)
         if self.rank is not None:
@@ -57,35 +102,8 @@ class CG(Solver):
         vars(self)["mesh"] = read_mesh(self.mesh)
 
     @property
-    def _mesh(self) -> Mesh | None:
-        return self.mesh
-
-    def _basis_size(self, n: int, m: int, columns: int, itemsize: int) -> int:
-        block = block_size(m)
-        if block > n or columns <= m:
-            return 0
-        if self.basis is not None:
-            return min(self.basis, n + block)
-        size = min(2048, n // 2, max(self._memory, 2**28) // (2 * n * itemsize))
-        # A preconditioned solve takes about five products for each of its columns.
-        return size if size >= 8 * block and 5 * columns > 2 * size else 0
-
-    @property
-    def _memory(self) -> int:
-        return budget(self.memory)
-
-    def _rule(self, itemsize: int) -> Rule:
-        if self.tol is None:
-            return default_rule(itemsize, self.max_iter)
-        return Rule(0.7 * self.tol, self.tol, self.max_iter)
-
-    def _plan(self, system: System, key: Array | None, solves: int = 1) -> Plan:
-        system, rule = lax.stop_gradient(system), self._rule(itemsize_of(system))
-        if isinstance(system, PrimalSystem):
-            return Plan(FeatureEigen.of(system), rule)
-        assert isinstance(system, DualSystem)
-        key = jax.random.key(0) if key is None else key
-        return Plan(preconditioner(system, self.rank, self._memory, solves, key), rule)
+    def _options(self) -> Options:
+        return Options("cg", **vars(self))
 
 
 class Nystrom(Solver):
@@ -122,11 +140,27 @@ class Nystrom(Solver):
         return describe("Nystrom", {"centers": centers} | vars(self._iteration))
 
     @property
-    def _mesh(self) -> Mesh | None:
-        return self._iteration.mesh
+    def _options(self) -> Options:
+        return Options("nystrom", **vars(self._iteration))
 
-    def _plan(self, system: System, key: Array | None, solves: int = 1) -> Plan:
-        assert isinstance(system, PrimalSystem)
-        if refusal := too_large(len(system.moments.mean), 0, itemsize_of(system), eigen=True):
-            raise ValueError(f"Nystrom {refusal}. Use fewer centers.")
-        return self._iteration._plan(system, key)
+    def _check(self, kernel: Kernel, data: Dataset, loss: str) -> None:
+        if not isinstance(kernel, Separable) or loss != "squared":
+            raise ValueError(
+                "Nystrom takes one Separable kernel and the squared loss. Use solver=ovk.CG()."
+            )
+        if self._points is not None:
+            if self._points.shape[1] != data.X.shape[1]:
+                raise ValueError(
+                    f"centers has {self._points.shape[1]} columns, but X has {data.X.shape[1]}."
+                )
+            checks.require(kernel._input_conditions(self._points))
+
+    def _gram(self, kernel: Kernel, data: Dataset, memory: int, shards: Shards, key: Array) -> Gram:
+        if self._points is None:
+            used, first = data._entry_weights.sum(1), jax.random.split(key)[0]
+            points = data.X[sample_rows(used, self._count, shards, first)]
+        else:
+            points = jnp.asarray(self._points, data.X.dtype)
+        return NystromGram(
+            data._layout, *super()._gram(kernel, data, 0, shards, key).parts(), points
+        )

@@ -162,9 +162,9 @@ def _classes(model: Model, sample: Sample, fixed_coupling: bool) -> tuple[Array,
 def _margins(model: Model, data: Dataset, sample: Sample) -> tuple[Array, Array]:
     """y·f(x) at each entry, and the same less what rounding may have added."""
     margins = data.Y * model._at(data)
-    lengths = sqrt(sample.separable.input.diagonal())[:, None]
+    lengths = sqrt(sample.K.diagonal())[:, None]
     error = (
-        norms.rounding(model.coef) * lengths * data._tasks.spread(norms.uncancelled_norms(model))
+        norms.rounding(model.coef) * lengths * data._layout.spread(norms.uncancelled_norms(model))
     )
     return margins.astype(data.X.dtype), (margins - error).astype(data.X.dtype)
 

@@ -80,7 +80,7 @@ def spectral_decay(kernel: Kernel, data: Dataset, *, smoothness: Any = 1.0) -> S
 def _fit(kernel: Kernel, data: Dataset, c: Array) -> SpectralDecay:
     kernel, data = forbid_derivative((kernel, data), "spectral_decay has no derivative.")
     t = jnp.sort(operator_spectrum(kernel, data))[::-1]
-    entries = jnp.sum(data._weights.dense(data._tasks.width) > 0)
+    entries = jnp.sum(data._entry_weights > 0)
     last = jnp.minimum(jnp.sum(t > 30 * epsilon(t) * t[0]), entries // 8)
     first = jnp.maximum(last // 16, 2)
     i = jnp.arange(1, len(t) + 1, dtype=t.dtype)

@@ -10,7 +10,7 @@ from jax import Array, lax
 from jaxtyping import Float
 
 from .._base import checks
-from .._base.devices import default_budget
+from .._base.devices import budget
 from .._base.linalg import divide, epsilon
 from .._base.programs import program
 from .._base.tiles import map_batched
@@ -25,9 +25,8 @@ from .._ridge.arguments import (
     total_weight,
     warn_if_failed,
 )
-from .._solvers.cg import SolveInfo
-from .._solvers.options import CG, Nystrom
-from .._solvers.plan import Solver
+from .._solvers.options import CG, Solver, read_solver
+from .._solvers.route import SolveInfo
 from ._report import Estimate
 from ._spectrum import clip, operator_spectrum
 
@@ -119,7 +118,7 @@ def estimate_effective_dimension(
         >>> bool(abs(estimate.value - 13.7) < 4 * estimate.standard_error)
         True
     """
-    if isinstance(solver, Nystrom):
+    if read_solver(solver)._options.method == "nystrom":
         raise ValueError("Nystrom is another estimator, of another dimension. Use solver=ovk.CG().")
     solver = CG() if solver is None else solver
     settings = read_settings(kernel, data, solver, False, "squared", key)
@@ -133,13 +132,13 @@ def estimate_effective_dimension(
 def _stochastic(
     kernel: Kernel, data: Dataset, lam: Array, draws: int, settings: Settings
 ) -> tuple[Estimate, SolveInfo]:
-    keys = jax.random.split(jax.random.key(0) if settings.key is None else settings.key, draws + 1)
+    keys = jax.random.split(settings.key, draws + 1)
     n, weights = total_weight(kernel, data), data._weights
     gram = settings.gram(kernel, data)
-    problem = settings._replace(key=keys[0]).pose(gram, weights, n, solves=lam.size)
+    problem = settings._replace(seed=keys[0]).pose(gram, weights, n, solves=lam.size)
     # The hat matrix is symmetric after scaling by √w, which gives the least variance.
     tasks = None if weights.tasks is None else jnp.sqrt(weights.tasks)
-    root = weights._replace(rows=jnp.sqrt(weights.rows), tasks=tasks).dense(gram.tasks.width)
+    root = weights._replace(rows=jnp.sqrt(weights.rows), tasks=tasks).dense(gram.layout.width)
 
     def at(lam: Array) -> tuple[Array, SolveInfo]:
         def draw(key: Array) -> tuple[Array, SolveInfo]:
@@ -148,7 +147,7 @@ def _stochastic(
             value = jnp.sum(root * signs * solution.values)
             return checks.poison(value, [(solution.info.converged, "")]), solution.info
 
-        return map_batched(draw, keys[1:], max(default_budget() // (12 * root.nbytes), 1))
+        return map_batched(draw, keys[1:], max(budget() // (12 * root.nbytes), 1))
 
     values, info = lax.map(at, lam.ravel())
     return Estimate._of(values.reshape(*lam.shape, draws)), info

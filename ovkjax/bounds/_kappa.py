@@ -35,7 +35,7 @@ def sample_kappa(kernel: Kernel, data: Dataset) -> Float[Array, ""]:
     X, used, m = data.X, data.weights > 0, data.num_tasks
     if has_constant_diagonal(kernel):
         X, used = X[:1], jnp.ones(1, bool)
-    gram = build(kernel, X, data._tasks, memory=0)
+    gram = build(kernel, X, data._layout)
     w = jnp.ones(m, X.dtype) if data._task_weights is None else data._task_weights
 
     def squared_norm(block: Array) -> Array:
@@ -45,8 +45,8 @@ def sample_kappa(kernel: Kernel, data: Dataset) -> Float[Array, ""]:
         entries = row * m + jnp.arange(m)
         return squared_norm(gram.submatrix(entries, entries))
 
-    if gram.kronecker is not None:
-        largest = jnp.max(jnp.where(used, gram.kronecker.input.diagonal(), 0))
-        return largest * sqrt(squared_norm(gram.kronecker.output.values))
+    if gram.structure.kronecker:
+        K, B = gram.parts()
+        return jnp.max(jnp.where(used, K.diagonal(), 0)) * sqrt(squared_norm(B.values))
     squares = map_batched(at, jnp.arange(len(X)), max(2**16 // m**2, 1))
     return sqrt(jnp.max(jnp.where(used, squares, 0)))

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from .._base import checks
-from .._base.devices import default_budget
+from .._base.devices import budget
 from .._base.linalg import mm
 from .._base.programs import program
 from .._base.tiles import map_batched
@@ -76,11 +76,11 @@ def _estimate(
         signs = sample.w * jax.random.rademacher(key, sample.w.shape, sample.w.dtype)
         if coupled:
             return jnp.sum(signs * sample.gram.matvec(signs))
-        S = sample.gram.tasks.scatter(signs)
-        values = eigenvalues(mm(S.T, sample.separable.input.matmul(S)))  # those of |W|²
+        S = sample.gram.layout.scatter(signs)
+        values = eigenvalues(mm(S.T, sample.K.matmul(S)))  # those of |W|²
         return power_norm(values, t) if rank is None else jnp.sum(values[-rank:])
 
     numbers = sample.w.size if coupled else m * (len(data.X) + m)
-    size = default_budget() // (8 * numbers * sample.w.dtype.itemsize)
+    size = budget() // (8 * numbers * sample.w.dtype.itemsize)
     keys = jax.random.split(jax.random.key(0) if key is None else key, draws)
     return Estimate._of(complexity(radius, m, map_batched(squared_supremum, keys, size)))

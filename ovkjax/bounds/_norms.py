@@ -24,10 +24,10 @@ def rounding(like: Array) -> float:
 
 def _coefficient_sums(model: Model) -> tuple[Float[Array, " m"], Float[Array, " m"]]:
     """a, with aₗ = Σᵢ |Cᵢₗ|·√k(xᵢ, xᵢ), and |B|a."""
-    gram = model._gram().separable
-    assert gram is not None
-    sums = gram.tasks.total(jnp.abs(model._entries) * sqrt(gram.input.diagonal())[:, None])
-    return sums, gram.output._replace(values=jnp.abs(gram.output.values)).apply(sums[None])[0]
+    gram = model._gram()
+    K, B = gram.parts()
+    sums = gram.layout.total(jnp.abs(model._entries) * sqrt(K.diagonal())[:, None])
+    return sums, B._replace(values=jnp.abs(B.values)).apply(sums[None])[0]
 
 
 def uncancelled_norms(model: Model) -> Float[Array, " m"]:
@@ -46,9 +46,8 @@ def singular_values(model: Model) -> Float[Array, " m"]:
 
 def coupled_norm(model: Model) -> tuple[Float[Array, ""], Float[Array, " m"]]:
     """‖A^{1/2}V‖₂, and the diagonal of A⁻¹, for a coupling that depends on the kernel's alone."""
-    gram = model._gram().separable
-    assert gram is not None
-    diagonal = gram.output.diagonal()
+    B = model._gram().parts()[1]
+    diagonal = B.diagonal()
     if model._primal is None:
         unit = magnitude(model.coef)
         sums, coupled = _coefficient_sums(model)
@@ -57,7 +56,7 @@ def coupled_norm(model: Model) -> tuple[Float[Array, ""], Float[Array, " m"]]:
     # Rounding can leave V outside a singular B's range, so take a slightly larger class.
     slack, unit = epsilon(diagonal) ** 0.5, magnitude(model._primal)
     extra = slack * jnp.max(diagonal) * jnp.ones_like(diagonal)
-    cholesky = lapack.cholesky(gram.output.dense() + jnp.diag(extra))
+    cholesky = lapack.cholesky(B.dense() + jnp.diag(extra))
     whitened = lapack.solve_lower(cholesky, model._primal.T / unit)
     return (1 + 4 * slack) * unit * sqrt(jnp.sum(whitened**2)), diagonal + extra
 
@@ -68,7 +67,7 @@ def largest_eigenvalue(sample: Sample, frobenius: Float[Array, ""]) -> Float[Arr
     An iteration approaches it from below. But each Ritz value lies below its own eigenvalue, so
     the squared Frobenius norm, less the squares of all Ritz values but the first, is above.
     """
-    K = sample.separable.input
+    K = sample.K
     if (K.size if K.features is None else K.features.shape[1]) <= _EXACT_ROWS:
         return covariance_spectrum(sample)[-1]
     message = f"A certificate has no derivative in the kernel beyond {_EXACT_ROWS:,} rows."

@@ -50,7 +50,7 @@ def _coupled(kernel: Kernel, data: Dataset, radius: Array, sharp: bool) -> Array
     if sharp:
         squared = jnp.sum(sample.w**2 * sample.gram.diagonal())
     else:
-        squared = jnp.sum(sample.separable.output.diagonal() * sample.traces(sharp))
+        squared = jnp.sum(sample.gram.parts()[1].diagonal() * sample.traces(sharp))
     return complexity(radius, data.num_tasks, squared)
 
 

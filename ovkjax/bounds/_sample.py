@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float
@@ -14,7 +13,8 @@ from .._base.programs import program
 from .._base.pytree import Node
 from .._data.dataset import Dataset
 from .._gram.build import build, check_pair, pair_conditions
-from .._gram.operators import Gram, SeparableGram
+from .._gram.matrix import KernelMatrix
+from .._gram.operators import Gram
 from .._kernels.operator import Kernel, Separable
 
 _MESSAGES = (
@@ -38,25 +38,24 @@ class Sample(Node):
 
     @classmethod
     def of(cls, kernel: Kernel, data: Dataset, sharp: bool = True, memory: int = 0) -> "Sample":
-        tasks, used = data._tasks, used_entries(data).astype(data.X.dtype)
+        tasks, used = data._layout, used_entries(data).astype(data.X.dtype)
         conditions = [*pair_conditions(kernel, data), *_conditions(kernel, data, sharp)]
         sizes = checks.poison(tasks.total(used), conditions)
         w = used / (tasks.count * tasks.spread(sizes))
         return cls(build(kernel, data.X, tasks, memory), w, sizes)
 
     @property
-    def separable(self) -> SeparableGram:
-        assert self.gram.separable is not None
-        return self.gram.separable
+    def K(self) -> KernelMatrix:
+        return self.gram.parts()[0]
 
     def traces(self, sharp: bool) -> Float[Array, " m"]:
         """tr K̃ₗ for each task, where K̃ = diag(w) K diag(w), or its bound from k(x, x) ≤ 1."""
-        k = self.separable.input.diagonal()[:, None] if sharp else 1
-        return self.gram.tasks.total(self.w**2 * k)
+        k = self.K.diagonal()[:, None] if sharp else 1
+        return self.gram.layout.total(self.w**2 * k)
 
 
 def used_entries(data: Dataset) -> Array:
-    return data._weights.dense(data._tasks.width) > 0
+    return data._entry_weights > 0
 
 
 def check_sample(kernel: Any, data: Any, *, sharp: Any = True, separable: str = "") -> None:
@@ -81,19 +80,13 @@ def _conditions(kernel: Kernel | None, data: Dataset, sharp: bool) -> Iterator[c
 @program
 def _tests(kernel: Kernel | None, data: Dataset) -> list[Array]:
     """Whether each message's demand is met. The printed form's are tested if there is a kernel."""
-    tasks, used = data._tasks, used_entries(data)
+    tasks, used = data._layout, used_entries(data)
     W, sizes = data._weights.dense(tasks.width), tasks.total(used.astype(jnp.int32))
-    if tasks.ids is None:
-        largest = W.max(0)
-    else:
-        largest = jax.ops.segment_max(W[:, 0], tasks.ids, tasks.count)
-    even = divide(W, tasks.spread(largest)) >= 1 - 8 * epsilon(W)
+    even = divide(W, tasks.spread(tasks.largest(W))) >= 1 - 8 * epsilon(W)
     tests = [jnp.all(sizes > 0), jnp.all(even | ~used)]
     if kernel is None:
         return tests
-    gram = build(kernel, data.X, tasks, memory=0).separable
-    assert gram is not None
-    within = gram.input.diagonal()[:, None] <= 1 + 16 * epsilon(W)
+    within = build(kernel, data.X, tasks).parts()[0].diagonal()[:, None] <= 1 + 16 * epsilon(W)
     return [*tests, jnp.all(sizes == sizes[0]), jnp.all(within | ~used)]
 
 

@@ -76,7 +76,7 @@ class _Squared(ScalarKernel):
 
 def frobenius(sample: Sample) -> tuple[Float[Array, ""], Float[Array, ""]]:
     """‖K̃‖_F, and Lemma 5's √Σₗ[(tr K̃ₗ)² + ‖K̃ₗ‖²_F], in one tiled pass."""
-    K, tasks = sample.separable.input, sample.gram.tasks
+    K, tasks = sample.K, sample.gram.layout
     traces = sample.traces(sharp=True)
     unit = magnitude(traces)  # fourth powers of the weights would vanish in float32
     u = sample.w**2 / unit
@@ -91,7 +91,7 @@ def frobenius(sample: Sample) -> tuple[Float[Array, ""], Float[Array, ""]]:
 
 def covariance_spectrum(sample: Sample) -> Float[Array, " r"]:
     """The eigenvalues of K̃, which are those of E|W|² in Lemma 4."""
-    return input_spectrum(sample.separable.input, jnp.sum(sample.w**2, 1), _TILED)
+    return input_spectrum(sample.K, jnp.sum(sample.w**2, 1), _TILED)
 
 
 class Covariance(Node):

@@ -10,19 +10,17 @@ from jaxtyping import Float
 
 from .._base import lapack
 from .._base.autodiff import forbid_derivative
-from .._base.devices import default_budget, factoring_shortfall
+from .._base.devices import budget, current, factoring_shortfall
 from .._base.linalg import epsilon, mm
 from .._base.tiles import sum_blocks
 from .._data.dataset import Dataset
-from .._data.layouts import Tasks
+from .._data.layouts import Layout
 from .._gram.build import build
 from .._gram.matrix import KernelMatrix
-from .._gram.operators import SeparableGram
-from .._kernels.operator import Kernel
+from .._gram.operators import Gram
+from .._kernels.operator import Kernel, Separable
 from .._kernels.task_matrix import TaskMatrix
 from .._ridge.arguments import total_weight
-from .._solvers.exact.dense import dense_size
-from .._solvers.system import Precision
 
 T = TypeVar("T")
 
@@ -94,7 +92,7 @@ def clip(values: Array) -> Array:
 
 
 def check_order(order: int, like: Array, remedy: str) -> None:
-    if reason := factoring_shortfall(order, like.dtype.itemsize, eigen=True):
+    if reason := factoring_shortfall(order, like.dtype.itemsize, current(), eigen=True):
         raise ValueError(
             f"The eigenvalues of a {order:,} × {order:,} matrix need {reason}. {remedy}"
         )
@@ -110,16 +108,16 @@ def input_spectrum(K: KernelMatrix, w: Float[Array, " n"], remedy: str) -> Float
 
 
 def second_moments(
-    K: KernelMatrix, W: Float[Array, "n k"], tasks: Tasks
+    K: KernelMatrix, W: Float[Array, "n k"], tasks: Layout
 ) -> Float[Array, "m p p"] | None:
     """ΦᵀWΦ for each task, if the kernel has features and these fit in memory."""
     features = K.features
     if features is None:
         return None
-    if tasks.count * features.shape[1] ** 2 * W.dtype.itemsize > default_budget():
+    if tasks.count * features.shape[1] ** 2 * W.dtype.itemsize > budget():
         return None
 
-    def block(rows: tuple[Array, Tasks], W: Array) -> Array:
+    def block(rows: tuple[Array, Layout], W: Array) -> Array:
         phi, tasks = rows
         return lax.map(jax.checkpoint(lambda f: tasks.contract(phi, W * f[:, None])), phi.T).T
 
@@ -128,14 +126,14 @@ def second_moments(
 
 def operator_spectrum(kernel: Kernel, data: Dataset) -> Float[Array, " r"]:
     """The eigenvalues of the empirical operator (23), which are those of WG/n, in any order."""
-    gram, weights = build(kernel, data.X, data._tasks, memory=0), data._weights
+    gram, weights = build(kernel, data.X, data._layout), data._weights
     n = total_weight(kernel, data)
-    if gram.kronecker is not None and weights.entries is None:
-        s = input_spectrum(gram.kronecker.input, weights.rows, _MATRIX_FREE)
-        return jnp.outer(s, _output_spectrum(gram.kronecker.output, weights.tasks)).ravel() / n
-    W = weights.dense(gram.tasks.width)
-    order = dense_size(Precision(weights, gram.tasks, n, "none"))
-    if gram.separable is not None and (values := _by_task(gram.separable, W, order)) is not None:
+    if gram.structure.kronecker and weights.entries is None:
+        K, B = gram.parts()
+        s = input_spectrum(K, weights.rows, _MATRIX_FREE)
+        return jnp.outer(s, _output_spectrum(B, weights.tasks)).ravel() / n
+    W, order = data._entry_weights, weights.observed(gram.layout.width)
+    if isinstance(kernel, Separable) and (values := _by_task(gram, W, order)) is not None:
         return values.ravel() / n
     check_order(order, W, _MATRIX_FREE)
     # Observed entries of zero weight stay, for the sake of the derivative in that weight.
@@ -150,10 +148,10 @@ def _output_spectrum(B: TaskMatrix, weights: Float[Array, " m"] | None) -> Float
     return eigenvalues(B.values, weights)
 
 
-def _by_task(gram: SeparableGram, W: Float[Array, "n k"], order: int) -> Array | None:
+def _by_task(gram: Gram, W: Float[Array, "n k"], order: int) -> Array | None:
     """The eigenvalues of WG from each task's part, if that beats one matrix of this order."""
-    K, B, m = gram.input, gram.output, gram.tasks.count
-    moments = second_moments(K, W, gram.tasks)
+    (K, B), m = gram.parts(), gram.layout.count
+    moments = second_moments(K, W, gram.layout)
     if moments is not None and B.is_diagonal:
         return B.values[:, None] * jax.vmap(eigenvalues)(moments)
     if moments is not None and (size := m * moments.shape[1]) < order:
@@ -161,7 +159,7 @@ def _by_task(gram: SeparableGram, W: Float[Array, "n k"], order: int) -> Array |
         blocks = moments[:, :, None, :] * jnp.eye(m, dtype=W.dtype)[:, None, :, None]
         b, Q = lapack.psd_eigh(lax.stop_gradient(B.values))
         return _eigenvalues(blocks.reshape(size, size), B.values, mm(Q * jnp.sqrt(b)[None], Q.T))
-    if B.is_diagonal and gram.tasks.ids is None and m * K.size**3 < order**3:
+    if B.is_diagonal and gram.structure.kronecker and m * K.size**3 < order**3:
         check_order(K.size, W, _MATRIX_FREE)
         dense, W = first_order((K.dense(), W))
         return B.values[:, None] * lax.map(jax.checkpoint(lambda w: eigenvalues(dense, w)), W.T)

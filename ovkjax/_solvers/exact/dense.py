@@ -1,4 +1,8 @@
-"""The exact inverse of any small system, by Cholesky on its observed entries."""
+"""The exact inverse of any small system, by Cholesky on its observed entries.
+
+An intercept's directions are projected out of the matrix first. The factor then also gives the
+determinant and the blocks of the inverse (Rasmussen and Williams, 2006, sections 2.2 and 5.4).
+"""
 
 from collections.abc import Callable
 
@@ -11,16 +15,9 @@ from ..._base import lapack
 from ..._base.devices import require_room
 from ..._base.linalg import divide, einsum, mm
 from ..._gram.operators import Gram
-from ..system import DualSystem, EntryRoot, Precision
-from .inverse import USE_FOLDS, ExactInverse, Factor, block_solver
-
-
-def dense_size(precision: Precision) -> int:
-    """A bound on the number of observed entries."""
-    weights = precision.weights
-    if weights.entries is None or weights.counts is None:
-        return len(weights.rows) * precision.tasks.width
-    return min(weights.counts.observed, weights.entries.size)
+from ..route import Route
+from ..system import DualSystem, Factor
+from .inverse import USE_FOLDS, ExactInverse, block_solver
 
 
 class DenseGram(Factor):
@@ -32,28 +29,23 @@ class DenseGram(Factor):
     ignores_output = False
 
     @classmethod
-    def of(cls, system: DualSystem) -> "DenseGram":
-        size = dense_size(system.precision)
-        weights = system.precision.weights.dense(system.gram.tasks.width).ravel()
+    def of(cls, system: DualSystem, route: Route, key: Array) -> "DenseGram":
+        size = system.weights.observed(system.layout.width)
+        weights = system.weights.dense(system.layout.width).ravel()
         index = jnp.arange(size) if size == len(weights) else jnp.argsort(weights == 0)[:size]
         return cls(index, system.gram.submatrix(index, index))
 
-    def footprint(self, system: DualSystem) -> int:
-        return 4 * self.values.size
-
-    def inverse(self, system: DualSystem, root: EntryRoot) -> "CholeskyInverse":
-        d = root.values.ravel()[self.index]
+    def inverse(self, system: DualSystem) -> "CholeskyInverse":
+        d = system.root.ravel()[self.index]
         matrix = d[:, None] * self.values * d[None]
-        tasks, intercept = system.gram.tasks, system.precision.intercept
-        constants = None
-        if intercept != "none":
-            constants = d[:, None]
-            if intercept == "task":
-                constants *= jax.nn.one_hot(tasks.locate(self.index)[1], tasks.count, dtype=d.dtype)
+        layout, constants = system.layout, None
+        if system.intercept.fitted:
+            served = system.intercept.columns(layout.locate(self.index)[1], layout.count)
+            constants = jnp.where(served, d[:, None], 0)
             constants = divide(constants, jnp.linalg.norm(constants, axis=0, keepdims=True))
             matrix = _without(constants, _without(constants, matrix).T)
         cholesky = lapack.cholesky(matrix + jnp.eye(len(d), dtype=d.dtype))
-        return CholeskyInverse(self.index, cholesky, constants, root.values)
+        return CholeskyInverse(self.index, cholesky, constants, system.root)
 
 
 def _without(basis: Array | None, matrix: Array) -> Array:

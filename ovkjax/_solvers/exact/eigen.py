@@ -1,4 +1,10 @@
-"""The exact inverse of I + K ⊗ B from the two eigendecompositions, with a few entries missing."""
+"""The exact inverse of I + K ⊗ B, from the eigendecompositions of K and of B.
+
+In the two eigenbases the system is diagonal, so K's decomposition serves every λ and every B
+(Stegle and others, 2011, "Efficient inference in matrix-variate Gaussian models with iid
+observation noise"). A few missing entries are constraints on that solution, and cost one small
+Cholesky factor.
+"""
 
 from collections.abc import Callable
 
@@ -10,11 +16,11 @@ from jaxtyping import Bool, Float
 from ..._base import lapack
 from ..._base.linalg import divide, einsum, mm
 from ..._base.pytree import Node
-from ..._gram.matrix import DiagonalMatrix
 from ..._gram.operators import Gram
 from ..._kernels.task_matrix import Basis
-from ..system import DualSystem, EntryRoot, Precision
-from .inverse import ExactInverse, Factor, block_solver
+from ..route import Route
+from ..system import DualSystem, Factor
+from .inverse import ExactInverse, block_solver
 
 
 class Spectrum(Factor):
@@ -29,15 +35,11 @@ class Spectrum(Factor):
     live: Float[Array, " r"]
 
     @classmethod
-    def of(cls, system: DualSystem) -> "Spectrum":
-        assert system.gram.kronecker is not None
-        K, precision = system.gram.kronecker.input, system.precision
-        w = precision.weights.rows
-        if isinstance(K, DiagonalMatrix):
-            return cls(w * K.values, None, (w > 0).astype(w.dtype))
+    def of(cls, system: DualSystem, route: Route, key: Array) -> "Spectrum":
+        K, w, centered = system.gram.parts()[0], system.weights.rows, system.intercept.per_task
         root, matrix = jnp.sqrt(w), K.dense()
         share = w / w.sum()
-        if precision.intercept == "task":
+        if centered:
             matrix -= mm(share, matrix)[None]
             matrix -= mm(matrix, share)[:, None]
         matrix = root[:, None] * matrix * root[None]
@@ -46,10 +48,10 @@ class Spectrum(Factor):
         mark = jnp.mean(w * K.diagonal())
         mark = jnp.where(mark == 0, 1, mark)
         matrix -= jnp.diag(jnp.where(w == 0, mark, 0))
-        if precision.intercept == "task":
+        if centered:
             matrix -= mark * jnp.outer(jnp.sqrt(share), jnp.sqrt(share))
         values, vectors = lapack.eigh(matrix)
-        unwanted = jnp.sum(w == 0) + int(precision.intercept == "task")
+        unwanted = jnp.sum(w == 0) + int(centered)
         live = (jnp.arange(len(w)) >= unwanted).astype(w.dtype)
         return cls(jnp.maximum(values, 0) * live, vectors * live[None], live)
 
@@ -63,18 +65,10 @@ class Spectrum(Factor):
         """(U∘U)T."""
         return T if self.vectors is None else mm(self.vectors**2, T)
 
-    def footprint(self, system: DualSystem) -> int:
-        counts = system.precision.weights.counts
-        return (
-            0 if counts is None else 3 * counts.missing * self.live.size * system.gram.tasks.count
-        )
-
-    def inverse(self, system: DualSystem, root: EntryRoot) -> "KroneckerInverse":
-        assert system.gram.kronecker is not None
-        precision = system.precision
-        b, basis = system.gram.kronecker.output.eigh(jnp.sqrt(precision.task_scale))
+    def inverse(self, system: DualSystem) -> "KroneckerInverse":
+        b, basis = system.gram.parts()[1].eigh(jnp.sqrt(system.task_scale))
         gains = self.live[:, None] / (self.values[:, None] * b[None] + 1)
-        return KroneckerInverse(self, b, basis, gains, _border(self, basis, gains, precision), root)
+        return KroneckerInverse(self, b, basis, gains, _border(self, basis, gains, system), system)
 
 
 class _Border(Node):
@@ -89,15 +83,15 @@ class _Border(Node):
     update: Float[Array, "u r m"]
 
 
-def _border(spectrum: Spectrum, basis: Basis, gains: Array, precision: Precision) -> _Border | None:
-    weights, (n, m), dtype = precision.weights, gains.shape, gains.dtype
+def _border(spectrum: Spectrum, basis: Basis, gains: Array, system: DualSystem) -> _Border | None:
+    weights, (n, m), dtype = system.weights, gains.shape, gains.dtype
     left, right, unused = [], [], []
     if weights.entries is not None:
         assert weights.counts is not None
         assert spectrum.vectors is not None
         present = (weights.rows > 0)[:, None]
         missing = (weights.entries == 0) & present
-        if precision.intercept == "task":
+        if system.intercept.per_task:
             # An empty task's intercept already constrains one of its entries.
             empty = jnp.all(missing == present, 0, keepdims=True)
             missing &= ~(empty & (jnp.arange(n)[:, None] == jnp.argmax(present)))
@@ -106,9 +100,9 @@ def _border(spectrum: Spectrum, basis: Basis, gains: Array, precision: Precision
         left.append(spectrum.vectors[rows] * used[:, None])
         right.append(jax.nn.one_hot(tasks, m, dtype=dtype))
         unused.append(1 - used)
-    if precision.intercept == "shared":
+    if system.intercept.couples:
         left.append(spectrum.into(jnp.sqrt(weights.rows / weights.rows.sum())[:, None]).T)
-        right.append(jnp.sqrt(precision.task_scale / precision.task_scale.sum())[None])
+        right.append(jnp.sqrt(system.task_scale / system.task_scale.sum())[None])
         unused.append(jnp.zeros(1, dtype))
     if not left:
         return None
@@ -129,7 +123,7 @@ class KroneckerInverse(ExactInverse):
     basis: Basis
     gains: Float[Array, "r m"]
     border: _Border | None
-    root: EntryRoot
+    system: DualSystem
 
     def __call__(self, r: Array) -> Array:
         rotated = self.basis.into(self.spectrum.into(r))
@@ -160,15 +154,14 @@ class KroneckerInverse(ExactInverse):
         return diagonal - jnp.sum(jax.vmap(self._back)(self.border.update) ** 2, 0)
 
     def trace_with(self, gram: Gram) -> Array:
-        assert gram.kronecker is not None
-        K, B, precision = gram.kronecker.input, gram.kronecker.output, self.root.precision
+        (K, B), system = gram.parts(), self.system
         by_task = self.basis.compose(mm(self.spectrum.values, self.gains))
         if B.is_diagonal:
-            total = jnp.sum(by_task.values * precision.task_scale * B.values)
+            total = jnp.sum(by_task.values * system.task_scale * B.values)
         else:
-            d = jnp.sqrt(precision.task_scale)
+            d = jnp.sqrt(system.task_scale)
             total = jnp.sum(by_task.values * jnp.outer(d, d) * B.values)
-        by_row, w = mm(self.gains, self.b), precision.weights.rows
+        by_row, w = mm(self.gains, self.b), system.weights.rows
         if self.spectrum.vectors is None:
             total += jnp.sum(by_row * w * K.diagonal())
         else:
@@ -177,7 +170,7 @@ class KroneckerInverse(ExactInverse):
         if self.border is None:
             return total
         # The weights without the mask: the update has to cancel the missing entries' share too.
-        scale = jnp.sqrt(w[:, None] * precision.task_scale[None])
+        scale = jnp.sqrt(w[:, None] * system.task_scale[None])
         x = scale[None] * jax.vmap(self._back)(self.border.update)
         return total - jnp.sum(x * jax.vmap(gram.matvec)(x))
 

@@ -1,7 +1,6 @@
-"""What an exact factorisation offers beyond solving. H is M⁻¹ on the root's subspace."""
+"""What an exact factorisation offers beyond solving. H is M⁻¹ on the subspace of solutions."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,25 +9,10 @@ from jaxtyping import Bool, Float
 
 from ..._base import lapack
 from ..._base.devices import require_room
-from ..._base.pytree import Node
 from ..._gram.operators import Gram
-from ..cg import Inverse
+from ..system import Inverse
 
 USE_FOLDS = "Validate on folds instead."
-
-
-class Factor(Node):
-    """The part of a solver's work that serves every λ."""
-
-    # Whether it also serves every output kernel.
-    ignores_output = True
-
-    def inverse(self, system: Any, root: Any) -> Inverse:
-        raise NotImplementedError
-
-    def footprint(self, system: Any) -> int:
-        """How many numbers one λ's inverse holds, beyond a few copies of Y."""
-        return 0
 
 
 class ExactInverse(Inverse):

@@ -1,6 +1,8 @@
 """The exact inverse on entries for a kernel with few features, at a cost linear in n.
 
 With K = ΦΦᵀ, M is the identity outside the span of LᵀΦ, which has p·m dimensions at most.
+A QR factorisation of that span leaves one small eigenproblem, as in ridge regression by the thin
+SVD (Hastie, Tibshirani and Friedman, 2009, section 3.4.1).
 """
 
 from collections.abc import Callable
@@ -13,16 +15,9 @@ from jaxtyping import Bool, Float
 from ..._base import lapack
 from ..._base.linalg import divide, einsum, mm
 from ..._gram.operators import Gram
-from ..system import DualSystem, EntryRoot
-from .inverse import ExactInverse, Factor, block_solver
-
-
-def thin_shape(system: DualSystem) -> tuple[int, int] | None:
-    """The numbers of entries and of directions, if the kernel has features."""
-    gram = system.gram.separable
-    if gram is None or (features := gram.input.features) is None:
-        return None
-    return len(features) * gram.tasks.width, features.shape[1] * gram.tasks.count
+from ..route import Route
+from ..system import DualSystem, Factor
+from .inverse import ExactInverse, block_solver
 
 
 class ThinSpectrum(Factor):
@@ -37,35 +32,30 @@ class ThinSpectrum(Factor):
     ignores_output = False
 
     @classmethod
-    def of(cls, system: DualSystem) -> "ThinSpectrum":
-        gram, precision = system.gram.separable, system.precision.relative()
-        assert gram is not None
-        features, tasks, scale = gram.input.features, gram.tasks, precision.scale
-        root = EntryRoot(precision, jnp.sqrt(scale), scale > 0)
-        p, m = features.shape[1], tasks.count
+    def of(cls, system: DualSystem, route: Route, key: Array) -> "ThinSpectrum":
+        (K, B), layout, relative = system.gram.parts(), system.layout, system.relative()
+        features, m = K.features, layout.count
+        p = features.shape[1]
 
         def column(i: Array) -> Array:
-            task = tasks.spread(jax.nn.one_hot(i % m, m, dtype=scale.dtype))
-            return root.lower(features[:, i // m, None] * task).ravel()
+            task = layout.spread(jax.nn.one_hot(i % m, m, dtype=features.dtype))
+            return relative.lower(features[:, i // m, None] * task).ravel()
 
         Q, R = lapack.qr(jax.vmap(column)(jnp.arange(p * m)).T)
-        coupled = gram.output.apply(R.reshape(-1, m)).reshape(R.shape)
+        coupled = B.apply(R.reshape(-1, m)).reshape(R.shape)
         values, vectors = lapack.psd_eigh(mm(coupled, R.T))
-        return cls(values, mm(vectors.T, Q.T).reshape(-1, *scale.shape))
+        return cls(values, mm(vectors.T, Q.T).reshape(-1, *system.root.shape))
 
-    def footprint(self, system: DualSystem) -> int:
-        return self.vectors.size
-
-    def inverse(self, system: DualSystem, root: EntryRoot) -> "ThinInverse":
-        return ThinInverse(self.values / jnp.min(system.precision.shift), self.vectors, root)
+    def inverse(self, system: DualSystem) -> "ThinInverse":
+        return ThinInverse(self.values / jnp.min(system.shift), self.vectors, system)
 
 
 class ThinInverse(ExactInverse):
-    """H = Π - U diag(s/(1 + s)) Uᵀ, with Π the root's projection."""
+    """H = Π - U diag(s/(1 + s)) Uᵀ, with Π the intercept's projection."""
 
     values: Float[Array, " q"]
     vectors: Float[Array, "q n k"]
-    root: EntryRoot
+    system: DualSystem
 
     @property
     def fitted(self) -> Float[Array, " q"]:
@@ -80,25 +70,23 @@ class ThinInverse(ExactInverse):
 
     def _constants(self) -> Float[Array, "n k"]:
         """Each entry's component along the unit vector that its intercept fits."""
-        precision, d = self.root.precision, self.root.values
-        if precision.intercept == "none":
+        intercept, layout, d = self.system.intercept, self.system.layout, self.system.root
+        if not intercept.fitted:
             return jnp.zeros_like(d)
-        mass = precision.tasks.total(d**2)
-        mass = mass.sum() if precision.intercept == "shared" else mass
-        return divide(d, precision.tasks.spread(jnp.sqrt(mass)))
+        return divide(d, layout.spread(jnp.sqrt(intercept.pool(layout.total(d**2)))))
 
     def diagonal(self) -> Array:
         leverage = einsum("q,qis->is", self.fitted, self.vectors**2) + self._constants() ** 2
-        return jnp.where(self.root.values > 0, 1 - leverage, 0)
+        return jnp.where(self.system.root > 0, 1 - leverage, 0)
 
     def trace_with(self, gram: Gram) -> Array:
         # Every term of dG has a factor in the span, so the rest of H adds nothing.
-        x = jax.vmap(lambda u: self.root.lift(self.root.project(u)))(self.vectors)
+        x = jax.vmap(lambda u: self.system.lift(self.system.project(u)))(self.vectors)
         return jnp.sum(jnp.sum(x * jax.vmap(gram.matvec)(x), (1, 2)) / (1 + self.values))
 
     def row_solver(self, used: Bool[Array, "n k"]) -> Callable[[Array], Array]:
         c, identity = self._constants(), jnp.eye(used.shape[1], dtype=self.values.dtype)[None]
         level = c[:, :, None] * c[:, None, :]
-        level = level if self.root.precision.intercept == "shared" else level * identity
+        level = level if self.system.intercept.couples else level * identity
         leverage = einsum("qis,qit->ist", self.fitted[:, None, None] * self.vectors, self.vectors)
         return block_solver(identity - level - leverage, used)

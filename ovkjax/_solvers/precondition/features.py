@@ -1,8 +1,9 @@
-"""Inverses of the system in feature space: a preconditioner, and the exact one."""
+"""A preconditioner in feature space, from the eigenpairs of B and of the features' moments.
 
-from typing import Any
+If all tasks have the same second moment S, the system is I + S ⊗ B, and this inverts it exactly.
+It is FALKON's preconditioner (Rudi, Carratino and Rosasco, 2017), with B beside it.
+"""
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Bool, Float
@@ -10,9 +11,9 @@ from jaxtyping import Bool, Float
 from ..._base import lapack
 from ..._base.linalg import epsilon, mm
 from ..._kernels.task_matrix import Basis
-from ..cg import Inverse
-from ..exact.inverse import Factor
-from ..feature_system import OutputRoot, PrimalSystem
+from ..feature_system import FeatureSystem
+from ..route import Route
+from ..system import Factor, Inverse
 from .woodbury import Eigen
 
 # Up to this many features, decomposing every task's moment costs less than the steps that it saves.
@@ -30,22 +31,22 @@ class FeatureEigen(Factor):
     each: Eigen | None
 
     @classmethod
-    def of(cls, system: PrimalSystem) -> "FeatureEigen":
-        second = system.moments.second(system.intercept)
+    def of(cls, system: FeatureSystem, route: Route, key: Array) -> "FeatureEigen":
+        second = system.moments.second(system.intercept.per_task)
         if system.output.is_diagonal or len(second) == 1:
             return cls(Eigen(*lapack.psd_eigh(second)), None)
         each = Eigen(*lapack.psd_eigh(second)) if second.shape[1] <= _FEW_FEATURES else None
         return cls(Eigen(*lapack.psd_eigh(second.mean(0, keepdims=True))), each)
 
-    def inverse(self, system: PrimalSystem, root: OutputRoot) -> Inverse:
-        pooled = _Filter(self.eigen, 1 / (1 + root.b[:, None] * self.eigen.values))
-        if self.each is None or root.basis.vectors is None:
+    def inverse(self, system: FeatureSystem) -> Inverse:
+        pooled = _Filter(self.eigen, 1 / (1 + system.b[:, None] * self.eigen.values))
+        if self.each is None or system.basis.vectors is None:
             return pooled
-        b = jnp.maximum(root.b, epsilon(root.b) * jnp.max(root.b))
-        a = mm(root.basis.vectors**2, 1 / b)
+        b = jnp.maximum(system.b, epsilon(system.b) * jnp.max(system.b))
+        a = mm(system.basis.vectors**2, 1 / b)
         own = _Filter(self.each, 1 / (a[:, None] + self.each.values))
         apart = 2 * self.eigen.values.mean() > a.mean()
-        return _Either(pooled, own, root.basis, lax.rsqrt(b), apart)
+        return _Either(pooled, own, system.basis, lax.rsqrt(b), apart)
 
 
 class _Filter(Inverse):
@@ -66,26 +67,3 @@ class _Either(Inverse):
     def __call__(self, r: Array) -> Array:
         own = self.basis.into(self.own(self.basis.back(r * self.unit[None]))) * self.unit[None]
         return jnp.where(self.apart, own, self.pooled(r))
-
-
-class FeatureCholesky(Factor):
-    """The exact inverse, from the whole of M."""
-
-    def footprint(self, system: PrimalSystem) -> int:
-        return 4 * (len(system.moments.mean) * len(system.mass)) ** 2
-
-    def inverse(self, system: PrimalSystem, root: OutputRoot) -> Inverse:
-        shape = len(system.moments.mean), len(system.mass)
-
-        def column(e: Array) -> Any:
-            return e + root.lower(system.product(root.lift(e.reshape(shape)))).ravel()
-
-        identity = jnp.eye(shape[0] * shape[1], dtype=root.b.dtype)
-        return _Cholesky(lapack.cholesky(jax.vmap(column)(identity)))
-
-
-class _Cholesky(Inverse):
-    factor: Float[Array, "e e"]
-
-    def __call__(self, r: Array) -> Array:
-        return lapack.cho_solve(self.factor, r.ravel()).reshape(r.shape)

@@ -1,0 +1,60 @@
+"""Sums over labelled rows, and their transpose, with the same bits on every run.
+
+A GPU adds a scatter's terms in whatever order its threads arrive. There the sums are products
+with one-hot rows, and so are the derivatives of lookups, which would otherwise transpose to
+scatters.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jaxtyping import Float, Int
+
+from . import devices
+from .linalg import einsum
+from .tiles import map_blocks, strip_height, sum_blocks
+
+# A scatter adds one row at a time, so in float32 it drifts unless taken in runs of about this many.
+_RUN = 1024
+
+
+def _scatters_in_order(values: Array) -> bool:
+    return devices.current().platform == "cpu" or not jnp.issubdtype(values.dtype, jnp.floating)
+
+
+def segment_sum(values: Float[Array, "n *s"], ids: Int[Array, " n"], count: int) -> Array:
+    """For each label below `count`, the sum of its rows."""
+    if not _scatters_in_order(values):
+
+        def block(ids: Array, values: Array) -> Array:
+            return einsum("nm,n...->m...", jax.nn.one_hot(ids, count, dtype=values.dtype), values)
+
+        return sum_blocks(block, ids, values, strip_height(4 * count))
+    run = max(_RUN, 16 * count)
+    runs = -(-len(values) // run)
+    slots = ids + count * (jnp.arange(len(values), dtype=jnp.int32) // run)
+    sums = jax.ops.segment_sum(values, slots, runs * count)
+    return sums.reshape(runs, count, *values.shape[1:]).sum(0)
+
+
+def lookup(table: Float[Array, "m *s"], ids: Int[Array, " n"]) -> Float[Array, "n *s"]:
+    """table[ids]."""
+    return table[ids] if _scatters_in_order(table) else _lookup(table, ids)
+
+
+@jax.custom_jvp
+def _lookup(table: Array, ids: Array) -> Array:
+    return table[ids]
+
+
+@_lookup.defjvp
+def _lookup_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    table, ids = primals
+
+    def block(ids: Array) -> Array:
+        rows = jax.nn.one_hot(ids, len(table), dtype=table.dtype)
+        return einsum("nm,m...->n...", rows, tangents[0])
+
+    return _lookup(table, ids), map_blocks(block, ids, strip_height(4 * len(table)))

@@ -1,0 +1,82 @@
+"""Reading inputs and task ids, in the precision of the computation and where they already are."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from .._base import checks
+
+
+def to_device(array: Any) -> Array:
+    # A CPU may adopt NumPy's memory, and the caller may change the original.
+    return jax.device_put(np.array(array)) if isinstance(array, np.ndarray) else array
+
+
+def precision(X: Any, Y: Any) -> np.dtype:
+    sizes = [a.dtype.itemsize for a in (X, Y) if jnp.issubdtype(a.dtype, jnp.floating)]
+    return jax.dtypes.canonicalize_dtype(np.float32 if max(sizes, default=8) <= 4 else np.float64)
+
+
+def convert(array: Any, dtype: np.dtype, name: str) -> Any:
+    with np.errstate(over="ignore"):
+        converted = array.astype(dtype, copy=False)
+    if array.dtype != dtype and not checks.is_traced(converted):
+        kept = checks.ask(lambda xp, a, b: xp.isinf(a).any() | ~xp.isinf(b).any(), array, converted)
+        checks.require([(kept, f"{name} holds values too large for {dtype}: rescale it.")])
+    return converted
+
+
+def read_inputs(X: Any, dtype: np.dtype, name: str = "X") -> Any:
+    """Finite inputs of shape (n, d) in the given precision."""
+    X = checks.read(X, name)
+    if X.ndim not in (1, 2) or 0 in X.shape[1:]:
+        raise ValueError(f"{name} must have shape (n, d) or (n,); got {X.shape}.")
+    X = X[:, None] if X.ndim == 1 else X
+    converted = convert(X, dtype, name)
+    checks.require([checks.finite(converted, name)])
+    if not checks.is_traced(converted) and X.dtype.itemsize >= dtype.itemsize and X.dtype != dtype:
+        _check_rounding(X, converted, name)
+    return converted
+
+
+def _check_rounding(X: Any, rounded: Any, name: str) -> None:
+    """Warn when a column sits so far from zero that rounding blurs or merges its values."""
+    if len(X) < 2:
+        return
+    low, high = (np.asarray(end, float) for end in (X.min(0), X.max(0)))
+    for j in np.flatnonzero((high > low) & (np.minimum(abs(low), abs(high)) > high - low)):
+        before, after = np.asarray(X[:, j]), np.asarray(rounded[:, j])
+        error = np.abs(after.astype(float) - before).max()
+        merged = 1 - len(np.unique(after)) / len(np.unique(before))
+        if error > 1e-4 * (high[j] - low[j]) or merged > 0.05:
+            checks.warn(
+                f"Casting {name} to {rounded.dtype} merged or moved points: column {j} lies "
+                f"near {high[j]:.3g} but spans only {high[j] - low[j]:.3g}, which is beyond that "
+                "precision. Centre the inputs first, or use float64 with jax_enable_x64."
+            )
+            return
+
+
+def task_condition(task: Any, m: int) -> checks.Condition:
+    holds = checks.ask(lambda xp, ids: xp.all((ids >= 0) & (ids < m)), task)
+    return holds, f"task must hold ids from 0 to {m - 1}, for {m} tasks."
+
+
+def read_task(task: Any, n: int, m: int | None) -> Any:
+    """Task ids as int32. A traced id that is not a whole number becomes -1."""
+    try:
+        task = checks.read(task, "task")
+    except ValueError as error:
+        remedy = "Turn labels into ids with np.unique(labels, return_inverse=True)."
+        raise ValueError(f"{error} {remedy}") from None
+    checks.shape(task, (n,), f"task must have shape ({n},), one id a row")
+    xp = checks.namespace(task)
+    whole = (task == xp.floor(task)) & (task >= 0) & (task.astype(np.float32) < 2.0**31)
+    checks.require([(whole.all(), "task must hold whole numbers, from 0.")])
+    task = xp.where(whole, task.astype(np.int32), -1)
+    if m is not None:
+        checks.require([task_condition(task, m)])
+    return task

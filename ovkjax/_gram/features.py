@@ -1,0 +1,123 @@
+"""Feature maps Φ with K = ΦΦᵀ, and the moments through which a ridge problem sees them."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jaxtyping import Float
+
+from .._base import lapack
+from .._base.linalg import divide, einsum, epsilon, mm
+from .._base.pytree import Node
+from .._base.segments import lookup, segment_sum
+from .._base.tiles import strip_height, sum_blocks
+from .._data.layouts import Layout, PerTask
+from .._data.weights import Weights
+
+
+class Moments(Node):
+    """Each task's total weight, and the weighted mean and covariance of its features."""
+
+    mass: Float[Array, " m"]
+    mean: Float[Array, "p #m"]
+    covariance: Float[Array, "#m p p"]
+
+    def covariance_times(self, V: Float[Array, "p m"]) -> Float[Array, "p m"]:
+        if len(self.covariance) == 1:
+            return mm(self.covariance[0], V)
+        return einsum("mab,bm->am", self.covariance, V)
+
+    def second(self, centered: bool) -> Float[Array, "#m p p"]:
+        """ΦᵀWΦ over the mass, about each task's mean or about zero."""
+        if centered:
+            return self.covariance
+        mean = self.mean.T if len(self.covariance) > 1 else self.mean.mean(1)[None]
+        return self.covariance + mean[:, :, None] * mean[:, None, :]
+
+    def undetermined(self, centered: bool) -> Float[Array, " #m"]:
+        """For each task, the greatest variance of a feature that its rows tie to the others."""
+        second = self.second(centered)
+        if len(second) == 1:  # what no task's rows show, new rows are unlikely to show either
+            return jnp.zeros(1, second.dtype)
+        variance, jitter = jnp.diagonal(second, axis1=1, axis2=2), len(self.mean) * epsilon(second)
+        unit = divide(1, jnp.sqrt(variance))
+        lift = jitter * jnp.eye(len(self.mean), dtype=second.dtype)[None]
+        cholesky = jax.vmap(lapack.cholesky)(unit[:, :, None] * second * unit[:, None] + lift)
+        free = jnp.diagonal(cholesky, axis1=1, axis2=2) ** 2 > 100 * jitter
+        tied = jnp.max(jnp.where(free, 0, variance), 1)
+        return jnp.where(self.mass > 0, tied, jnp.max(variance))  # no rows determine nothing
+
+
+class FeatureMap(Node):
+    """The functions ΦV, with a column of V for each task."""
+
+    layout: Layout
+
+    @property
+    def support(self) -> Float[Array, "p d"] | None:
+        """The inputs that a fitted function is expanded on, if not the training rows."""
+        return None
+
+    def expand(self, V: Float[Array, "p m"]) -> Float[Array, "n k"]:
+        """The entries of ΦV."""
+        raise NotImplementedError
+
+    def contract(self, C: Float[Array, "n k"], mean: Array | None = None) -> Float[Array, "p m"]:
+        """ΦᵀC. If each task's C sums to zero, the features' `mean` may be taken out first."""
+        raise NotImplementedError
+
+    def moments(self, weights: Weights, need_mean: bool, key: Array) -> Moments:
+        raise NotImplementedError
+
+    def represent(self, C: Array, Z: Array, V: Array) -> tuple[Array, Array]:
+        """A model's coefficients and weights, from C on the entries, Z = ΦᵀC and V = ZB."""
+        return C, V
+
+
+class StoredFeatures(FeatureMap):
+    """Those of a kernel that has finitely many."""
+
+    values: Float[Array, "n p"]
+
+    def expand(self, V: Array) -> Array:
+        return self.layout.expand(self.values, V)
+
+    def contract(self, C: Array, mean: Array | None = None) -> Array:
+        # The mean adds nothing, but its rounding would be divided by λ.
+        features = self.values if mean is None else self.values - self._at_rows(mean)
+        return self.layout.contract(features, C)
+
+    def _at_rows(self, mean: Float[Array, "p #m"]) -> Float[Array, "#n p"]:
+        return mean.mean(1)[None]
+
+    def moments(self, weights: Weights, need_mean: bool, key: Array) -> Moments:
+        def summary(w: Float[Array, " n"]) -> tuple[Array, Array]:
+            w = divide(w, w.sum())
+            mean = mm(w, self.values)
+            centered = self.values - mean[None]
+            return mean, mm(centered.T * w[None], centered)
+
+        W = weights.dense(self.layout.width)
+        each = weights.rows[None] if weights.entries is None else W.T
+        mean, covariance = lax.map(jax.checkpoint(summary), each)
+        return Moments(self.layout.total(W), mean.T, covariance)
+
+
+class PerTaskFeatures(StoredFeatures):
+    layout: PerTask
+
+    def _at_rows(self, mean: Array) -> Array:
+        return lookup(mean.T, self.layout.ids)
+
+    def moments(self, weights: Weights, need_mean: bool, key: Array) -> Moments:
+        layout, W = self.layout, weights.dense(1)
+
+        def scatter(rows: tuple[Array, Array], w: Array) -> Array:
+            x, ids = rows
+            return segment_sum((x * w)[:, :, None] * x[:, None, :], ids, layout.count)
+
+        mass = layout.total(W)
+        share = divide(W, layout.spread(mass))
+        mean = self.contract(share)
+        rows = self.values - self._at_rows(mean), layout.ids
+        height = max(strip_height(4 * len(mean) ** 2), layout.count)
+        return Moments(mass, mean, sum_blocks(scatter, rows, share, height))

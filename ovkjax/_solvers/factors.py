@@ -1,0 +1,27 @@
+"""The factor that each route begins with."""
+
+from jax import Array, lax
+
+from .exact.dense import DenseGram
+from .exact.eigen import Spectrum
+from .exact.features import FeatureCholesky
+from .exact.thin import ThinSpectrum
+from .precondition.features import FeatureEigen
+from .precondition.woodbury import JointLowRank, LowRank
+from .route import Route
+from .system import Factor, System
+
+_FACTORS: dict[str, type[Factor]] = {
+    "eigen": Spectrum,
+    "cholesky": DenseGram,
+    "thin": ThinSpectrum,
+    "cg": LowRank,
+    "cg-joint": JointLowRank,
+    "feature-cholesky": FeatureCholesky,
+    "feature-cg": FeatureEigen,
+    "nystrom": FeatureEigen,
+}
+
+
+def factor_for(system: System, route: Route, key: Array) -> Factor:
+    return _FACTORS[route.name].of(lax.stop_gradient(system), route, key)
