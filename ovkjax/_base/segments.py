@@ -1,7 +1,7 @@
 """Sums over labelled rows, and their transpose, with the same bits on every run.
 
 A GPU adds a scatter's terms in whatever order its threads arrive. There the sums are products
-with one-hot rows, and so are the derivatives of lookups, which would otherwise transpose to
+with one-hot rows, and so are lookups, which would otherwise transpose to
 scatters.
 """
 
@@ -40,21 +40,22 @@ def segment_sum(values: Float[Array, "n *s"], ids: Int[Array, " n"], count: int)
 
 
 def lookup(table: Float[Array, "m *s"], ids: Int[Array, " n"]) -> Float[Array, "n *s"]:
-    """table[ids]."""
-    return table[ids] if _scatters_in_order(table) else _lookup(table, ids)
+    """table[ids], whose transpose is `segment_sum`."""
+    if _scatters_in_order(table):
+        return table[ids]
+
+    def block(ids: Array) -> Array:
+        return einsum("nm,m...->n...", jax.nn.one_hot(ids, len(table), dtype=table.dtype), table)
+
+    return map_blocks(block, ids, strip_height(4 * len(table)))
 
 
 @jax.custom_jvp
-def _lookup(table: Array, ids: Array) -> Array:
+def tile_lookup(table: Float[Array, "m *s"], ids: Int[Array, " n"]) -> Float[Array, "n *s"]:
+    """The same within a tile, where a gather fuses. Only its derivative is a `lookup`."""
     return table[ids]
 
 
-@_lookup.defjvp
-def _lookup_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
-    table, ids = primals
-
-    def block(ids: Array) -> Array:
-        rows = jax.nn.one_hot(ids, len(table), dtype=table.dtype)
-        return einsum("nm,m...->n...", rows, tangents[0])
-
-    return _lookup(table, ids), map_blocks(block, ids, strip_height(4 * len(table)))
+@tile_lookup.defjvp
+def _tile_lookup_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    return tile_lookup(*primals), lookup(tangents[0], primals[1])

@@ -40,16 +40,14 @@ class Shards:
     @classmethod
     def of(cls, *arrays: Any, mesh: Mesh | None = None) -> "Shards":
         """Over all of `mesh`, or else as the first array is whose rows the caller has split."""
-        context = jax.sharding.get_abstract_mesh()
         if mesh is not None:
-            if context.empty:
-                return cls(mesh, (_AXIS,))
-            if context.size != mesh.size or context.manual_axes:
+            context = jax.sharding.get_abstract_mesh()
+            if context.manual_axes or (not context.empty and context.size != mesh.size):
                 raise ValueError(
                     f"The solver's mesh of {mesh.size} devices cannot be used inside shard_map, or "
                     "under a jax.set_mesh of other devices. Leave out mesh=."
                 )
-            return cls(_automatic(context), context.axis_names)
+            return cls(mesh, (_AXIS,))
         for array in arrays:
             if not isinstance(array, jax.Array):
                 continue
@@ -59,33 +57,39 @@ class Shards:
                 continue
             axes = (*placed.spec, None)[0] or tuple({_AXIS} & set(placed.mesh.auto_axes))
             if axes and not placed.mesh.manual_axes:
-                found = _automatic(placed.mesh.abstract_mesh)
-                return cls(found, (axes,) if isinstance(axes, str) else axes)
+                return cls(placed.mesh.abstract_mesh, (axes,) if isinstance(axes, str) else axes)
         return cls()
 
     @property
     def count(self) -> int:
         return 1 if self.mesh is None else math.prod(self.mesh.shape[a] for a in self.axes)
 
+    def _in_force(self) -> tuple[Any, tuple[str, ...]]:
+        """JAX allows only the mesh that is set, if one is. It may name the devices differently."""
+        context = jax.sharding.get_abstract_mesh()
+        if context.empty:
+            return self.mesh, self.axes
+        return context, self.axes if set(self.axes) <= set(
+            context.axis_names
+        ) else context.axis_names
+
     def place(self, array: Array, axis: int = 0) -> Array:
         """The array, of which each device keeps only its share along this axis."""
         if self.mesh is None:
             return array
-        spec = PartitionSpec(*[None] * axis, self.axes)
-        return lax.with_sharding_constraint(array, NamedSharding(self.mesh, spec))
+        mesh, axes = self._in_force()
+        spec = PartitionSpec(*[None] * axis, axes)
+        return lax.with_sharding_constraint(array, NamedSharding(mesh, spec))
 
     def everywhere(self, function: Callable[[Any], Any], whole: Any) -> Any:
         """`function(whole)` on each device, for what XLA should not try to split."""
         if self.mesh is None:
             return function(whole)
-        options: Any = {"mesh": self.mesh, "in_specs": _ALL, "out_specs": _ALL, "check_vma": False}
-        return jax.shard_map(function, **options)(whole)
+        return self._each(function, _ALL, _ALL)(whole)
 
-    def _each(self, function: Callable[[Any, Any], Any], out: PartitionSpec) -> Any:
-        specs = _ALL, PartitionSpec(self.axes)
-        return jax.shard_map(
-            function, mesh=self.mesh, in_specs=specs, out_specs=out, check_vma=False
-        )
+    def _each(self, function: Callable[..., Any], given: Any, result: PartitionSpec) -> Any:
+        mesh = self._in_force()[0]
+        return jax.shard_map(function, mesh=mesh, in_specs=given, out_specs=result, check_vma=False)
 
     def _deal(self, rows: Any, mode: str = "edge") -> Any:
         blocks = split(rows, mode=mode, blocks=self.count)
@@ -96,7 +100,8 @@ class Shards:
         stays where it was computed, and so has the padding that made the shares equal."""
         if self.mesh is None:
             return function(shared, rows)
-        return self._each(function, PartitionSpec(self.axes))(shared, self._deal(rows))
+        own = PartitionSpec(self._in_force()[1])
+        return self._each(function, (_ALL, own), own)(shared, self._deal(rows))
 
     def map(self, function: Callable[[Any, Any], Any], shared: Any, rows: Any) -> Array:
         """The same without the padding."""
@@ -106,15 +111,13 @@ class Shards:
         """`function(shared, rows, values)`, a sum over rows to which zero values add nothing."""
         if self.mesh is None:
             return function(shared, rows, values)
-        total = self._each(lambda s, block: lax.psum(function(s, *block), self.axes), _ALL)
+        axes = self._in_force()[1]
+        given = _ALL, PartitionSpec(axes)
+        total = self._each(lambda s, block: lax.psum(function(s, *block), axes), given, _ALL)
         return total(shared, (self._deal(rows), self._deal(values, "constant")))
 
 
 WHOLE = Shards()
-
-
-def _automatic(mesh: AbstractMesh) -> AbstractMesh:
-    return mesh.update_axis_types(dict.fromkeys(mesh.explicit_axes, AxisType.Auto))
 
 
 def on_any_mesh(function: Callable[..., Any], arguments: Any, keywords: Any) -> Any:

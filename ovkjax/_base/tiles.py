@@ -25,6 +25,20 @@ def strip_height(width: int) -> int:
     return max(4 * tile_size() ** 2 // width, 1)
 
 
+def aligned(n: int) -> int:
+    return n + -n % devices.current().alignment
+
+
+def pad_rows(rows: Any, n: int, mode: str = "edge") -> Any:
+    """n rows: with copies of the last, or zeros if the mode is "constant"."""
+
+    def pad(leaf: Array) -> Array:
+        padding = [(0, n - len(leaf))] + [(0, 0)] * (leaf.ndim - 1)
+        return leaf if len(leaf) == n else jnp.pad(leaf, padding, mode)
+
+    return jax.tree.map(pad, rows)
+
+
 def _even(n: int, most: int) -> tuple[int, int]:
     """The number and the aligned size of equal blocks that cover n rows."""
     step = devices.current().alignment
@@ -38,12 +52,8 @@ def split(rows: Any, size: int = 1, mode: str = "edge", blocks: int | None = Non
     n = length(rows)
     blocks, size = (blocks, -(-n // blocks)) if blocks else _even(n, size)
 
-    def stack(leaf: Array) -> Array:
-        padding = [(0, blocks * size - n)] + [(0, 0)] * (leaf.ndim - 1)
-        whole = leaf if blocks * size == n else jnp.pad(leaf, padding, mode)
-        return whole.reshape(blocks, size, *leaf.shape[1:])
-
-    return jax.tree.map(stack, rows)
+    whole = pad_rows(rows, blocks * size, mode)
+    return jax.tree.map(lambda leaf: leaf.reshape(blocks, size, *leaf.shape[1:]), whole)
 
 
 def map_blocks(function: Callable[[Any], Any], rows: Any, size: int) -> Any:

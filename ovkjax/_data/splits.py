@@ -6,7 +6,7 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jaxtyping import Bool, Float, Int
 
 from .._base import checks
@@ -62,7 +62,7 @@ class Folds(Splits):
     def stacked(self, data: Dataset) -> RowSplits:
         """Deal the shuffled rows out, task by task. Rows of zero weight move no other row."""
         n, k = len(data.X), self.count
-        real = data.weights > 0
+        real = lax.optimization_barrier(data.weights > 0)  # or XLA would sort constants, slowly
         draws = jnp.asarray(np.random.default_rng(0).random(n, np.float32))
         task = jnp.zeros(n, jnp.int32) if data.task is None else data.task
         order = jnp.lexsort((draws[jnp.cumsum(real) - 1], task, ~real))

@@ -13,7 +13,16 @@ from .._base import devices
 from .._base.linalg import kernel_product, mm
 from .._base.pytree import Node, take
 from .._base.sharding import WHOLE, Shards
-from .._base.tiles import fill_rows, length, map_blocks, strip_height, sum_blocks, tile_size
+from .._base.tiles import (
+    aligned,
+    fill_rows,
+    length,
+    map_blocks,
+    pad_rows,
+    strip_height,
+    sum_blocks,
+    tile_size,
+)
 from .._kernels.scalar import Rows, ScalarKernel
 
 # With more numbers in a row than this, computing a tile twice costs more than storing it.
@@ -21,7 +30,7 @@ _FUSED_INPUTS = 4
 
 
 class KernelMatrix(Node):
-    """Over several devices, `values` has the padded rows that make their shares equal."""
+    """`values` may be padded: to be aligned, and to give several devices equal shares."""
 
     kernel: ScalarKernel
     rows: Rows
@@ -40,16 +49,15 @@ class KernelMatrix(Node):
 
     def stored_within(self, memory: int, itemsize: int) -> "KernelMatrix":
         """Store the matrix, if each device's share of it fits."""
-        if self.size**2 * itemsize > memory * self.shards.count or self.features is not None:
+        rows = pad_rows(self.rows, aligned(self.size))
+        if length(rows) ** 2 * itemsize > memory * self.shards.count or self.features is not None:
             return self
-        return self._replace(values=self.shards.keep(KernelMatrix._strips, self, self.rows))
-
-    def _strips(self, rows: Rows) -> Float[Array, "a n"]:
-        height = max(strip_height(self.size), 64)
-        return fill_rows(lambda a: self.kernel._block(a, self.rows), rows, height)
+        return self._replace(values=self.shards.keep(_strips, (self.kernel, rows), rows))
 
     def dense(self) -> Float[Array, "n n"]:
-        return self._strips(self.rows) if self.values is None else self.values[: self.size]
+        if self.values is None:
+            return _strips((self.kernel, self.rows), self.rows)
+        return self.values[: self.size, : self.size]
 
     def diagonal(self) -> Float[Array, " n"]:
         return self.kernel._diagonal(self.rows)
@@ -57,7 +65,7 @@ class KernelMatrix(Node):
     def submatrix(self, i: Int[Array, " a"] | None, j: Int[Array, " b"]) -> Float[Array, "a b"]:
         """The columns j, at the rows i or at all."""
         if self.values is not None and self.shards.count == 1:
-            columns = self.values[j].T
+            columns = self.values[j, : self.size].T
             return columns if i is None else columns[i]
         if i is not None:
             return self.kernel._block(take(self.rows, i), take(self.rows, j))
@@ -66,6 +74,7 @@ class KernelMatrix(Node):
 
     def matmul(self, V: Float[Array, "n k"]) -> Float[Array, "n k"]:
         if self.values is not None:
+            V = pad_rows(V, self.values.shape[1], "constant")
             return self.shards.keep(lambda V, K: kernel_product(K, V), V, self.values)[: self.size]
         return self.shards.map(lambda s, rows: s[0].cross(rows, s[1]), (self, V), self.rows)
 
@@ -81,6 +90,11 @@ class KernelMatrix(Node):
         return map_blocks(strip, rows, tile_size())
 
 
+def _strips(columns: tuple[ScalarKernel, Rows], rows: Rows) -> Float[Array, "a n"]:
+    kernel, b = columns
+    return fill_rows(lambda a: kernel._block(a, b), rows, max(strip_height(length(b)), 64))
+
+
 def _tile_product(kernel: ScalarKernel, a: Rows, b: Rows, V: Float[Array, "b k"]) -> Array:
     """k(a, b)V. With few columns and inputs, a GPU computes the tile within the sum over it."""
     inputs = sum(math.prod(leaf.shape[1:]) for leaf in jax.tree.leaves(a))
@@ -90,8 +104,11 @@ def _tile_product(kernel: ScalarKernel, a: Rows, b: Rows, V: Float[Array, "b k"]
     # and takes two columns as the parts of a complex number.
     columns = []
     for first in range(0, V.shape[1], 2):
-        own, pair = lax.optimization_barrier((a, V.T[first : first + 2]))
-        K = kernel._block(own, b)
+        own, start = lax.optimization_barrier((a, first))
+        K, pair = (
+            kernel._block(own, b),
+            lax.dynamic_slice_in_dim(V.T, start, min(V.shape[1] - first, 2)),
+        )
         if len(pair) == 1:
             columns.append(jnp.sum(K * pair, 1))
         else:

@@ -10,7 +10,7 @@ from .._base import lapack
 from .._base.devices import require_room
 from .._base.linalg import mm
 from .._base.pytree import Node
-from .._base.segments import lookup
+from .._base.segments import tile_lookup
 
 
 def require_square(m: int, dtype: Any, copies: int = 5) -> None:
@@ -44,8 +44,8 @@ class TaskMatrix(Node):
 
     def between(self, s: Int[Array, " a"], t: Int[Array, " b"]) -> Float[Array, "a b"]:
         if self.is_diagonal:
-            return jnp.where(s[:, None] == t[None], lookup(self.values, s)[:, None], 0)
-        return lookup(lookup(self.values.T, t).T, s)
+            return jnp.where(s[:, None] == t[None], tile_lookup(self.values, s)[:, None], 0)
+        return tile_lookup(tile_lookup(self.values.T, t).T, s)
 
     def eigh(self, scale: Float[Array, " m"]) -> tuple[Float[Array, " m"], "Basis"]:
         """The eigenvalues and eigenvectors of diag(scale)·B·diag(scale)."""
