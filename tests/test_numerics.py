@@ -50,7 +50,7 @@ def test_independent_outputs_in_different_units_are_each_accurate():
 
 
 def test_the_default_solver_switches_without_a_jump():
-    case = make("complete", n=1501, m=2).but(lam=1e-5)
+    case = make("complete", n=1501, m=3).but(lam=1e-5)
     case.w[-1] = 0
     fewer = case.but(**{name: getattr(case, name)[:-1] for name in ("X", "Y", "mask", "w")})
     above, below = (ovk.fit(c.kernel(), c.data(), c.lam) for c in (case, fewer))

@@ -12,6 +12,7 @@ from ovkjax._gram.operators import Structure
 from ovkjax._ridge.problem import Problem
 from ovkjax._solvers import policy
 from ovkjax._solvers.options import Options
+from ovkjax._solvers.sizes import Sizes
 
 
 def route_of(function, *arguments):
@@ -38,11 +39,21 @@ def route_of(function, *arguments):
 TABLE = """
 # kernel    layout    B         n     m    call      solver   route
 
-# K's eigendecomposition, up to 1,500 rows or six for each column solved
-rbf         complete  coupled   1500  3    fit       default  eigen
+# Cholesky factors of K: one if B is the identity, else one a task, up to one of 2,048 rows in all
+rbf         complete  identity  2048  30   fit       default  task-cholesky
+rbf         complete  identity  2049  30   fit       default  cg
+rbf         complete  coupled   1500  3    fit       default  task-cholesky
 rbf         complete  coupled   1501  3    fit       default  cg
-rbf         complete  identity  1500  1    fit       default  eigen
-rbf         complete  identity  1501  1    fit       default  cg
+rbf         complete  coupled   1500  9    fit       default  task-cholesky
+rbf         few       identity  1000  4    fit       default  task-cholesky
+rbf         third     identity  1290  4    fit       default  task-cholesky
+rbf         third     identity  1291  4    fit       default  cg
+rbf         third     identity  500   4    sweep     default  task-eigen
+rbf         mostly    identity  500   4    fit       default  cholesky
+
+# K's eigendecomposition, where it replaces ten of those, up to 1,500 rows or six a column solved
+rbf         complete  coupled   1500  10   fit       default  eigen
+rbf         complete  coupled   1501  10   fit       default  cg
 rbf         complete  coupled   1800  300  fit       default  eigen
 rbf         complete  coupled   1801  300  fit       default  cg
 rbf         complete  coupled   1500  3    sweep     default  eigen
@@ -64,34 +75,34 @@ rbf         513       coupled   1024  8    fit       default  cg
 rbf         128       coupled   128   4    fit       default  eigen
 rbf         129       coupled   128   4    fit       default  cholesky
 
-# Cholesky on up to 2,000 observed entries, or 1,000 for a grid
+# Cholesky on up to 2,048 observed entries, or 1,000 for a grid
 rbf         third     coupled   896   3    fit       default  cholesky
-rbf         third     coupled   1001  3    fit       default  cg-joint
+rbf         third     coupled   1025  3    fit       default  cg-joint
 rbf         third     coupled   390   3    sweep     default  cholesky
 rbf         third     coupled   501   3    sweep     default  cg-joint
 rbf         mostly    coupled   896   20   fit       default  cholesky
-rbf         mostly    coupled   1001  20   fit       default  cg
+rbf         mostly    coupled   1025  20   fit       default  cg
 rbf         mostly    identity  390   20   sweep     default  cholesky
 rbf         mostly    identity  501   20   sweep     default  cg
-rbf         per-task  coupled   2000  3    fit       default  cholesky
-rbf         per-task  coupled   2001  3    fit       default  cg-joint
-rbf         per-task  identity  2001  50   fit       default  cg-joint
+rbf         per-task  coupled   2048  3    fit       default  cholesky
+rbf         per-task  coupled   2049  3    fit       default  cg-joint
+rbf         per-task  identity  2049  50   fit       default  cg-joint
 rbf         per-task  coupled   1000  50   sweep     default  cholesky
 rbf         per-task  coupled   1001  50   sweep     default  cg-joint
-sum         complete  coupled   500   4    fit       default  cholesky
-sum         complete  coupled   501   4    fit       default  cg-joint
+sum         complete  coupled   512   4    fit       default  cholesky
+sum         complete  coupled   513   4    fit       default  cg-joint
 sum         complete  identity  250   4    sweep     default  cholesky
 sum         complete  identity  251   4    sweep     default  cg-joint
 sum         mostly    coupled   896   20   fit       default  cholesky
-field       complete  -         1000  2    fit       default  cholesky
-field       complete  -         1001  2    fit       default  cg-joint
+field       complete  -         1024  2    fit       default  cholesky
+field       complete  -         1025  2    fit       default  cg-joint
 field       complete  -         500   2    sweep     default  cholesky
 field       complete  -         501   2    sweep     default  cg-joint
 field       per-task  -         2000  2    fit       default  cholesky
 
 # Feature space, with fewer features than rows: direct up to 1,000 features times tasks
 linear:99   complete  coupled   100   3    fit       default  feature-cholesky
-linear:100  complete  coupled   100   3    fit       default  eigen
+linear:100  complete  coupled   100   3    fit       default  task-cholesky
 linear:100  per-task  coupled   100   3    fit       default  cholesky
 linear:1600 complete  coupled   1600  3    fit       default  cg
 linear:20   complete  coupled   5000  50   fit       default  feature-cholesky
@@ -125,7 +136,7 @@ linear:10   third     coupled   1000  3    sweep-loo default  thin
 linear:100  complete  coupled   100   3    loo       default  eigen
 
 # Direct, at any size
-rbf         complete  coupled   3000  3    fit       direct   eigen
+rbf         complete  coupled   3000  3    fit       direct   task-cholesky
 rbf         513       coupled   1024  8    fit       direct   eigen
 rbf         third     coupled   1500  3    sweep     direct   cholesky
 rbf         per-task  coupled   3000  3    fit       direct   cholesky
@@ -200,7 +211,7 @@ def test_route(row):
 
 def sizes(n, m=3, **more):
     shape = {"rows": n, "tasks": m, "width": m, "itemsize": 4, "missing": 0, "observed": n * m}
-    return policy.Sizes(**shape, structure=Structure(kronecker=True))._replace(**more)
+    return Sizes(**shape, structure=Structure(kronecker=True))._replace(**more)
 
 
 @pytest.mark.parametrize(

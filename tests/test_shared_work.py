@@ -1,11 +1,14 @@
 """The routes that share work between many λ, or many outputs, give the same answers."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
-from reference import assert_close, linear, make
+from reference import assert_close, linear, make, rbf
 
 import ovkjax as ovk
+from ovkjax._base.sharding import WHOLE
+from ovkjax._solvers.precondition.pivoted import inner_products, pivoted_cholesky
 
 pytestmark = pytest.mark.filterwarnings("ignore:The best λ is at an edge")
 LAMS = np.array([1e-6, 1e-3, 1e3])
@@ -55,7 +58,7 @@ def test_learning_in_a_krylov_basis_under_vmap(basis):
 @pytest.mark.parametrize("intercept", [False, True])
 def test_many_outputs(intercept, device, monkeypatch):
     device(tile=6)
-    monkeypatch.setattr("ovkjax._solvers.policy._LEAST_BLOCK", 1)
+    monkeypatch.setattr("ovkjax._solvers.limits.LEAST_BLOCK", 1)
     case, train, test = (
         make("complete", n=14, m=25).but(B=np.eye(25)),
         np.arange(10),
@@ -91,3 +94,66 @@ def test_many_outputs_of_a_linear_kernel_in_float32():
     )
     path = ovk.sweep(kernel, case.data(np.float32), LAMS, cv=[(train, test)], refit=False)
     assert_close(path.task_errors, errors(case, train, test, False), 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("layout", "identity", "intercept"),
+    [
+        ("complete", True, True),
+        ("complete", False, "shared"),
+        ("masked", True, False),
+        ("per-task", False, True),
+    ],
+)
+def test_one_subspace_solves_a_grid(layout, identity, intercept):
+    train, test, lams = np.arange(260), np.arange(260, 300), np.logspace(-5, 0, 16)
+    split = [(train, test)]
+    # A slowly falling spectrum, and one so fast that the preconditioner is exact.
+    for lengthscale in (0.4, 30.0):
+        case = make(layout, n=300).but(lengthscale=lengthscale)
+        case = case.but(B=np.eye(3)) if identity else case
+        kernel = case.kernel(ovk.OutputKernel.identity(3) if identity else None)
+        path, apart = (
+            ovk.sweep(
+                kernel,
+                case.data(),
+                lams[::-1],
+                cv=split,
+                solver=ovk.CG(tol=1e-8, memory=0, basis=basis),
+                intercept=intercept,
+                refit=False,
+            )
+            for basis in (None, 0)
+        )
+        masks = [(case.rows(train), case.rows(test))]
+        scores = np.array([case.but(lam=lam).held_out(masks, intercept) for lam in lams[::-5]])
+        assert_close(path.task_errors[::5], scores[:, 0] / scores[:, 1], 1e-6)
+        assert path.info.converged.all()
+        # A pass has four vectors in it. Where the space fills up, a λ iterates on alone.
+        shared, alone = path.info.iterations.min(), np.ptp(path.info.iterations)
+        assert (alone > 0) == (layout == "per-task" and lengthscale < 1)
+        assert 4 * shared <= apart.info.iterations.sum() + len(lams)
+
+
+def test_the_trace_sets_the_preconditioners_rank():
+    X = np.random.default_rng(0).uniform(size=(900, 2))
+
+    def factor(lengthscale, shift):
+        K = rbf(X, X, lengthscale)
+        options = jnp.ones(900), np.float64(shift), 800, WHOLE, jax.random.key(0)
+        F, rank, _ = pivoted_cholesky(jnp.ones(900), lambda j: jnp.asarray(K)[:, j], *options)
+        assert not F[rank:].any()
+        assert np.trace(K - F.T @ F) <= 0.1 * shift
+        assert np.linalg.eigvalsh(K - F.T @ F)[0] > -1e-8
+        assert_close(inner_products(F, rank), F @ F.T)
+        return int(rank)
+
+    assert factor(1.0, 1e-3) == 64 < factor(0.08, 1.0) < factor(0.08, 1e-3) < 800
+
+
+@pytest.mark.parametrize("n", [21, 30, 47])
+def test_half_of_the_tiles_give_the_whole_product(n, device):
+    device(tile=10, symmetric=True)
+    case = make("complete", n=n)
+    product = ovk.gram(case.kernel(), case.data(), memory=0).matvec(case.Y)
+    assert_close(product, rbf(case.X, case.X, case.lengthscale) @ case.Y @ case.B)

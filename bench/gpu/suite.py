@@ -20,6 +20,7 @@ TESTS = [
     "test_numerics.py::test_a_kernel_that_is_not_positive_is_flagged",
     "test_sweep.py::test_folds",
     "test_nystrom.py::test_values_and_gradients",
+    "test_gpu_forms.py::test_values_and_gradients",
     "test_fit.py::test_values",
 ]
 # A rehearsal collects them all, which finds a name that is gone, and runs these.
@@ -41,7 +42,6 @@ class Reporter:
 
 
 def run(emit: Emit, rehearse: bool) -> None:
-    os.environ.setdefault("XLA_FLAGS", "")  # or conftest.py would turn XLA's optimisations off
     arguments = ["-m", "not slow", "--tb=short", "-p", "no:cacheprovider"]
     if rehearse:
         arguments += ["-k", REHEARSED]

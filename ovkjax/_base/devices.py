@@ -33,6 +33,7 @@ class Device:
             tile, so that it never reaches memory.
         products: the `jax.lax.DotAlgorithmPreset` for a kernel matrix's float32 products, or None
             for plain float32.
+        symmetric: whether a tiled product computes half of K, and uses each tile twice.
         most_eigen: the largest matrix that its `eigh` takes.
     """
 
@@ -44,6 +45,7 @@ class Device:
     differences: int
     fused_columns: int
     products: str | None
+    symmetric: bool
     most_eigen: int
 
 
@@ -54,9 +56,10 @@ def cpu(memory: int) -> Device:
         budget=min(GIB, memory // 8),  # beyond, reading K is hardly faster than computing it
         tile=1024,  # stays in the cache
         alignment=1,
-        differences=6,  # a longer sum is not vectorised
+        differences=12,  # about as fast as a product, and compiled in a third of the time
         fused_columns=0,
         products=None,
+        symmetric=True,
         most_eigen=32_766,  # the workspace outgrows LAPACK's 32-bit integers
     )
 
@@ -72,6 +75,7 @@ def gpu(memory: int) -> Device:
         differences=32,  # about where they cost what a tile's trips to memory do
         fused_columns=4,  # each pair of columns computes the tile anew
         products=None,
+        symmetric=False,  # a tile that is used twice must be stored
         most_eigen=26_732,  # the same limit of the workspace, in cuSOLVER
     )
 

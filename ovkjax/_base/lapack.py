@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float
 
+from . import batches
 from .linalg import divide, mm, symmetrize
 
 
@@ -49,6 +50,11 @@ _forward = _serial(lambda L, b: jax.scipy.linalg.solve_triangular(L, b, lower=Tr
 _backward = _serial(lambda L, b: jax.scipy.linalg.solve_triangular(L, b, lower=True, trans=1))
 
 
+# U with UᵀU a symmetric matrix. The transposes put both in LAPACK's order, and so save two copies.
+factor = _serial(lambda matrix: lax.linalg.cholesky(matrix.T, symmetrize_input=False).T)
+solve_factored = _serial(lambda U, b: jax.scipy.linalg.cho_solve((U.T, True), b))
+
+
 def psd_eigh(matrix: Float[Array, "*b n n"]) -> tuple[Float[Array, "*b n"], Float[Array, "*b n n"]]:
     """Eigenvalues, with rounding below zero clipped, and eigenvectors."""
     values, vectors = (eigh if matrix.ndim == 2 else jax.vmap(eigh))(matrix)
@@ -78,6 +84,21 @@ def _eigenpairs_jvp(primals: Any, tangents: Any) -> Any:
     change = mm(vectors.T, mm(symmetrize(tangents[0]), vectors))
     turn = divide(change, values[None] - values[:, None])
     return result, (jnp.diagonal(change), mm(vectors, turn))
+
+
+def leading_eigh(matrix: Float[Array, "n n"], used: Array) -> tuple[Array, Array]:
+    """`psd_eigh` of a matrix that is zero beyond its first rows and columns, at about their cost.
+
+    Where that saves work, the vectors of the zero eigenvalues are zero too.
+    """
+    n = len(matrix)
+
+    def decompose(size: int) -> tuple[Array, Array]:
+        values, vectors = psd_eigh(matrix[:size, :size])
+        return jnp.pad(values, (n - size, 0)), jnp.pad(vectors, [(0, n - size), (n - size, 0)])
+
+    sizes, used = [-(-n // 2), -(-3 * n // 4), n], -batches.least(-used)
+    return lax.switch(jnp.sum(used > jnp.asarray(sizes)), [partial(decompose, s) for s in sizes])
 
 
 def _by(solver: Callable[..., Array], matrix: Array) -> Callable[[Any, Array], Array]:

@@ -23,6 +23,11 @@ def kernel_product(K: Float[Array, "a b"], V: Float[Array, "b k"]) -> Float[Arra
     return mm(K, V)
 
 
+def transposed_product(A: Float[Array, "a b"], V: Float[Array, "a k"]) -> Float[Array, "b k"]:
+    """AᵀV, for a large A. Without the barriers XLA would transpose A, at up to thrice the time."""
+    return lax.optimization_barrier(mm(lax.optimization_barrier(V.T), A)).T
+
+
 def full_precision() -> Any:
     """A context for code that we did not write: users' functions and optimisers."""
     return jax.default_matmul_precision("highest")

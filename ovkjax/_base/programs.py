@@ -27,6 +27,11 @@ _operations, _traces = 0, 0
 _nothing = jax.jit(lambda: False)
 
 
+def is_eager(*trees: Any) -> bool:
+    """Whether a call on these would run at once, and give concrete results."""
+    return not is_traced(trees) and not is_traced(_nothing())
+
+
 def program(
     function: Callable[..., Any], *, optimize: bool = True, static_argnames: Any = ()
 ) -> Callable[..., Any]:

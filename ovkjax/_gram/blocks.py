@@ -12,7 +12,7 @@ from .._base.sharding import WHOLE, Shards
 from .._base.tiles import fill_rows, map_blocks, strip_height, sum_blocks, tile_size
 from .._data.layouts import Layout
 from .._kernels.blocks import BlockKernel
-from .operators import Gram
+from .operators import Gram, Structure
 
 # Reading this many stored numbers takes about as long as computing one.
 _READS = 4
@@ -37,6 +37,10 @@ class BlockGram(Gram):
             return gram._replace(values=gram.submatrix(None, jnp.arange(size)))
         blocks = fill_rows(lambda a: kernel._blocks(a, X), X, strip_height(size * layout.count))
         return gram._replace(values=blocks.reshape(size, size))
+
+    @property
+    def structure(self) -> Structure:
+        return Structure(stored=self.values is not None)
 
     @property
     def shards(self) -> Shards:

@@ -1,12 +1,10 @@
 """The n × n matrix of a scalar kernel: stored, tiled, or held as features."""
 
-import math
 from functools import partial
 from typing import Any
 
-import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jaxtyping import Float, Int
 
 from .._base import devices
@@ -24,9 +22,7 @@ from .._base.tiles import (
     tile_size,
 )
 from .._kernels.scalar import Rows, ScalarKernel
-
-# With more numbers in a row than this, computing a tile twice costs more than storing it.
-_FUSED_INPUTS = 4
+from .products import symmetric_product, tile_product
 
 
 class KernelMatrix(Node):
@@ -76,6 +72,9 @@ class KernelMatrix(Node):
         if self.values is not None:
             V = pad_rows(V, self.values.shape[1], "constant")
             return self.shards.keep(lambda V, K: kernel_product(K, V), V, self.values)[: self.size]
+        alone = self.shards.count == 1 and self.features is None
+        if alone and devices.current().symmetric and self.size > 2 * tile_size():
+            return symmetric_product(self.kernel._block, self.rows, V)
         return self.shards.map(lambda s, rows: s[0].cross(rows, s[1]), (self, V), self.rows)
 
     def cross(self, rows: Rows, V: Float[Array, "n k"]) -> Float[Array, "a k"]:
@@ -85,7 +84,7 @@ class KernelMatrix(Node):
             return mm(new, mm(features.T, V))
 
         def strip(a: Rows) -> Array:
-            return sum_blocks(partial(_tile_product, self.kernel, a), self.rows, V, tile_size())
+            return sum_blocks(partial(tile_product, self.kernel, a), self.rows, V, tile_size())
 
         return map_blocks(strip, rows, tile_size())
 
@@ -93,28 +92,6 @@ class KernelMatrix(Node):
 def _strips(columns: tuple[ScalarKernel, Rows], rows: Rows) -> Float[Array, "a n"]:
     kernel, b = columns
     return fill_rows(lambda a: kernel._block(a, b), rows, max(strip_height(length(b)), 64))
-
-
-def _tile_product(kernel: ScalarKernel, a: Rows, b: Rows, V: Float[Array, "b k"]) -> Array:
-    """k(a, b)V. With few columns and inputs, a GPU computes the tile within the sum over it."""
-    inputs = sum(math.prod(leaf.shape[1:]) for leaf in jax.tree.leaves(a))
-    if V.shape[1] > devices.current().fused_columns or inputs > _FUSED_INPUTS:
-        return kernel_product(kernel._block(a, b), V)
-    # XLA keeps a tile that several sums read. So each sum has a tile of its own, behind a barrier,
-    # and takes two columns as the parts of a complex number.
-    columns = []
-    for first in range(0, V.shape[1], 2):
-        own, start = lax.optimization_barrier((a, first))
-        K, pair = (
-            kernel._block(own, b),
-            lax.dynamic_slice_in_dim(V.T, start, min(V.shape[1] - first, 2)),
-        )
-        if len(pair) == 1:
-            columns.append(jnp.sum(K * pair, 1))
-        else:
-            both = jnp.sum(lax.complex(K * pair[:1], K * pair[1:]), 1)
-            columns += [both.real, both.imag]
-    return jnp.stack(columns, 1)
 
 
 class DiagonalMatrix(Node):

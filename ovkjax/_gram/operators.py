@@ -24,13 +24,15 @@ class Structure(NamedTuple):
         kronecker: whether G is K ⊗ B.
         independent: whether G is zero between different tasks.
         features: how many `features()` has, or zero if the operator offers none.
-        stored: whether K is in memory.
+        stored: whether a product reads the kernel from memory, and does not compute it.
+        identity: whether B is the identity.
     """
 
     kronecker: bool = False
     independent: bool = False
     features: int = 0
     stored: bool = False
+    identity: bool = False
 
 
 class Gram(Node):
@@ -86,7 +88,8 @@ class SeparableGram(Gram):
     def structure(self) -> Structure:
         features = self.input.features
         p = 0 if features is None else features.shape[1]
-        return Structure(True, self.output.is_diagonal, p, self.input.values is not None)
+        stored, B = self.input.values is not None, self.output
+        return Structure(True, B.is_diagonal, p, stored, B.is_identity)
 
     @property
     def shards(self) -> Shards:
@@ -150,7 +153,7 @@ class PerTaskGram(SeparableGram):
 
     @property
     def structure(self) -> Structure:
-        return super().structure._replace(kronecker=False)
+        return super().structure._replace(kronecker=False, stored=self.joint.values is not None)
 
     def features(self) -> FeatureMap:
         return PerTaskFeatures(self.layout, self.input.features)
@@ -178,7 +181,9 @@ class SumGram(Gram):
 
     @property
     def structure(self) -> Structure:
-        return Structure(independent=all(term.structure.independent for term in self.terms))
+        each = [term.structure for term in self.terms]
+        stored = all(one.stored or one.features for one in each)
+        return Structure(independent=all(one.independent for one in each), stored=stored)
 
     @property
     def shards(self) -> Shards:

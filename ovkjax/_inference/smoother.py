@@ -43,7 +43,7 @@ def smoother_losses(
     width, dtype = len(test.X) + _PROBES, train.X.dtype
     kernel = kernel._replace(output=OutputKernel.identity(width))
     gram = build(kernel, train.X, Shared(width), settings.memory, settings.shards)
-    problem = settings.pose(gram, Weights(train.weights), n, solves=len(lams))
+    problem = settings.pose(gram, Weights(train.weights), n * lams.min(), solves=len(lams))
     K, share = gram.parts()[0], train.weights / train.weights.sum()
     share = share * float(settings.intercept.per_task)
     cross = K.kernel._block(K.rows, K.kernel._embed(test.X)) - K.matmul(share[:, None])

@@ -16,6 +16,7 @@ from .._data.layouts import layout_of
 from .._data.weights import Counts
 from .._gram.matrix import KernelMatrix
 from .._gram.operators import Gram
+from .._kernels.task_matrix import TaskMatrix
 from .._solvers.options import CG, Direct, Nystrom
 from .._solvers.route import SolveInfo
 
@@ -39,6 +40,8 @@ def upgrade(node: Any, state: dict[str, Any]) -> None:
     state = dict(state)
     if isinstance(node, SolveInfo):
         state.setdefault("_route", np.zeros(np.shape(state["iterations"]), np.int32))
+    if isinstance(node, TaskMatrix):
+        state.setdefault("is_identity", False)
     if isinstance(node, Gram) and "tasks" in state:
         tasks = state.pop("tasks")
         state["layout"] = layout_of(tasks.ids, tasks.count)
@@ -53,5 +56,5 @@ def install() -> None:
         name = f"ovkjax.{path}"
         module = sys.modules.setdefault(name, ModuleType(name))
         vars(module).update({cls.__name__: cls for cls in classes})
-    for changed in (SolveInfo, Gram, KernelMatrix):
+    for changed in (SolveInfo, TaskMatrix, Gram, KernelMatrix):
         changed.__setstate__ = upgrade  # type: ignore[union-attr]

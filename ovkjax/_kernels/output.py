@@ -137,7 +137,8 @@ class OutputKernel(Parametric):
     def _resolve(self, dtype: DTypeLike) -> TaskMatrix:
         if not isinstance(self._form, Identity | Diagonal):
             require_square(self.num_tasks, dtype)
-        return TaskMatrix(cast(self._form, dtype).values().astype(dtype))
+        values = cast(self._form, dtype).values().astype(dtype)
+        return TaskMatrix(values, isinstance(self._form, Identity))
 
 
 def _invertible(B: Array) -> Iterator[checks.Condition]:

@@ -9,7 +9,7 @@ from jaxtyping import Float, Int
 from .._base import lapack
 from .._base.devices import require_room
 from .._base.linalg import mm
-from .._base.pytree import Node
+from .._base.pytree import Node, static
 from .._base.segments import tile_lookup
 
 
@@ -23,6 +23,7 @@ class TaskMatrix(Node):
     """B as numbers: the matrix, or only its diagonal if the rest is zero by construction."""
 
     values: Float[Array, " m"] | Float[Array, "m m"]
+    is_identity: bool = static(default=False)
 
     @property
     def is_diagonal(self) -> bool:
@@ -40,6 +41,8 @@ class TaskMatrix(Node):
         return jnp.max(self.values if self.is_diagonal else jnp.abs(self.values).sum(1))
 
     def apply(self, C: Float[Array, "n m"]) -> Float[Array, "n m"]:
+        if self.is_identity:
+            return C
         return C * self.values[None] if self.is_diagonal else mm(C, self.values)
 
     def between(self, s: Int[Array, " a"], t: Int[Array, " b"]) -> Float[Array, "a b"]:

@@ -157,13 +157,14 @@ def pose_profile(
     remedy = "Learn it for fewer tasks, such as Y's leading principal components."
     require_room("The B to learn", (data.num_tasks,) * 2, data.X.dtype, _COPIES, remedy)
     gram = settings.gram(kernel, data)
-    gram = gram.with_output(TaskMatrix(gram.parts()[1].dense()))
+    gram = gram.with_output(TaskMatrix(jnp.eye(data.num_tasks, dtype=n.dtype)))
     if settings.loss != "squared":
         return MarginProfile(n, jnp.ones_like(n), Classifier(gram, data._weights, data.Y, settings))
     solves = _SOLVES * lams.size
     columns = solves * max(data.num_tasks, _LEAST_COLUMNS)
-    problem = settings.pose(gram, data._weights, n, solves=solves, columns=columns)
-    return SquaredProfile.of(problem, data.Y, n, goal.schedule.tol / 100, lams.min())
+    least = n * lams.min() / data.num_tasks  # no eigenvalue of B will exceed m
+    problem = settings.pose(gram, data._weights, least, solves=solves, columns=columns)
+    return SquaredProfile.of(problem, data.Y, n, goal.schedule.tol / 100, least)
 
 
 class _Objective(Objective):

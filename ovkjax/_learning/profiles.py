@@ -62,12 +62,11 @@ class SquaredProfile(Profile):
 
     @classmethod
     def of(cls, problem: Problem, y: Array, n: Array, aim: float, least: Array) -> "SquaredProfile":
-        """For values of λ from `least` up."""
+        """For shifts from `least` up."""
         used = problem.weights.dense(y.shape[1]) > 0
         centered = jnp.where(used, problem.on_entries(n).center(y), 0)
         unit = magnitude(centered)
-        top = jnp.asarray(problem.gram.layout.count, n.dtype)  # of any B that a penalty allows
-        inner = problem.aiming_at(aim).with_basis(centered / unit, n * least, top)
+        inner = problem.aiming_at(aim).with_basis(centered / unit, least[None])
         if not problem.route.basis:
             return cls(n, unit, problem, y, *inner.reduced(centered / unit, n))
         return cls(n, unit, inner._replace(route=problem.route), y, inner, centered / unit)

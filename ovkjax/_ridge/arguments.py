@@ -20,6 +20,7 @@ from .._solvers import policy
 from .._solvers.intercept import Intercept, read_intercept
 from .._solvers.options import Options, Solver, read_solver
 from .._solvers.route import Route, SolveInfo
+from .._solvers.sizes import Sizes
 from ..losses import MARGINS, check_labels
 from .problem import Problem
 
@@ -48,11 +49,11 @@ class Settings(Node):
 
     def route(self, gram: Gram, weights: Weights, **use: Any) -> Route:
         """The policy's choice. `use` says what the problem is for, in the fields of `Sizes`."""
-        sizes = policy.Sizes.of(gram, weights, self.intercept)._replace(**use)
+        sizes = Sizes.of(gram, weights, self.intercept)._replace(**use)
         return policy.choose(sizes, self.options, devices.current())
 
     def pose(self, gram: Gram, weights: Weights, shift: Array, **use: Any) -> Problem:
-        route = self.route(gram, weights, **use)
+        route = self.route(gram, weights, uniform=not shift.ndim and weights.tasks is None, **use)
         return Problem.pose(gram, weights, self.intercept, route, self.key, shift)
 
 

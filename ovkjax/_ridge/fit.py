@@ -13,6 +13,7 @@ from .._solvers.options import Solver
 from .arguments import Settings, read_lam, read_settings, shift_of, total_weight, warn_if_failed
 from .classifier import Classifier
 from .model import Model
+from .padding import padded
 
 
 def fit(
@@ -27,9 +28,9 @@ def fit(
 ) -> Model:
     """Minimise (1/n) Σᵢ wᵢ‖f(xᵢ) - yᵢ‖² + λ‖f‖² over the observed entries, where n = Σᵢ wᵢ.
 
-    It works under `jit`, `vmap` and both modes of differentiation. Under `vmap` over `lam`, K is
-    factored once. A solve that misses its tolerance sets `info.converged` false, and warns if the
-    call is eager. A derivative whose solve fails is NaN.
+    It works under `jit`, `vmap` and both modes of differentiation. Under `vmap` over many `lam`, K
+    is factored once. A solve that misses its tolerance sets `info.converged` false, and warns if
+    the call is eager. A derivative whose solve fails is NaN.
 
     Args:
         kernel: an operator-valued kernel, such as `Separable`.
@@ -55,8 +56,14 @@ def fit(
     return model
 
 
-@program
 def fit_checked(kernel: Kernel, data: Dataset, lam: Array, settings: Settings) -> Model:
+    uniform = not lam.ndim and data._task_weights is None
+    rows = padded(kernel, data, settings, lam, uniform=uniform)
+    return _fit(kernel, rows, lam, settings)._without_padding(data, rows)
+
+
+@program
+def _fit(kernel: Kernel, data: Dataset, lam: Array, settings: Settings) -> Model:
     return prepare(kernel, data, total_weight(kernel, data), lam[None], settings)[0](lam)
 
 
@@ -69,10 +76,9 @@ def prepare(
         solve: Any = Classifier(gram, data._weights, data.Y, settings).solve
         batch = 1
     else:
-        use = {"solves": count, "columns": count * data.num_tasks}
-        shape = shift_of(n, lams[0]) if lams.ndim > 1 else n
-        purpose = "ranking" if count > 1 else "fit"
-        problem = settings.pose(gram, data._weights, shape, purpose=purpose, **use)
-        problem = problem.with_basis(data.Y, n * lams.min())
+        grid = {"purpose": "ranking", "columns": count * data.num_tasks} if count > 1 else {}
+        least = shift_of(n, lams.min(0))
+        problem = settings.pose(gram, data._weights, least, solves=count, **grid)
+        problem = problem.with_basis(data.Y, n * lams)
         solve, batch = partial(problem.solve, data.Y), problem.route.batch
     return lambda lam: Model._of(kernel, data, lam, solve(shift_of(n, lam)), settings.loss), batch

@@ -11,7 +11,8 @@ from jaxtyping import Float, Int
 from .._base import checks, lapack
 from .._base.devices import require_room
 from .._base.linalg import magnitude, mm, sqrt, symmetrize
-from .._base.programs import program
+from .._base.padding import ladder, resized
+from .._base.programs import is_eager, program
 from .._base.pytree import Node, cast, static
 from .._base.sharding import WHOLE, Shards
 from .._base.tiles import map_blocks, tile_size
@@ -25,6 +26,9 @@ from .._kernels.task_matrix import TaskMatrix, require_square
 from .._solvers.route import SolveInfo
 from . import continuum
 from .problem import Solution
+
+# The kernel entries that padding may add to a prediction: a twentieth of the time to compile it.
+_SPARE_ENTRIES = 2**23
 
 
 class Model(Node):
@@ -97,7 +101,22 @@ class Model(Node):
             if not isinstance(task, list | tuple) and jnp.ndim(task) == 0:
                 task = checks.namespace(task).broadcast_to(task, (len(X),))
             task = read_task(task, len(X), len(self.intercept))
-        return _predict(self, X, task, Shards.of(X, self.X, self.coef))
+        shards = Shards.of(X, self.X, self.coef)
+        if not len(X) or shards.count > 1 or not is_eager(self, X, task):
+            return _predict(self, X, task, shards)
+        # Padded, so that new sizes rarely compile. A row whose coefficients are zero adds nothing.
+        n, p, width = len(self.X), len(X), X.shape[1] + len(self.intercept)
+        rows = next((size for size in ladder(n, width) if (size - n) * p <= _SPARE_ENTRIES), n)
+        points = next((size for size in ladder(p, width) if (size - p) * n <= _SPARE_ENTRIES), p)
+        inputs, ids = resized((self.X, self.task), rows, "edge")
+        coef, expansion = resized((self.coef, self._expansion), rows)
+        model = self._replace(X=inputs, task=ids, coef=coef, _expansion=expansion)
+        return resized(_predict(model, *resized((X, task), points, "edge"), shards), p)
+
+    def _without_padding(self, data: Dataset, padded: Dataset) -> "Model":
+        if padded is data:
+            return self
+        return self._replace(X=data.X, task=data.task, coef=resized(self.coef, len(data.X)))
 
     @property
     def terms(self) -> tuple["Model", ...]:

@@ -19,13 +19,15 @@ from .._gram.features import FeatureMap, Moments
 from .._gram.matrix import DiagonalMatrix
 from .._gram.operators import Gram, SeparableGram
 from .._kernels.task_matrix import TaskMatrix
-from .._solvers import implicit, policy
+from .._solvers import implicit, limits, policy
+from .._solvers.cg import Start
 from .._solvers.exact.eigen import Spectrum
 from .._solvers.factors import factor_for
 from .._solvers.feature_system import FeatureSystem
 from .._solvers.intercept import Intercept
 from .._solvers.krylov import KrylovBasis, lanczos
 from .._solvers.route import Route, SolveInfo, worst_of
+from .._solvers.subspace import Subspace, grow
 from .._solvers.system import DualSystem, Factor, Inverse, System
 
 
@@ -57,7 +59,7 @@ class Problem(Node):
     def pose(
         gram: Gram, weights: Weights, intercept: Intercept, route: Route, key: Array, shift: Array
     ) -> "Problem":
-        """Prepare for solves at multiples of `shift`, which is a scalar or one a task."""
+        """Prepare for solves at `shift`, a scalar or one a task, and at greater multiples of it."""
         fields = gram, weights, intercept, route, key, Factor()
         if not route.in_features:
             return DualProblem(*fields)._factored(shift)
@@ -66,6 +68,8 @@ class Problem(Node):
         return FeatureProblem(*fields, features, moments)._factored(shift)
 
     def _factored(self, shift: Array) -> Self:
+        if self.route.small:
+            return self
         return self._replace(factor=factor_for(self.system(shift), self.route, self.key))
 
     def with_output(self, output: TaskMatrix, shift: Array) -> Self:
@@ -86,11 +90,8 @@ class Problem(Node):
     def inverse(self, shift: Array) -> Inverse:
         return self.factor.inverse(lax.stop_gradient(self.system(shift)))
 
-    def with_basis(self, y: Float[Array, "n k"], shift: Array, top: Array | None = None) -> Self:
-        """Add the Krylov basis for these targets, if the route has one.
-
-        `shift` is the least that will be used, and `top` bounds the eigenvalues of any other B.
-        """
+    def with_basis(self, y: Float[Array, "n k"], shifts: Float[Array, " l"]) -> Self:
+        """Add the basis that starts every solve for these targets, if the route has one."""
         return self
 
     def reduced(self, y: Float[Array, "n k"], shift: Array) -> tuple["Problem", Array]:
@@ -110,24 +111,25 @@ class Problem(Node):
         # Take a large mean out first, before it can drown anything in rounding.
         offset = lax.stop_gradient(self.on_entries(shift).mean(y))
         y = y - self.gram.layout.spread(offset)
-        solution = self._solve(y, shift, start, inverse or self.inverse(shift))
+        if inverse is None and not self.route.small:
+            inverse = self.inverse(shift)
+        solution = self._solve(y, shift, start, inverse)
         return solution._replace(intercept=offset + solution.intercept)
 
-    def _solve(self, y: Array, shift: Array, start: Array | None, inverse: Inverse) -> Solution:
+    def _solve(self, y: Array, shift: Array, start: Array | None, inverse: Any) -> Solution:
         raise NotImplementedError
 
 
 class DualProblem(Problem):
-    basis: KrylovBasis | None = None
+    basis: KrylovBasis | Subspace | None = None
 
-    def with_basis(self, y: Array, shift: Array, top: Array | None = None) -> Self:
-        if not self.route.basis:
-            return self
-        system = self.on_entries(shift)
-        top = self.gram.parts()[1].bound() if top is None else top
-        hardest, route = 1 / (top * jnp.max(system.task_scale)), self.route
-        basis = lanczos(system, y, hardest, route.aim / 2, route.basis, self.key)
-        return self._replace(basis=basis)
+    def with_basis(self, y: Array, shifts: Array) -> Self:
+        system, route = self.on_entries(shifts.min()), self.route
+        if route.subspace:
+            return self._replace(basis=grow(system, self.factor, route, y, shifts))
+        if route.basis:
+            return self._replace(basis=lanczos(system, y, route.aim / 2, route.basis, self.key))
+        return self
 
     def reduced(self, y: Array, shift: Array) -> tuple[Problem, Array]:
         spectrum, weights = self.basis or self.factor, self.weights
@@ -137,7 +139,7 @@ class DualProblem(Problem):
         y = spectrum.into(jnp.sqrt(weights.rows)[:, None] * self.on_entries(shift).center(y))
         values, live = spectrum.values, spectrum.live
         gram = SeparableGram(self.gram.layout, DiagonalMatrix(values), self.gram.parts()[1])
-        route, factor = Route("eigen", *policy.TOLERANCES[y.itemsize]), Spectrum(values, None, live)
+        route, factor = Route("eigen", *limits.TOLERANCES[y.itemsize]), Spectrum(values, None, live)
         weights = Weights(live, weights.tasks)
         return DualProblem(gram, weights, Intercept(), route, self.key, factor), y
 
@@ -158,11 +160,12 @@ class DualProblem(Problem):
         (coef, intercept, values), infos = fill_blocks(block, columns, self.route.block, -1)
         return Solution(coef, intercept, values, None, worst_of(infos))
 
-    def _solve(self, y: Array, shift: Array, start: Array | None, inverse: Inverse) -> Solution:
+    def _solve(self, y: Array, shift: Array, start: Array | None, inverse: Any) -> Solution:
         system = self.on_entries(shift)
+        guess = None if start is None else Start(start)
         if start is None and self.basis is not None:
-            start = self.basis.guess(*lax.stop_gradient((system, y)))
-        coef, values, info = implicit.solve(system, y, inverse, self.route, start)
+            guess = self.basis.guess(*lax.stop_gradient((system, y)))
+        coef, values, info = implicit.solve(system, y, inverse, self.route, guess)
         return Solution(coef, system.mean(y - values), values, None, info)
 
 
@@ -173,11 +176,12 @@ class FeatureProblem(Problem):
     def system(self, shift: Array) -> FeatureSystem:
         return FeatureSystem.of(self.moments, self.gram.parts()[1], self.intercept, shift)
 
-    def _solve(self, y: Array, shift: Array, start: Array | None, inverse: Inverse) -> Solution:
+    def _solve(self, y: Array, shift: Array, start: Array | None, inverse: Any) -> Solution:
         system, entries, features = self.system(shift), self.on_entries(shift), self.features
         mean = lax.stop_gradient(self.moments.mean) if self.intercept.per_task else None
         moment = features.contract(entries.relative().weigh(y), mean)
-        V, product, info = implicit.solve(system, moment, inverse, self.route, start)
+        guess = None if start is None else Start(start)
+        V, product, info = implicit.solve(system, moment, inverse, self.route, guess)
         # The moments know each task's mean fitted value, so a streamed map needs no further pass:
         # it makes no use of `values`, and XLA drops them.
         level = entries.mean(y - entries.layout.spread(jnp.sum(self.moments.mean * V, 0)))

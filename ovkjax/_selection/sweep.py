@@ -13,7 +13,7 @@ from .._base.programs import program
 from .._base.pytree import Node
 from .._base.tiles import map_batched
 from .._data.dataset import Dataset
-from .._data.splits import Splits, read_splits
+from .._data.splits import Folds, Splits, read_splits
 from .._inference.scores import (
     Score,
     check_exact,
@@ -35,6 +35,7 @@ from .._ridge.arguments import (
 )
 from .._ridge.fit import fit_checked
 from .._ridge.model import Model
+from .._ridge.padding import padded
 from .._solvers.options import Solver
 from .._solvers.route import SolveInfo
 from ..penalties import Penalty
@@ -118,7 +119,14 @@ def sweep(
         if goal is not None:
             raise ValueError('With a penalty, cv cannot be "loo": A would have seen every row.')
 
-    path = _sweep(kernel, data, lams, splits, settings, goal, bool(per_task), bool(refit))
+    rows = data
+    if splits is None:
+        rows = padded(kernel, data, settings, lams, purpose="inverse", solves=len(lams))
+    elif isinstance(splits, Folds) and goal is None:
+        rows = padded(kernel, data, settings, lams, splits.count, solves=len(lams))
+    path = _sweep(kernel, rows, lams, splits, settings, goal, bool(per_task), bool(refit))
+    if path.model is not None:
+        path = path._replace(model=path.model._without_padding(data, rows))
     if refit and path.model is None and goal is None:
         # Before any value is read, so that this compiles while the sweep still runs.
         path = path._replace(model=fit_checked(kernel, data, path.lam, settings))

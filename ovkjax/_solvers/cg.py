@@ -21,16 +21,31 @@ from .route import Route, SolveInfo
 from .system import Inverse, System
 
 # A restart that leaves more than this share of the residual has met the rounding of the products.
-_STALLED = 0.7
+STALLED = 0.7
 # The most refinements after an exact solve.
 _REFINEMENTS = 3
+# After more failed factorisations than this, the solution is that of a far larger λ. Its residual
+# may be small here too, and yet it extrapolates otherwise.
+_FORGIVEN = 2
+
+
+class Start(NamedTuple):
+    """A guess at the solution, its product with G if that is known, and the passes that it took."""
+
+    x: Array
+    product: Array | None = None
+    passes: Any = 0
 
 
 class _Trial(NamedTuple):
     z: Array
     product: Array  # GLz
     residual: Array
-    worst: Array  # the largest norm of an independent task's residual
+    squares: Array  # of each independent task's residual
+
+    @property
+    def worst(self) -> Array:
+        return jnp.sqrt(jnp.max(self.squares))
 
 
 def _sums(system: System) -> tuple[Callable[[Array], Array], ...]:
@@ -46,7 +61,7 @@ def solve(
     inverse: Inverse,
     route: Route,
     rhs: Array,
-    start: Array | None = None,
+    start: Start | None = None,
     of_solution: bool = False,
 ) -> tuple[Array, Array, SolveInfo, Array]:
     """z, GLz, how it ended, and the largest relative residual of an independent task.
@@ -60,38 +75,49 @@ def solve(
     unit *= jnp.sqrt(squares(divide(rhs, spread(unit))))
     rhs = system.project(divide(rhs, spread(unit)))
 
-    def check(z: Array) -> _Trial:
-        product = system.product(system.lift(z))
+    def check(z: Array, product: Array | None = None) -> _Trial:
+        product = system.product(system.lift(z)) if product is None else product
         r = system.project(rhs - z - system.lower(product))
-        return _Trial(z, product, r, jnp.sqrt(jnp.max(squares(r))))
+        return _Trial(z, product, r, squares(r))
 
     def restart(state: Any) -> Any:
-        old, steps, rounds, _ = state
+        old, steps, rounds, failures, _ = state
         if route.max_iter:
             step, steps = _conjugate_gradients(system, inverse, route, old, steps, of_solution)
         else:
-            step = inverse(old.residual)
-        new, first = check(system.project(old.z + step)), rounds == 0
-        left = steps < route.max_iter if route.max_iter else rounds < _REFINEMENTS
-        again = left & (new.worst > route.tol) & (first | (new.worst < _STALLED * old.worst))
-        return select(first | (new.worst < old.worst), new, old), steps, rounds + 1, again
+            step = inverse.after(failures)(old.residual)
+        new, first = check(system.project(old.z + step)), rounds == failures
+        retry = bool(inverse.retries) and jnp.isnan(new.worst) & (failures < inverse.retries)
+        left = steps < route.max_iter if route.max_iter else rounds < failures + _REFINEMENTS
+        again = left & (new.worst > route.tol) & (first | (new.worst < STALLED * old.worst))
+        best = select(jnp.where(retry, False, first | (new.worst < old.worst)), new, old)
+        return best, steps, rounds + 1, failures + jnp.int32(retry), again | retry
 
-    if start is None or not route.max_iter:
-        begin = _Trial(jnp.zeros_like(rhs), jnp.zeros_like(rhs), rhs, jnp.ones((), rhs.dtype))
-    else:
-        begin = check(divide(jnp.where(jnp.isfinite(start), start, 0), spread(unit)))
-    state = begin, jnp.int32(0), jnp.int32(0), ~(begin.worst <= route.aim)
-    (z, product, r, worst), steps, *_ = loops.while_loop(lambda s: s[3], restart, state)
+    begin, taken = _Trial(jnp.zeros_like(rhs), jnp.zeros_like(rhs), rhs, jnp.ones_like(unit)), 0
+    if start is not None and route.max_iter:
+        # A guess that is not finite is no guess.
+        given, finite = (system.unlift(start.x), start.product), jnp.isfinite(start.x).all()
+        given = jax.tree.map(lambda x: divide(jnp.where(finite, x, 0), spread(unit)), given)
+        begin, taken = check(*given), start.passes
+    state = (
+        begin,
+        jnp.asarray(taken, jnp.int32),
+        jnp.int32(0),
+        jnp.int32(0),
+        ~(begin.worst <= route.aim),
+    )
+    best, steps, _, failures, _ = loops.while_loop(lambda s: s[-1], restart, state)
 
     share = divide(unit, jnp.max(unit)) ** 2
-    residual = jnp.sqrt(divide(jnp.sum(share * squares(r)), jnp.sum(share)))
-    residual, worst = residual + system.floor(), worst + system.floor()
+    residual = jnp.sqrt(divide(jnp.sum(share * best.squares), jnp.sum(share))) + system.floor()
     # A maximum may skip a NaN on some devices; a sum does not.
-    worst = jnp.where(jnp.isfinite(residual + jnp.sum(r)), worst, jnp.nan)
-    failed = jnp.isnan(worst)
+    failed = ~jnp.isfinite(residual + jnp.sum(best.squares))
+    worst = jnp.where(failed, jnp.nan, best.worst + system.floor())
+    if inverse.retries:
+        worst = jnp.where(failures > _FORGIVEN, jnp.inf, worst)
     unit = jnp.where(failed, jnp.nan, spread(unit))
     info = SolveInfo(worst <= route.tol, jnp.where(failed, jnp.nan, residual), steps, route.code)
-    return z * unit, product * unit, info, worst
+    return best.z * unit, best.product * unit, info, worst
 
 
 def _conjugate_gradients(

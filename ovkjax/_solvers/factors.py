@@ -5,6 +5,7 @@ from jax import Array, lax
 from .exact.dense import DenseGram
 from .exact.eigen import Spectrum
 from .exact.features import FeatureCholesky
+from .exact.tasks import TaskCholesky, TaskSpectra
 from .exact.thin import ThinSpectrum
 from .precondition.features import FeatureEigen
 from .precondition.woodbury import JointLowRank, LowRank
@@ -14,6 +15,8 @@ from .system import Factor, System
 _FACTORS: dict[str, type[Factor]] = {
     "eigen": Spectrum,
     "cholesky": DenseGram,
+    "task-cholesky": TaskCholesky,
+    "task-eigen": TaskSpectra,
     "thin": ThinSpectrum,
     "cg": LowRank,
     "cg-joint": JointLowRank,
@@ -23,5 +26,5 @@ _FACTORS: dict[str, type[Factor]] = {
 }
 
 
-def factor_for(system: System, route: Route, key: Array) -> Factor:
+def factor_for(system: System, route: Route, key: Array | None) -> Factor:
     return _FACTORS[route.name].of(lax.stop_gradient(system), route, key)

@@ -13,23 +13,36 @@ from jax import Array, lax
 
 from .._base.autodiff import tangent_of, zero_tangent
 from .._base.linalg import epsilon
-from . import cg
+from . import cg, small
+from .factors import factor_for
 from .route import Route, SolveInfo
 from .system import Inverse, System
 
 
 def solve(
-    system: System, y: Array, inverse: Inverse, route: Route, start: Array | None = None
+    system: System, y: Array, inverse: Inverse | None, route: Route, start: cg.Start | None = None
 ) -> tuple[Array, Array, SolveInfo]:
-    """x with (I + ΩG)x = Ωy, and Gx. Differentiable in `system` and `y`, to any order."""
+    """x with (I + ΩG)x = Ωy, and Gx. Differentiable in `system` and `y`, to any order.
+
+    Without an inverse, the route must be a small one.
+    """
     x, product, (info, _) = _solve(system, y, *lax.stop_gradient((inverse, route, start)))
     return x, product, lax.stop_gradient(info)
 
 
+def _symmetric(
+    system: Any, inverse: Any, route: Route, rhs: Array, *more: Any, **named: Any
+) -> Any:
+    if inverse is None:
+        return small.solve(system, route, rhs)
+    return cg.solve(system, inverse, route, rhs, *more, **named)
+
+
 @jax.custom_jvp
-def _solve(system: System, y: Array, inverse: Inverse, route: Route, start: Array | None) -> Any:
-    start = None if start is None else system.unlift(start)
-    z, product, *status = cg.solve(system, inverse, route, system.lower(y), start)
+def _solve(
+    system: System, y: Array, inverse: Inverse | None, route: Route, start: cg.Start | None
+) -> Any:
+    z, product, *status = _symmetric(system, inverse, route, system.lower(y), start)
     return system.lift(z), product, tuple(status)
 
 
@@ -40,9 +53,11 @@ def _trusted(value: Array, worst: Array, route: Route) -> Array:
 
 
 def _solve_jvp(primals: Any, tangents: Any) -> Any:
-    system, y, inverse, route, _ = primals
-    x, product, status = result = _solve(*primals)
+    system, y, inverse, route, start = primals
     fixed = lax.stop_gradient(system)
+    if inverse is None and not route.shared:  # no batch could share more than these two solves do
+        inverse = factor_for(fixed, route, None).inverse(fixed)
+    x, product, status = result = _solve(system, y, inverse, route, start)
     misfit = system.center(y - product)
     misfit += lax.stop_gradient(fixed.misfit(x, misfit) - misfit)
 
@@ -53,7 +68,7 @@ def _solve_jvp(primals: Any, tangents: Any) -> Any:
     v = tangent_of(lambda v: v, y, tangents[1]) - moved
 
     def careful(rhs: Array) -> Any:
-        return cg.solve(fixed, inverse, route, rhs, of_solution=True)
+        return _symmetric(fixed, inverse, route, rhs, of_solution=True)
 
     def matvec(unknown: Array) -> Array:
         dx, v = unknown

@@ -6,17 +6,18 @@ reorthogonalisation (Golub and Van Loan, 2013, section 10.3).
 """
 
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float
 
-from .._base import lapack, loops
+from .._base import batches, lapack, loops
 from .._base.devices import require_room
 from .._base.linalg import divide, mm
 from .._base.pytree import Node
+from .cg import Start
 from .policy import krylov_block
 from .system import DualSystem
 
@@ -35,24 +36,13 @@ class KrylovBasis(Node):
     def into(self, R: Float[Array, "n m"]) -> Float[Array, "r m"]:
         return mm(self.vectors.T, mm(self.Q, R))
 
-    def guess(self, system: DualSystem, y: Float[Array, "n m"]) -> Float[Array, "n m"]:
+    def guess(self, system: DualSystem, y: Float[Array, "n m"]) -> Start:
         """The coefficients that solve the system within the basis."""
         root, d = jnp.sqrt(system.weights.rows)[:, None], jnp.sqrt(system.task_scale)
         b, basis = system.gram.parts()[1].eigh(d)
         z = basis.into(self.into(root * system.center(y)) * d[None])
         z = basis.back(z / (self.values[:, None] * b[None] + 1)) * d[None]
-        return root * mm(mm(self.vectors, z).T, self.Q).T
-
-
-@jax.custom_batching.custom_vmap
-def _least(x: Array) -> Array:
-    """x, or under `vmap` the least of the batch, so that a grid of λ shares one basis."""
-    return x
-
-
-@_least.def_vmap
-def _least_of_batch(size: int, batched: Any, x: Array) -> tuple[Array, bool]:
-    return _least(jnp.nanmin(x, 0)), False
+        return Start(root * mm(mm(self.vectors, z).T, self.Q).T)
 
 
 class _State(NamedTuple):
@@ -65,12 +55,12 @@ class _State(NamedTuple):
 
 
 def lanczos(
-    system: DualSystem, y: Float[Array, "n m"], hardest: Array, aim: float, limit: int, key: Array
+    system: DualSystem, y: Float[Array, "n m"], aim: float, limit: int, key: Array
 ) -> KrylovBasis:
-    """Block Lanczos, until (K + hardest·I)z = y seems solved to `aim`, or `limit` vectors."""
-    system, y, hardest = lax.stop_gradient((system, y, hardest))
+    """Block Lanczos, until the hardest column seems solved to `aim`, or `limit` vectors."""
+    system, y = lax.stop_gradient((system, y))
     K, (n, m) = system.gram.parts()[0], y.shape
-    width, hardest, w = krylov_block(m), _least(hardest), system.weights.rows
+    width, hardest, w = krylov_block(m), batches.least(system.hardest), system.weights.rows
     limit, root = max(limit // width, 1) * width, jnp.sqrt(w)
     require_room("The Krylov basis", (limit, n), y.dtype, 4 / K.shards.count, "Lower CG's basis.")
 
@@ -114,12 +104,4 @@ def lanczos(
     start = _State(*empty, first, zeros((width, width)), mm(first, Y.T), jnp.int32(0))
     Q, H, *_, size = loops.while_loop(unfinished, extend, start)
 
-    def decompose(size: int) -> tuple[Array, Array]:
-        values, vectors = lapack.psd_eigh(
-            jnp.tril(H[:size, :size]) + jnp.tril(H[:size, :size], -1).T
-        )
-        return jnp.pad(values, (0, limit - size)), jnp.pad(vectors, (0, limit - size))
-
-    sizes = [limit // 2, 3 * limit // 4, limit]
-    choice = jnp.sum(size > jnp.asarray(sizes))
-    return KrylovBasis(Q, *lax.switch(choice, [partial(decompose, s) for s in sizes]))
+    return KrylovBasis(Q, *lapack.leading_eigh(jnp.tril(H) + jnp.tril(H, -1).T, size))

@@ -57,8 +57,8 @@ def read_solver(solver: Any) -> Solver:
 class Direct(Solver):
     """An exact factorisation.
 
-    For a separable kernel with complete outputs, or few missing, it is the eigendecomposition of
-    K, which every λ shares. Otherwise it is a Cholesky factorisation on the observed entries.
+    It takes the cheapest: Cholesky factors for a few λ, and the eigendecomposition of K where many
+    share it. `model.info.route` says which.
     """
 
     @property
@@ -76,10 +76,12 @@ class CG(Solver):
         memory: the bytes that the n × n kernel matrix may take. A larger one is recomputed, a
             tile at a time, in each pass. The default is 1 GiB on a CPU, and an eighth of an
             accelerator's memory. It is capped at half of the device's.
-        rank: of the preconditioner. The default grows as √n. The effective dimension is enough.
+        rank: the most for the preconditioner, which stops once it has explained enough of K. The
+            default grows as √n. A few times the effective dimension is enough.
         basis: the most vectors in the Krylov basis that `sweep` and `learn_output_kernel` share
-            between all λ and B when Y is complete, or 0 for none. Each solve starts from it, and
-            iterates on if it was not enough. By default one is built where it is likely to pay.
+            between all λ and B when Y is complete, or 0 for no shared space of any kind. Each
+            solve starts from it, and iterates on if it was not enough. By default one is built
+            where it is likely to pay.
         mesh: a `jax.sharding.Mesh`, over whose devices the kernel's rows are split.
     """
 

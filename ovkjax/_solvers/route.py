@@ -22,6 +22,8 @@ NAMES = (
     "feature-cholesky",
     "feature-cg",
     "nystrom",
+    "task-cholesky",
+    "task-eigen",
 )
 
 
@@ -37,9 +39,13 @@ class Route:
         rank: of the preconditioner.
         directions: how many of B's leading directions couple masked tasks in the preconditioner.
         basis: the most vectors in a Krylov basis that all λ and B share, or zero for none.
+        subspace, pass_width: the most dimensions of a preconditioned subspace that all λ share,
+            or zero for none, and how many a pass adds.
         batch: how many λ to solve at once.
         block: how many independent tasks to solve at once, or zero for all.
         smoother: whether to solve for the held-out rows' smoother, and not for the outputs.
+        small: whether each solve factors for itself, so that it can adapt to a `vmap`.
+        shared: from how many λ in such a batch on, which other route serves them better.
     """
 
     name: str
@@ -49,9 +55,13 @@ class Route:
     rank: int = 0
     directions: int = 0
     basis: int = 0
+    subspace: int = 0
+    pass_width: int = 0
     batch: int = 1
     block: int = 0
     smoother: bool = False
+    small: bool = False
+    shared: tuple[int, str] | None = None
 
     @property
     def in_features(self) -> bool:

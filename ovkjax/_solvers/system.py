@@ -8,6 +8,7 @@ Derivatives are taken of this unsymmetric form, which is smooth where a weight i
 work on the symmetric M = I + LᵀGL, where Ω = LLᵀ and x = Lz. L has no derivative.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
@@ -110,6 +111,18 @@ class DualSystem(System):
         weights = 1 if self.weights.tasks is None else self.weights.tasks
         return jnp.broadcast_to(weights / self.shift, (self.layout.count,))
 
+    @property
+    def alike(self) -> bool:
+        """Whether all tasks have the same matrix, by construction."""
+        plain = self.weights.tasks is None and self.weights.entries is None and not self.shift.ndim
+        return plain and self.gram.structure.identity
+
+    @property
+    def hardest(self) -> Float[Array, ""]:
+        """For K ⊗ B, at most the least shift of √wK√w among its columns."""
+        most = 1 if self.weights.entries is None else jnp.max(self.weights.entries)
+        return 1 / (self.gram.parts()[1].bound() * jnp.max(self.task_scale) * most)
+
     def relative(self) -> "DualSystem":
         """With Ω times the least shift. If there is only one, the result does not depend on it."""
         return self.of(self.gram, self.weights, self.intercept, ratios(self.shift))
@@ -165,8 +178,15 @@ class DualSystem(System):
 class Inverse(Node):
     """M⁻¹ at one λ, or an approximation of it, on the subspace in which solutions lie."""
 
+    # How often a result of NaN is worth another try.
+    retries = 0
+
     def __call__(self, r: Array) -> Array:
         raise NotImplementedError
+
+    def after(self, failures: Array) -> Callable[[Array], Array]:
+        """What to apply once it has failed so often."""
+        return self
 
 
 class Factor(Node):
@@ -176,7 +196,7 @@ class Factor(Node):
     ignores_output = True
 
     @classmethod
-    def of(cls, system: Any, route: Route, key: Array) -> "Factor":
+    def of(cls, system: Any, route: Route, key: Any) -> "Factor":
         return cls()
 
     def inverse(self, system: Any) -> Inverse:

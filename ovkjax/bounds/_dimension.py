@@ -135,7 +135,7 @@ def _stochastic(
     keys = jax.random.split(settings.key, draws + 1)
     n, weights = total_weight(kernel, data), data._weights
     gram = settings.gram(kernel, data)
-    problem = settings._replace(seed=keys[0]).pose(gram, weights, n, solves=lam.size)
+    problem = settings._replace(seed=keys[0]).pose(gram, weights, n * lam.min(), solves=lam.size)
     # The hat matrix is symmetric after scaling by √w, which gives the least variance.
     tasks = None if weights.tasks is None else jnp.sqrt(weights.tasks)
     root = weights._replace(rows=jnp.sqrt(weights.rows), tasks=tasks).dense(gram.layout.width)

@@ -5,6 +5,7 @@ determinant and the blocks of the inverse (Rasmussen and Williams, 2006, section
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -29,7 +30,7 @@ class DenseGram(Factor):
     ignores_output = False
 
     @classmethod
-    def of(cls, system: DualSystem, route: Route, key: Array) -> "DenseGram":
+    def of(cls, system: DualSystem, route: Route, key: Any) -> "DenseGram":
         size = system.weights.observed(system.layout.width)
         weights = system.weights.dense(system.layout.width).ravel()
         index = jnp.arange(size) if size == len(weights) else jnp.argsort(weights == 0)[:size]

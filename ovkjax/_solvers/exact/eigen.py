@@ -7,6 +7,7 @@ Cholesky factor.
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -35,7 +36,7 @@ class Spectrum(Factor):
     live: Float[Array, " r"]
 
     @classmethod
-    def of(cls, system: DualSystem, route: Route, key: Array) -> "Spectrum":
+    def of(cls, system: DualSystem, route: Route, key: Any) -> "Spectrum":
         K, w, centered = system.gram.parts()[0], system.weights.rows, system.intercept.per_task
         root, matrix = jnp.sqrt(w), K.dense()
         share = w / w.sum()

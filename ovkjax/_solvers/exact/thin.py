@@ -6,6 +6,7 @@ SVD (Hastie, Tibshirani and Friedman, 2009, section 3.4.1).
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -32,7 +33,7 @@ class ThinSpectrum(Factor):
     ignores_output = False
 
     @classmethod
-    def of(cls, system: DualSystem, route: Route, key: Array) -> "ThinSpectrum":
+    def of(cls, system: DualSystem, route: Route, key: Any) -> "ThinSpectrum":
         (K, B), layout, relative = system.gram.parts(), system.layout, system.relative()
         features, m = K.features, layout.count
         p = features.shape[1]

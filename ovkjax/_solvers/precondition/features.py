@@ -4,6 +4,8 @@ If all tasks have the same second moment S, the system is I + S ⊗ B, and this 
 It is FALKON's preconditioner (Rudi, Carratino and Rosasco, 2017), with B beside it.
 """
 
+from typing import Any
+
 import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Bool, Float
@@ -31,7 +33,7 @@ class FeatureEigen(Factor):
     each: Eigen | None
 
     @classmethod
-    def of(cls, system: FeatureSystem, route: Route, key: Array) -> "FeatureEigen":
+    def of(cls, system: FeatureSystem, route: Route, key: Any) -> "FeatureEigen":
         second = system.moments.second(system.intercept.per_task)
         if system.output.is_diagonal or len(second) == 1:
             return cls(Eigen(*lapack.psd_eigh(second)), None)

@@ -5,6 +5,9 @@ of F's rank (Díaz, Epperly, Frangella, Tropp and Webber, 2023, "Robust, randomi
 for kernel ridge regression"). What F leaves of the diagonal is added to the identity.
 """
 
+from functools import partial
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
@@ -12,12 +15,15 @@ from jaxtyping import Float
 
 from ..._base import lapack
 from ..._base.devices import require_room
-from ..._base.linalg import divide, einsum, epsilon, mm
+from ..._base.linalg import divide, einsum, epsilon, mm, transposed_product
 from ..._base.pytree import Node, static
 from ..._kernels.task_matrix import Basis, TaskMatrix
 from ..route import Route
 from ..system import DualSystem, Factor, Inverse
-from .pivoted import LOWER_RANK, pivoted_cholesky
+from .pivoted import LOWER_RANK, inner_products, pivoted_cholesky
+
+# Below this rank, to decompose a matrix takes less time than to compile a choice of sizes for it.
+_WORTH_SIZES = 640
 
 
 class Eigen(Node):
@@ -48,14 +54,13 @@ class Woodbury(Inverse):
     def gains(self) -> Float[Array, "m r"]:
         return 1 / (self.floor[:, None] + self.b[:, None] * self.factor.eigen.values)
 
-    def _pull(self, t: Float[Array, "r m"]) -> Float[Array, "r m"]:
-        return t * self.b[None]
+    def _core(self, t: Float[Array, "r m"]) -> Float[Array, "r m"]:
+        return self.factor.eigen.filter(self.gains, t * self.b[None])
 
     def __call__(self, r: Array) -> Array:
         F, mask = self.factor.F, self.factor.mask
         R = self.basis.into(r.reshape(F.shape[1], -1))
-        t = self._pull(mm(F, R if mask is None else mask * R))
-        fitted = mm(self.factor.eigen.filter(self.gains, t).T, F).T
+        fitted = transposed_product(F, self._core(mm(F, R if mask is None else mask * R)))
         R -= fitted if mask is None else mask * fitted
         return self.basis.back(R / self.floor[None]).reshape(r.shape)
 
@@ -65,7 +70,8 @@ class CoupledWoodbury(Woodbury):
     still couple them. Those add a system of their own, on F's rank times W's."""
 
     W: Float[Array, "m k"]
-    cholesky: Float[Array, "e e"] | None = None
+    filters: Float[Array, "m r r"] | None = None  # each task's eigenvectors and gains, multiplied
+    upper: Float[Array, "e e"] | None = None
 
     @classmethod
     def of(cls, factor: "LowRank", B: TaskMatrix, scale: Array, k: int) -> "CoupledWoodbury":
@@ -73,21 +79,22 @@ class CoupledWoodbury(Woodbury):
         assert basis.vectors is not None
         W = basis.vectors[:, -k:] * jnp.sqrt(jnp.maximum(values[-k:] - values[:-k].mean(), 0))[None]
         own = cls(factor, jnp.maximum(B.diagonal() * scale - jnp.sum(W**2, 1), 0), Basis(None), W)
-        V = factor.eigen.vectors
-        inner = einsum("mac,mbc->mab", V * (factor.eigen.values * own.gains)[:, None], V)
+        V, gains = factor.eigen.vectors, own.gains
+        filters, inner = (mm(V * g[:, None], V.mT) for g in (gains, factor.eigen.values * gains))
         size = k * V.shape[1]
         joint = einsum("mij,mab->iajb", W[:, :, None] * W[:, None], inner).reshape(size, size)
-        return own._replace(cholesky=lapack.cholesky(joint + jnp.eye(size, dtype=W.dtype)))
+        upper = lapack.factor(joint + jnp.eye(size, dtype=W.dtype))
+        return own._replace(filters=filters, upper=upper)
 
     @property
     def floor(self) -> Array:
         return 1 + (self.b + jnp.sum(self.W**2, 1)) * self.factor.rest
 
-    def _pull(self, t: Array) -> Array:
-        assert self.cholesky is not None
-        shared = mm(self.factor.eigen.filter(self.gains, t), self.W).T
-        shared = lapack.cho_solve(self.cholesky, shared.ravel()).reshape(shared.shape)
-        return t * self.b[None] + mm(self.W, shared).T * self.floor[None]
+    def _core(self, t: Array) -> Array:
+        shared = mm(einsum("mab,bm->am", self.filters, t), self.W).T
+        shared = lapack.solve_factored(self.upper, shared.ravel()).reshape(shared.shape)
+        pulled = t * self.b[None] + mm(self.W, shared).T * self.floor[None]
+        return einsum("mab,bm->am", self.filters, pulled)
 
 
 class LowRank(Factor):
@@ -100,15 +107,14 @@ class LowRank(Factor):
     directions: int = static(default=0)  # of B, that couple masked tasks
 
     @classmethod
-    def of(cls, system: DualSystem, route: Route, key: Array) -> "LowRank":
+    def of(cls, system: DualSystem, route: Route, key: Any) -> "LowRank":
         K, weights = system.gram.parts()[0], system.weights
-        F, rest = pivoted_cholesky(
-            K.diagonal(), lambda j: K.submatrix(None, j), weights.rows, route.rank, K.shards, key
-        )
+        matrix = K.diagonal(), partial(K.submatrix, None), weights.rows
+        F, filled, rest = pivoted_cholesky(*matrix, system.hardest, route.rank, K.shards, key)
 
         def moments(entries: Array | None) -> tuple[Array, Array]:
             masked = F if entries is None else F * jnp.sqrt(entries)[None]
-            inner = mm(masked, masked.T)
+            inner = inner_products(masked, filled)
             total = jnp.trace(inner)
             if system.intercept.per_task:
                 w = weights.rows if entries is None else weights.rows * entries
@@ -118,12 +124,12 @@ class LowRank(Factor):
 
         if (entries := weights.entries) is None:
             inner, total = moments(None)
-            return cls(F, *_capacitance(inner[None], total[None], rest))
+            return cls(F, *_capacitance(inner[None], total[None], filled, rest))
         shape = entries.shape[1], len(F), len(F)
         require_room("The preconditioner", shape, F.dtype, 3, LOWER_RANK)
         typical = divide(entries.sum(0), jnp.sum(entries > 0, 0).astype(entries.dtype))
         inner, total = lax.map(moments, entries.T)
-        eigen, rest = _capacitance(inner, total, rest * typical)
+        eigen, rest = _capacitance(inner, total, filled, rest * typical)
         return cls(F, eigen, rest, jnp.sqrt(entries), route.directions)
 
     def inverse(self, system: DualSystem) -> Woodbury:
@@ -141,23 +147,26 @@ class JointLowRank(LowRank):
     ignores_output = False
 
     @classmethod
-    def of(cls, system: DualSystem, route: Route, key: Array) -> "JointLowRank":
+    def of(cls, system: DualSystem, route: Route, key: Any) -> "JointLowRank":
         gram, relative = system.gram, system.relative()
         diagonal, scale = gram.diagonal().ravel(), relative.scale
-        F, rest = pivoted_cholesky(
-            diagonal, lambda j: gram.submatrix(None, j), scale.ravel(), route.rank, gram.shards, key
-        )
+        columns, pivots = partial(gram.submatrix, None), (route.rank, gram.shards, key)
+        shift = jnp.min(system.shift)
+        F, filled, rest = pivoted_cholesky(diagonal, columns, scale.ravel(), shift, *pivots)
         total = jnp.sum(F**2)
         F = jax.vmap(lambda f: relative.project(f.reshape(scale.shape)).ravel())(F)
         F = gram.shards.place(F, 1)
-        return cls(F, *_capacitance(mm(F, F.T)[None], total[None], rest))
+        return cls(F, *_capacitance(inner_products(F, filled)[None], total[None], filled, rest))
 
     def inverse(self, system: DualSystem) -> Woodbury:
         return Woodbury(self, 1 / jnp.min(system.shift)[None], Basis(None))
 
 
-def _capacitance(inner: Array, total: Array, rest: Array) -> tuple[Eigen, Array]:
+def _capacitance(inner: Array, total: Array, filled: Array, rest: Array) -> tuple[Eigen, Array]:
     """Woodbury's formula cancels: keep the floor above the rounding of the largest term."""
-    values, vectors = lapack.psd_eigh(inner)
+    if inner.shape[1] < _WORTH_SIZES:
+        values, vectors = lapack.psd_eigh(inner)
+    else:
+        values, vectors = jax.vmap(lapack.leading_eigh, (0, None))(inner, filled)
     largest = values[:, -1] + jnp.maximum(total - values.sum(1), 0)
     return Eigen(values, vectors), rest + 10 * epsilon(inner) * largest

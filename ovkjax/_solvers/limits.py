@@ -1,0 +1,69 @@
+"""The policy's thresholds, each with its reason."""
+
+import math
+from typing import NamedTuple
+
+
+class Limits(NamedTuple):
+    """Where a direct solve stops being the cheaper one. CPU limits are measured. GPU limits are
+    estimates from the rates of its factorisations and products, which `python bench/gpu` times."""
+
+    # Rows of K to decompose, however few the columns. A GPU's `eigh` is slow beside its products.
+    eigen_rows: int
+    # Entries for one Cholesky factor, and for one at each λ of a grid or each step of a search.
+    cholesky: int
+    cholesky_each: int
+    # With K stored, more columns in a pass than this buy nothing, and wait for the slowest λ.
+    columns: float
+    # Columns whose product costs about what computing K does.
+    free_columns: int
+    # A factorisation that holds more numbers than this fills the device without a batch.
+    batched_factor: int
+
+
+OF = {
+    "cpu": Limits(1500, 2048, 1000, 32, 32, 2**21),
+    "gpu": Limits(1024, 4096, 2048, math.inf, 64, 2**25),
+}
+
+# An eigendecomposition costs about as much as this many Cholesky factors.
+EIGEN_COST = 10
+# An eigendecomposition costs about as much as conjugate gradients on n over this many columns.
+ROWS_A_COLUMN = 6
+# Missing entries border the eigendecomposition, at the cost of their number squared times n. It
+# beats a Cholesky factor while they are this share of the observed, and CG up to this many √n.
+BORDER_SHARE, BORDER_ROOTS = 1 / 3, 16
+# With this many coupled tasks or fewer, one factor of the joint Gram beats a factor a task.
+FEW_TASKS = 4
+# The preconditioner's ranks, in units of √n, make its set-up cost about as much as twenty passes:
+# for one solve, for at least `MANY_SOLVES`, for masked tasks, and for the joint Gram matrix.
+RANK, RANK_MANY, RANK_MASKED, RANK_JOINT = 8, 16, 5, 6
+MANY_SOLVES = 8
+# Each masked task decomposes a matrix of the rank's order: a few passes, at this many n^⅔.
+RANK_EIGEN = 1.1
+# The system that couples masked tasks may cost about this many passes to factor.
+COUPLING_PASSES = 4
+# A basis needs room for this many passes to be of use, and a subspace for half as many.
+LEAST_PASSES = 8
+# Beyond this order, the small factorisations of a preconditioner or a basis take over.
+MOST_RANK = 2048
+# Ranks are multiples of this, the number of pivots that are drawn at a time.
+RANK_STEP = 32
+# A preconditioner or a basis may take this many bytes, even where K is allowed none.
+LEAST_ROOM = 2**28
+# A preconditioned solve takes about this many products for each of its columns.
+PRODUCTS = 5
+# The most dimensions of a subspace, and the most that one pass adds. The solutions of a grid over
+# six decades take from twenty to a hundred, by how slowly the spectrum falls.
+SUBSPACE, WIDEST_PASS = 128, 8
+# About how many arrays of Y's size one solve holds.
+VECTORS = 12
+# Fewer columns than this make a slow product, however tall they are.
+LEAST_BLOCK = 256
+# In units of `work`: the passes of a solve, for each entry of K and four columns, and what padding
+# may add, which is a tenth of the time that compiling takes.
+PASSES_WORK, SPARE_WORK = 1400, 2 * 2048**3
+# To rank a grid of λ takes no smaller a residual than this.
+RANKING = 1e-4
+# The residuals to aim at and to accept, by the bytes of a number.
+TOLERANCES = {4: (1e-5, 1e-3), 8: (1e-9, 1e-6)}

@@ -1,0 +1,56 @@
+"""A problem, as the policy sees it."""
+
+from typing import Literal, NamedTuple
+
+from .._data.weights import Weights
+from .._gram.operators import Gram, Structure
+from .intercept import Intercept
+from .limits import BORDER_SHARE
+
+
+class Sizes(NamedTuple):
+    """All that the choice depends on, besides the solver's options and the device.
+
+    Attributes:
+        rows, tasks, itemsize: n, m and the bytes of a number.
+        width: the entries of a row, m or 1.
+        missing, observed: bounds on the entries that a mask removes, and leaves.
+        uniform: whether all tasks have one λ and one weight.
+        solves: about how many systems will share the route's factor.
+        columns: how many columns they have in all, if their targets are the same.
+        held_out: the rows on which the fit is to be scored, if every output is smoothed alike.
+        purpose: "inverse" for what needs the exact inverse on entries, "entries" for a solve that
+            feature space would ruin, and "ranking" for a grid of λ that is only compared.
+    """
+
+    rows: int
+    tasks: int
+    width: int
+    itemsize: int
+    structure: Structure
+    missing: float
+    observed: int
+    intercept: Intercept = Intercept()
+    devices: int = 1
+    uniform: bool = True
+    solves: int = 1
+    columns: int = 0
+    held_out: int = 0
+    purpose: Literal["fit", "ranking", "entries", "inverse"] = "fit"
+
+    @classmethod
+    def of(cls, gram: Gram, weights: Weights, intercept: Intercept) -> "Sizes":
+        layout, rows = gram.layout, weights.rows
+        shape = len(rows), layout.count, layout.width, rows.dtype.itemsize
+        counts = weights.missing(), weights.observed(layout.width)
+        return cls(*shape, gram.structure, *counts, intercept, gram.shards.count)
+
+    @property
+    def complete(self) -> bool:
+        """Whether the weighted operator is a Kronecker product."""
+        return self.structure.kronecker and not self.missing
+
+    @property
+    def bordered(self) -> bool:
+        """Whether it is one but for a few missing entries."""
+        return self.structure.kronecker and self.missing <= BORDER_SHARE * self.observed
