@@ -37,7 +37,7 @@ $(VENV)/h100/.ready: pyproject.toml tests/h100/requirements.txt
 	touch $@
 
 h100: $(VENV)/h100/.ready
-	JAX_PLATFORMS=cpu $(<D)/bin/python -m pytest -n 2 --noconftest tests/h100/test_h100.py
+	JAX_PLATFORMS=cpu $(<D)/bin/python -m pytest -n 2 -rP --noconftest tests/h100/test_h100.py
 
 # Outside the checkout, install the built wheel alone and run the demo, then a part of the tests.
 # WHEEL_PYTHON picks the interpreter, and with it the version of JAX.

@@ -175,7 +175,8 @@ def test_arrays_stay_on_their_device():
     case, device = make("masked"), jax.devices()[2]
     X, Y, mask = jax.device_put((case.X, np.where(case.mask, case.Y, 0), case.mask), device)
     data = ovk.dataset(X, Y, mask=mask, weights=case.w)
-    assert data.X is X
+    X.delete()  # as donating it would
+    X = data.X
     model = ovk.fit(case.kernel(), data, case.lam)
     assert model.coef.devices() == model.predict(case.new).devices() == {device}
     assert_close(model.predict(case.new), case.predict())
@@ -186,3 +187,24 @@ def test_arrays_stay_on_their_device():
     assert_close(jax.jit(lambda: ovk.dataset(X, gaps).mask)(), case.mask)
     with pytest.warns(UserWarning, match="1 of the 3 tasks have no rows, the first being task 1"):
         ovk.dataset(X[:2], Y[:2, 0], task=jax.device_put(np.array([0, 2]), device))
+
+
+def test_arrays_on_different_devices_are_brought_together():
+    case, mesh = make("complete", n=36, weighted=False), mesh_of(AxisType.Explicit)
+    kernel, expected = case.kernel(), case.predict()
+
+    def on(array, i):
+        return jax.device_put(array, jax.devices()[i])
+
+    data, (rows,) = ovk.dataset(on(case.X, 1), on(case.Y, 2)), split(mesh, case.X)
+    for own, solver in (data, None), (data, ovk.CG(mesh=mesh)), (ovk.dataset(rows, case.Y), None):
+        assert_close(
+            ovk.fit(kernel, own, case.lam, solver=solver).predict(on(case.new, 3)), expected
+        )
+    assert_close(ovk.RBF()(on(case.X, 1), on(case.X, 2)), ovk.RBF()(case.X))
+    slope = jax.grad(lambda lam: ovk.fit(kernel, data, lam).coef.sum())
+    assert_close(slope(on(0.1, 0)), slope(0.1))
+    ovk.check_kernel(kernel, rows)
+    (task,) = split(mesh, np.arange(4) % 3)
+    found = ovk.fit(kernel, case.data(), case.lam).predict(case.X[:4], task)
+    assert_close(found, case.predict(at=case.X[:4])[np.arange(4), np.arange(4) % 3])

@@ -60,3 +60,23 @@ def test_a_classifier_is_what_it_is_under_jit():
         return ovk.fit(case.kernel(), data, 1e-2, loss="logistic", intercept=True).coef
 
     assert_close(fit(), jax.jit(fit)(), 1e-7)
+
+
+@pytest.mark.parametrize(("n", "d"), [(1, 2), (10, 20), (40, 50), (40, 35), (40, 40)])
+def test_padding_does_not_make_wide_linear_data_look_tall(n, d):
+    rng = np.random.default_rng(0)
+    X, Y = rng.normal(size=(n, d)), rng.normal(size=(n, 2))
+    kernel = ovk.Separable(ovk.Linear(), ovk.OutputKernel.identity(2))
+    data = ovk.dataset(X.astype(np.float32), Y.astype(np.float32))
+    model = ovk.fit(kernel, data, 1e-7)
+    weights = np.linalg.solve(X.T @ X + n * 1e-7 * np.eye(d), X.T @ Y)
+    assert_close(model.predict(np.eye(d)), weights, 2e-3)
+    assert_close(model.rkhs_norm, np.linalg.norm(weights), 2e-3)
+    for cv in [5, "loo"] * (n > 1):
+
+        def sweep(cv=cv):
+            return ovk.sweep(kernel, data, [1e-3], cv=cv)
+
+        eager, traced = sweep(), jax.jit(sweep)()
+        assert eager.info.route == traced.info.route
+        assert eager.model.info.route == traced.model.info.route

@@ -105,7 +105,8 @@ def test_many_outputs_of_a_linear_kernel_in_float32():
         ("per-task", False, True),
     ],
 )
-def test_one_subspace_solves_a_grid(layout, identity, intercept):
+def test_one_subspace_solves_a_grid(layout, identity, intercept, monkeypatch):
+    monkeypatch.setattr("ovkjax._solvers.limits.SUBSPACE_FROM", 0)
     train, test, lams = np.arange(260), np.arange(260, 300), np.logspace(-5, 0, 16)
     split = [(train, test)]
     # A slowly falling spectrum, and one so fast that the preconditioner is exact.
@@ -157,3 +158,24 @@ def test_half_of_the_tiles_give_the_whole_product(n, device):
     case = make("complete", n=n)
     product = ovk.gram(case.kernel(), case.data(), memory=0).matvec(case.Y)
     assert_close(product, rbf(case.X, case.X, case.lengthscale) @ case.Y @ case.B)
+
+
+def test_a_subspace_leaves_a_lam_that_rounding_stalls_to_iterate_alone():
+    case, rows = make("complete", n=1500, weighted=False).but(B=np.eye(3)), np.arange(1500)
+    kernel, lams = case.kernel(ovk.OutputKernel.identity(3)), np.logspace(-6, 0, 32)
+    options = {"cv": [(rows[:1200], rows[1200:])], "solver": ovk.CG(memory=0), "refit": False}
+    path = ovk.sweep(kernel, case.data(np.float32), lams[2:], **options)
+    assert path.info.iterations.min() <= 8
+    assert_close(path.errors, ovk.sweep(kernel, case.data(), lams[2:], **options).errors, 1e-2)
+
+
+def test_both_halves_of_a_precomputed_matrix_have_their_gradient(device):
+    device(tile=10, symmetric=True)
+    V = np.random.default_rng(0).normal(size=(2, 31))
+    data = ovk.dataset(np.arange(31), V[0])
+
+    def form(K):
+        kernel = ovk.Separable(ovk.Precomputed(K), ovk.OutputKernel.identity(1))
+        return V[0] @ ovk.gram(kernel, data, memory=0).matvec(V[1])
+
+    assert_close(jax.grad(form)(np.eye(31)), np.outer(*V))

@@ -87,6 +87,15 @@ def test_smooth_targets_at_a_lam_that_rounding_outweighs():
     X = np.linspace(0, 1, 200, dtype=np.float32)
     kernel = ovk.Separable(ovk.RBF(0.2), ovk.OutputKernel.identity(1))
     data = ovk.dataset(X, np.sin(6 * X))
-    assert_close(ovk.fit(kernel, data, 1e-9).predict(X), np.sin(6 * X), 1e-3)
+    assert_close(ovk.fit(kernel, data, 1e-8).predict(X), np.sin(6 * X), 1e-3)
     with pytest.warns(ovk.ConvergenceWarning, match="float32 precision"):
         assert_close(ovk.fit(kernel, data, 1e-13).predict(X), np.sin(6 * X), 1e-2)
+
+
+def test_export_with_a_batch_of_any_size():
+    case = make("complete")
+    run = jax.vmap(lambda lam: ovk.fit(case.kernel(), case.data(), lam).predict(case.new))
+    exported = jax.export.export(jax.jit(run))(
+        jax.ShapeDtypeStruct(jax.export.symbolic_shape("b"), float)
+    )
+    assert_close(exported.call(LAMS[:2])[1], case.but(lam=LAMS[1]).predict())

@@ -7,6 +7,8 @@ from typing import Any, TypeVar
 import jax
 from jax.custom_derivatives import SymbolicZero, zero_from_primal
 
+from .pytree import with_leaves
+
 T = TypeVar("T")
 
 
@@ -15,7 +17,7 @@ def tangent_of(function: Callable[[Any], T], primal: Any, tangent: Any) -> T:
 
     A derivative in λ alone then never differentiates the kernel.
     """
-    leaves, structure = jax.tree.flatten(primal)
+    leaves = jax.tree.leaves(primal)
     moving = {
         i: dot
         for i, dot in enumerate(jax.tree.leaves(tangent))
@@ -23,9 +25,7 @@ def tangent_of(function: Callable[[Any], T], primal: Any, tangent: Any) -> T:
     }
 
     def restricted(values: dict[int, Any]) -> T:
-        return function(
-            jax.tree.unflatten(structure, [values.get(i, x) for i, x in enumerate(leaves)])
-        )
+        return function(with_leaves(primal, values))
 
     return jax.jvp(restricted, ({i: leaves[i] for i in moving},), (moving,))[1]
 

@@ -95,12 +95,16 @@ def describe(device: Any) -> Device:
 assume = jax.make_user_context(None)
 
 
+def is_committed(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer) and leaf.committed
+
+
 def current(*trees: Any) -> Device:
     """The device that is assumed, else the one that holds these arrays, else JAX's default."""
     if assume.value is not None:
         return assume.value
     for leaf in jax.tree.leaves(trees):
-        if isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer) and leaf.committed:
+        if is_committed(leaf):
             return describe(next(iter(leaf.sharding.addressable_devices)))
     default = jax.config.jax_default_device  # type: ignore[attr-defined]
     named = default is None or isinstance(default, str)

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from . import checks
+from .sharding import replicated
 
 # Below the first, any size takes no time. Beyond the others, a program runs for longer than it
 # compiles, or the copy costs too much.
@@ -28,7 +29,7 @@ def resized(tree: Any, rows: int, mode: str = "constant", **options: Any) -> Any
         if len(array) == rows:
             return array
         xp = checks.namespace(array)
-        kept = xp.asarray(array)[:rows]
+        kept = xp.asarray(replicated(array))[:rows]
         kept = xp.pad(kept, [(0, rows - len(kept))] + [(0, 0)] * (kept.ndim - 1), mode, **options)
         return jax.device_put(kept) if xp is np else kept
 

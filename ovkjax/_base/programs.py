@@ -54,11 +54,12 @@ def program(
 
     @wraps(function)
     def call(*arguments: Any, **keywords: Any) -> Any:
-        device, nested, before = devices.current(arguments), is_traced(_nothing()), _traces
+        nested, before = is_traced(_nothing()), _traces
+        arguments = arguments if nested else sharding.pinned(sharding.colocated(arguments))
+        device = devices.current(arguments)
         on_cpu = device.platform == "cpu" and not nested
         # JAX takes compiler options only for the outermost program.
         jitted = compiled(on_cpu and not is_traced(arguments, keywords))
-        arguments = arguments if nested else sharding.pinned(arguments)
         with devices.assume(device):
             result = jitted(*arguments, **keywords)
             if on_cpu and _traces > before:

@@ -87,3 +87,9 @@ def select(condition: jax.Array, yes: T, no: T) -> T:
 def take(tree: T, index: Any) -> T:
     """Index the leading axis of every leaf."""
     return jax.tree.map(lambda leaf: leaf[index], tree)
+
+
+def with_leaves(tree: T, leaves: dict[int, Any]) -> T:
+    """The tree, with the leaves at these positions replaced."""
+    old, structure = jax.tree.flatten(tree)
+    return jax.tree.unflatten(structure, [leaves.get(i, leaf) for i, leaf in enumerate(old)])

@@ -10,6 +10,8 @@ from jax import Array, lax
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
 from . import loops
+from .devices import is_committed
+from .pytree import with_leaves
 from .tiles import length, split
 
 # Under jit, automatic axes do not show what they split. One of this name is taken to split rows.
@@ -69,9 +71,8 @@ class Shards:
         context = jax.sharding.get_abstract_mesh()
         if context.empty:
             return self.mesh, self.axes
-        return context, self.axes if set(self.axes) <= set(
-            context.axis_names
-        ) else context.axis_names
+        named = set(self.axes) <= set(context.axis_names)
+        return context, self.axes if named else context.axis_names
 
     def place(self, array: Array, axis: int = 0) -> Array:
         """The array, of which each device keeps only its share along this axis."""
@@ -126,13 +127,11 @@ def on_any_mesh(function: Callable[..., Any], arguments: Any, keywords: Any) -> 
     Inside `shard_map`, every argument is made to vary over the axes that any does. Explicit axes
     are made automatic for the length of the call, and the results are replicated over them.
     """
-    leaves, structure = jax.tree.flatten((arguments, keywords))
+    leaves = jax.tree.leaves((arguments, keywords))
     arrays = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, jax.Array)}
 
     def call(arrays: dict[int, Array]) -> Any:
-        given, named = jax.tree.unflatten(
-            structure, [arrays.get(i, leaf) for i, leaf in enumerate(leaves)]
-        )
+        given, named = with_leaves((arguments, keywords), arrays)
         return function(*given, **named)
 
     arrays = loops.vary(arrays, like=arrays)
@@ -165,3 +164,30 @@ def replicated(array: Any) -> Any:
         return array
     whole = mesh if isinstance(array, jax.core.Tracer) else array.sharding.mesh
     return jax.sharding.reshard(array, NamedSharding(whole, _ALL))
+
+
+def colocated(tree: Any) -> Any:
+    """The tree, with arrays that are committed to different devices moved to the same ones: a
+    solver's mesh, or else those of the widest and largest array."""
+    nodes = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, Shards))
+    places = [
+        NamedSharding(s.mesh, _ALL)
+        for s in nodes
+        if isinstance(s, Shards) and isinstance(s.mesh, Mesh)
+    ]
+    fixed = sorted(
+        filter(is_committed, nodes), key=lambda a: (-len(a.sharding.device_set), -a.size)
+    )
+    places += [array.sharding for array in fixed]
+    if not places:
+        return tree
+    target = places[0]
+    target = NamedSharding(target.mesh, _ALL) if isinstance(target, NamedSharding) else target
+
+    def move(leaf: Any) -> Any:
+        if isinstance(leaf, jax.core.Tracer):  # an eager gradient does not show where it is
+            return jax.device_put(leaf, target) if len(target.device_set) == 1 else leaf
+        apart = is_committed(leaf) and leaf.sharding.device_set != target.device_set
+        return jax.device_put(leaf, target) if apart else leaf
+
+    return jax.tree.map(move, tree)

@@ -11,8 +11,10 @@ from .._base import checks
 
 
 def to_device(array: Any) -> Array:
-    # A CPU may adopt NumPy's memory, and the caller may change the original.
-    return jax.device_put(np.array(array)) if isinstance(array, np.ndarray) else array
+    """A copy, since the caller may change NumPy's memory, or donate a device's."""
+    if isinstance(array, np.ndarray):
+        return jax.device_put(np.array(array))
+    return jnp.copy(array) if checks.is_remote(array) else array
 
 
 def precision(X: Any, Y: Any) -> np.dtype:

@@ -15,7 +15,7 @@ from .._base.linalg import divide
 from .._base.programs import program
 from .._base.pytree import Node, assemble, static, take
 from .._base.segments import lookup
-from .._base.sharding import replicated
+from .._base.sharding import colocated, replicated
 from .arrays import convert, precision, read_inputs, read_task, task_condition, to_device
 from .layouts import Layout, layout_of
 from .weights import Counts, Weights
@@ -118,8 +118,11 @@ def dataset(
         'masked'
     """
     # Arrays on a device are checked there, and stay concrete inside `jit`, as NumPy's do.
-    remote = any(map(checks.is_remote, (X, Y, task, mask, weights, task_weights)))
+    given = X, Y, task, mask, weights, task_weights
+    remote = {i: array for i, array in enumerate(given) if checks.is_remote(array)}
     with jax.ensure_compile_time_eval() if remote else contextlib.nullcontext():
+        remote = colocated(remote)
+        X, Y, task, mask, weights, task_weights = (remote.get(i, a) for i, a in enumerate(given))
         data = _read(X, Y, task, mask, num_tasks, weights)
         return data if task_weights is None else _weigh_tasks(data, task_weights)
 

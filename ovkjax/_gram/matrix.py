@@ -3,6 +3,7 @@
 from functools import partial
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float, Int
@@ -21,6 +22,7 @@ from .._base.tiles import (
     sum_blocks,
     tile_size,
 )
+from .._kernels.custom import Precomputed
 from .._kernels.scalar import Rows, ScalarKernel
 from .products import symmetric_product, tile_product
 
@@ -73,7 +75,8 @@ class KernelMatrix(Node):
             V = pad_rows(V, self.values.shape[1], "constant")
             return self.shards.keep(lambda V, K: kernel_product(K, V), V, self.values)[: self.size]
         alone = self.shards.count == 1 and self.features is None
-        if alone and devices.current().symmetric and self.size > 2 * tile_size():
+        halved = devices.current().symmetric and self.size > 2 * tile_size()
+        if alone and halved and not _is_table(self.kernel):
             return symmetric_product(self.kernel._block, self.rows, V)
         return self.shards.map(lambda s, rows: s[0].cross(rows, s[1]), (self, V), self.rows)
 
@@ -92,6 +95,12 @@ class KernelMatrix(Node):
 def _strips(columns: tuple[ScalarKernel, Rows], rows: Rows) -> Float[Array, "a n"]:
     kernel, b = columns
     return fill_rows(lambda a: kernel._block(a, b), rows, max(strip_height(length(b)), 64))
+
+
+def _is_table(kernel: ScalarKernel) -> bool:
+    """Whether both halves of K are parameters, each entry with a gradient of its own."""
+    parts = jax.tree.leaves(kernel, is_leaf=lambda node: isinstance(node, Precomputed))
+    return any(isinstance(part, Precomputed) for part in parts)
 
 
 class DiagonalMatrix(Node):

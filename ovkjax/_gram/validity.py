@@ -47,7 +47,7 @@ Gram matrix of 3 rows has eigenvalues from -1 to 1.
     X = checks.read(X, "X")
     if checks.is_traced(kernel, X):
         raise ValueError("check_kernel needs concrete values: call it outside jit, vmap and grad.")
-    X = read_inputs(X, precision(X, X))
+    X = read_inputs(np.asarray(X), precision(X, X))
     if len(X) == 0:
         raise ValueError("X has no rows.")
     m = kernel._num_tasks(X.shape[1])

@@ -57,8 +57,7 @@ def fit(
 
 
 def fit_checked(kernel: Kernel, data: Dataset, lam: Array, settings: Settings) -> Model:
-    uniform = not lam.ndim and data._task_weights is None
-    rows = padded(kernel, data, settings, lam, uniform=uniform)
+    rows = padded(kernel, data, settings, lam, uniform=not lam.ndim)
     return _fit(kernel, rows, lam, settings)._without_padding(data, rows)
 
 

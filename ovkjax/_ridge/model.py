@@ -101,7 +101,7 @@ class Model(Node):
             if not isinstance(task, list | tuple) and jnp.ndim(task) == 0:
                 task = checks.namespace(task).broadcast_to(task, (len(X),))
             task = read_task(task, len(X), len(self.intercept))
-        shards = Shards.of(X, self.X, self.coef)
+        shards = Shards.of(X, task, self.X, self.coef)
         if not len(X) or shards.count > 1 or not is_eager(self, X, task):
             return _predict(self, X, task, shards)
         # Padded, so that new sizes rarely compile. A row whose coefficients are zero adds nothing.

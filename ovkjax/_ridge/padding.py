@@ -16,7 +16,7 @@ from .._base.programs import is_eager
 from .._data.dataset import Dataset
 from .._data.weights import Counts
 from .._gram.build import build
-from .._kernels.operator import Kernel
+from .._kernels.operator import Kernel, Separable
 from .._solvers import limits, policy
 from .._solvers.intercept import Intercept
 from .._solvers.sizes import Sizes
@@ -27,11 +27,17 @@ from .arguments import Settings
 @dataclass(frozen=True)
 class _Known:
     sizes: Sizes
+    features: int  # of a separable kernel, even where they outnumber the rows
 
 
 @jax.jit
 def _describe(kernel: Kernel, data: Dataset, intercept: Intercept) -> _Known:
-    return _Known(Sizes.of(build(kernel, data.X, data._layout), data._weights, intercept))
+    gram, features = build(kernel, data.X, data._layout), None
+    if isinstance(kernel, Separable):
+        K = gram.parts()[0]
+        features = K.kernel._features(K.rows)
+    sizes = Sizes.of(gram, data._weights, intercept)
+    return _Known(sizes, 0 if features is None else features.shape[1])
 
 
 def padded(
@@ -42,12 +48,16 @@ def padded(
     fixed = options.method == "nystrom" or settings.shards.count > 1
     if fixed or not is_eager(kernel, data, settings, lam):
         return data
-    sizes = _describe.eval_shape(kernel, data, settings.intercept).sizes._replace(**use)
+    known = _describe.eval_shape(kernel, data, settings.intercept)
+    sizes = known.sizes._replace(**use)
+    sizes = sizes._replace(uniform=sizes.uniform and data._task_weights is None)
     if settings.loss != "squared":  # each of Newton's steps weighs every entry
         sizes = sizes._replace(solves=2, missing=float("inf"), observed=n * sizes.width)
 
     def described(rows: int, counts: Counts | None) -> Sizes:
-        own = sizes._replace(rows=rows - rows // folds if folds else rows)
+        rows = rows - rows // folds if folds else rows
+        features = known.features if known.features < rows else 0
+        own = sizes._replace(rows=rows, structure=sizes.structure._replace(features=features))
         if data.mask is None or settings.loss != "squared":
             return own._replace(observed=own.rows * own.width)
         whole = Counts(rows * own.width, rows * own.width)
@@ -58,18 +68,22 @@ def padded(
         return policy.work(described(rows, counts), options, device)
 
     name, needed = work(n, data._counts)
-    # Only two routes depend on a mask's counts, each on one: the others share a program.
-    observed = name != "cholesky"
+    # Only two routes depend on a mask's counts, each on one, which padding must not raise.
+    filler = name != "cholesky"
     for rows in ladder(n, data.X.shape[1] + data.Y.shape[1]):
         counts, size = data._counts, rows * data.Y.shape[1]
-        if counts is not None and name == "eigen":
-            counts = Counts(counts.missing, size)
-        elif counts is not None:
-            counts = None if observed else Counts(size, counts.observed)
+        if counts is not None:
+            kept = {
+                "eigen": Counts(counts.missing, size),
+                "cholesky": Counts(size, counts.observed),
+            }
+            counts = kept.get(name)
+        if n <= known.features < rows:  # padding determines no feature that the rows do not
+            continue
         if _affordable(work, rows, counts, name, needed + limits.SPARE_WORK / max(folds, 1)):
             X, task = resized((data.X, data.task), rows, "edge")
             Y, weights = resized((data.Y, data.weights), rows)
-            mask = resized(data.mask, rows, constant_values=observed)
+            mask = resized(data.mask, rows, constant_values=filler)
             return data._replace(X=X, Y=Y, mask=mask, task=task, weights=weights, _counts=counts)
     return data
 

@@ -26,7 +26,7 @@ STALLED = 0.7
 _REFINEMENTS = 3
 # After more failed factorisations than this, the solution is that of a far larger λ. Its residual
 # may be small here too, and yet it extrapolates otherwise.
-_FORGIVEN = 2
+_FORGIVEN = 1
 
 
 class Start(NamedTuple):

@@ -56,6 +56,8 @@ PRODUCTS = 5
 # The most dimensions of a subspace, and the most that one pass adds. The solutions of a grid over
 # six decades take from twenty to a hundred, by how slowly the spectrum falls.
 SUBSPACE, WIDEST_PASS = 128, 8
+# A grid with no more columns than this takes them all in each pass, and so needs fewer passes.
+SUBSPACE_FROM = 64
 # About how many arrays of Y's size one solve holds.
 VECTORS = 12
 # Fewer columns than this make a slow product, however tall they are.

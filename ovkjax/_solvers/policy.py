@@ -183,7 +183,7 @@ def _basis(route: Route, sizes: Sizes, options: Options, device: Device, room: i
     width = min(
         max(limits.OF[device.platform].free_columns // m, 2), limits.WIDEST_PASS, sizes.solves // 4
     )
-    width *= options.basis != 0
+    width *= options.basis != 0 and sizes.solves * m > limits.SUBSPACE_FROM
     size = min(limits.SUBSPACE, n // 2, room // (n * m), width * (route.max_iter // 2))
     return (
         replace(route, subspace=size, pass_width=width)

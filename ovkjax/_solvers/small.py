@@ -15,6 +15,7 @@ import jax
 from jax import Array, lax
 
 from .._base import devices
+from .._base.pytree import with_leaves
 from . import cg
 from .factors import factor_for
 from .route import Route
@@ -33,7 +34,6 @@ def _factor_and_solve(route: Route, system: DualSystem, rhs: Array) -> Any:
     factor = factor_for(system, route, None)
     if route.name.endswith("eigen"):
         return cg.solve(system, factor.inverse(system), route, rhs)
-
     return cg.solve(system, _Refactoring(system, factor), route, rhs)
 
 
@@ -56,32 +56,30 @@ def _adaptive(function: Callable[..., Any], route: Route) -> Any:
 
     @single.def_vmap
     def rule(size: int, batched: Any, *arguments: Any) -> Any:
-        flags, (leaves, structure) = jax.tree.leaves(batched), jax.tree.flatten(arguments)
-
-        def call(inner: Any, own: dict[int, Array]) -> Any:
-            return inner(
-                *jax.tree.unflatten(structure, [own.get(i, x) for i, x in enumerate(leaves)])
-            )
+        flags = jax.tree.leaves(batched)
 
         def together(route: Route, *arguments: Any) -> Any:
-            axes = jax.tree.unflatten(structure, [0 if flag else None for flag in flags])
+            axes = jax.tree.map(lambda flag: 0 if flag else None, tuple(batched))
             return jax.vmap(partial(function, route), axes)(*arguments)
 
         varies = batched[0]
         if not any(jax.tree.leaves(varies)):  # only the right-hand side
             result = _adaptive(together, route)(*arguments)
-        elif route.shared and size >= route.shared[0] and not _matrix_varies(varies):
+        elif route.shared and _at_least(size, route.shared[0]) and not _matrix_varies(varies):
             shared = replace(route, name=route.shared[1], shared=(1, route.shared[1]))
             result = _adaptive(together, shared)(*arguments)
         elif devices.current().platform == "cpu":
-            result = lax.map(
-                partial(call, single), {i: x for i, x in enumerate(leaves) if flags[i]}
-            )
+            own = {i: leaf for i, leaf in enumerate(jax.tree.leaves(arguments)) if flags[i]}
+            result = lax.map(lambda one: single(*with_leaves(arguments, one)), own)
         else:
             result = together(route, *arguments)
         return result, jax.tree.map(lambda _: True, result)
 
     return single
+
+
+def _at_least(size: Any, count: int) -> bool:
+    return not isinstance(size, int) or size >= count  # an exported batch may have any size
 
 
 def _matrix_varies(system: Any) -> bool:

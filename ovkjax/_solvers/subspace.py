@@ -21,6 +21,9 @@ from .cg import STALLED, Start
 from .route import Route
 from .system import DualSystem, Factor
 
+# Residuals stall at a few times eps·‖A‖·‖u‖.
+_ROUNDING = 30
+
 
 def _grouped(entries: Float[Array, "q n k"], groups: int) -> Float[Array, "g q e"]:
     """One vector for each output, or one for all of them."""
@@ -106,8 +109,11 @@ def grow(
         u, products = space.solutions(shifts)
         residuals = rhs - shifts[None, :, None] * u - lower(products)
         norms = jnp.linalg.norm(residuals, axis=2)
-        # Short of the aim, an acceptable residual that has stopped falling is all there is to get.
-        moving = (norms > route.tol) | (norms < STALLED * state.norms) & state.unsolved[None]
+        # A residual that has stopped falling is left to be judged, and perhaps to iterate alone,
+        # if it is acceptable already or near the rounding of the small eigenproblem.
+        rounding = _ROUNDING * epsilon(u) * values[:, -1:] * jnp.linalg.norm(u, axis=2)
+        falling = (norms < STALLED * state.norms) & state.unsolved[None]
+        moving = falling | (norms > jnp.maximum(route.tol, rounding))
         return _State(space, inner, residuals, norms, jnp.any((norms > route.aim) & moving, 0))
 
     def unfinished(state: _State) -> Array:

@@ -70,4 +70,5 @@ def compiled(function, *shapes, cards=1, device=H100):
     program = lowered.compile({"xla_gpu_enable_cub_radix_sort": False})
     memory = program.memory_analysis()
     ends = memory.argument_size_in_bytes + memory.output_size_in_bytes
+    print(f"{cards} cards, {shapes}: {memory.temp_size_in_bytes / 1e6:,.0f} MB of scratch on each")
     return Compiled(program.as_text(), memory.temp_size_in_bytes, memory.temp_size_in_bytes + ends)
