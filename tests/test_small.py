@@ -99,3 +99,17 @@ def test_export_with_a_batch_of_any_size():
         jax.ShapeDtypeStruct(jax.export.symbolic_shape("b"), float)
     )
     assert_close(exported.call(LAMS[:2])[1], case.but(lam=LAMS[1]).predict())
+
+
+@pytest.mark.parametrize("layout", ["masked", "complete"])
+def test_the_gradient_of_a_batch_that_runs_in_turn(layout):
+    case = make(layout)
+
+    def ours(lam):
+        return ovk.fit(case.kernel(), case.data(), lam).predict(case.new).sum()
+
+    def dense(lam):
+        return case.but(lam=lam).predict().sum()
+
+    slopes = (jax.grad(lambda x, f=f: jax.vmap(f)(x).sum())(LAMS[:2]) for f in (ours, dense))
+    assert_close(*slopes, 1e-7)

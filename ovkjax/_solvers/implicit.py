@@ -14,7 +14,6 @@ from jax import Array, lax
 from .._base.autodiff import tangent_of, zero_tangent
 from .._base.linalg import epsilon
 from . import cg, small
-from .factors import factor_for
 from .route import Route, SolveInfo
 from .system import Inverse, System
 
@@ -53,11 +52,9 @@ def _trusted(value: Array, worst: Array, route: Route) -> Array:
 
 
 def _solve_jvp(primals: Any, tangents: Any) -> Any:
-    system, y, inverse, route, start = primals
+    system, y, inverse, route, _ = primals
+    x, product, status = result = _solve(*primals)
     fixed = lax.stop_gradient(system)
-    if inverse is None and not route.shared:  # no batch could share more than these two solves do
-        inverse = factor_for(fixed, route, None).inverse(fixed)
-    x, product, status = result = _solve(system, y, inverse, route, start)
     misfit = system.center(y - product)
     misfit += lax.stop_gradient(fixed.misfit(x, misfit) - misfit)
 
