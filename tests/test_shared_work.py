@@ -23,7 +23,7 @@ def errors(case, train, test, intercept):
 @pytest.mark.parametrize(("basis", "intercept"), [(256, True), (32, False)])
 def test_a_krylov_basis_solves_or_starts_every_lam(basis, intercept):
     train, test = np.arange(170), np.arange(170, 200)
-    solver = ovk.CG(tol=1e-9, basis=basis, rank=8)
+    solver = ovk.CG(tol=1e-9, max_iter=2000, basis=basis, rank=8)  # the least λ takes about 1,000
     # At the long lengthscale K has low numerical rank, and the Krylov space runs out.
     for lengthscale in (0.7, 30.0):
         case = make("complete", n=200).but(lengthscale=lengthscale)
