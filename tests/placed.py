@@ -147,7 +147,7 @@ def test_sweeps_and_learning_inside_shard_map():
         kernel, data = case.but(lengthscale=s).kernel(), case.data()
         solver = ovk.CG(rank=8, basis=32)
         return (
-            ovk.sweep(kernel, data, [1e-9, 1e-2, 1e3], cv=2, solver=solver, refit=False).errors[1:],
+            ovk.sweep(kernel, data, [1e-6, 1e-2, 1e3], cv=2, solver=solver, refit=False).errors[1:],
             ovk.learn_output_kernel(kernel, data, 1e-2, tol=1e-7).objective,
             ovk.tune(kernel, data, 1e-2, fixed=["input", "output"], tol=1e-7).objective,
             ovk.fit(kernel, case.but(Y=np.sign(case.Y)).data(), 1e-2, loss="logistic").coef,
