@@ -19,15 +19,23 @@ class Limits(NamedTuple):
     free_columns: int
     # A factorisation that holds more numbers than this fills the device without a batch.
     batched_factor: int
+    # Rows of K to decompose in each step of a tuning, so that its evidence is exact.
+    evidence_rows: int
+    # Beyond this many rows, the hundreds of passes over K that a tuning takes would last hours.
+    quadratic_rows: int
 
 
 OF = {
-    "cpu": Limits(1500, 2048, 1000, 32, 32, 2**21),
-    "gpu": Limits(1024, 4096, 2048, math.inf, 64, 2**25),
+    "cpu": Limits(1500, 2048, 1000, 32, 32, 2**21, 2000, 100_000),
+    "gpu": Limits(1024, 4096, 2048, math.inf, 64, 2**25, 4096, 1_000_000),
 }
 
 # An eigendecomposition costs about as much as this many Cholesky factors.
 EIGEN_COST = 10
+# So does a whole inverse, with its factor, as this many.
+INVERSE_COST = 4
+# The centers of a tuning that is too large for passes over K.
+CENTERS = 1024
 # An eigendecomposition costs about as much as conjugate gradients on n over this many columns.
 ROWS_A_COLUMN = 6
 # Missing entries border the eigendecomposition, at the cost of their number squared times n. It

@@ -53,6 +53,29 @@ def work(sizes: Sizes, options: Options, device: Device) -> tuple[str, float]:
     return name, once.get(name, passes) * sizes.itemsize / 4
 
 
+def for_evidence(sizes: Sizes, options: Options, device: Device, probes: int) -> str:
+    """Whether to tune by the "direct" evidence, its estimate by "cg", or the "nystrom" bound."""
+    if options.method != "auto":
+        return options.method
+    column, unit = limits.OF[device.platform], sizes.itemsize / 4
+    try:
+        name, exact = work(sizes._replace(purpose="inverse"), Options("direct"), device)
+    except ValueError:  # it does not fit
+        name, exact = "", math.inf
+    probed = sizes._replace(purpose="entries", solves=sizes.solves * probes)
+    cheap = limits.EIGEN_COST * column.evidence_rows**3 * unit
+    if name == "cholesky":  # its gradient needs the whole inverse
+        exact *= limits.INVERSE_COST
+    if name and (name == "thin" or exact <= max(cheap, work(probed, Options("cg"), device)[1] / 2)):
+        return "direct"
+    return "cg" if sizes.rows <= column.quadratic_rows or sizes.structure.features else "nystrom"
+
+
+def solves_at_once(sizes: Sizes, device: Device) -> int:
+    """How many right-hand sides of one system a pass may take."""
+    return max(device.budget // (limits.VECTORS * sizes.rows * sizes.width * sizes.itemsize), 1)
+
+
 def storage(options: Options, device: Device) -> int:
     """The bytes that a stored kernel matrix may take."""
     if options.method == "direct":
