@@ -11,6 +11,7 @@ from ._gram.validity import check_kernel
 from ._io.files import load, save
 from ._io.pickles import install as _install_old_names
 from ._kernels.blocks import CustomMatrix
+from ._kernels.columns import Columns
 from ._kernels.curves import quadrature
 from ._kernels.custom import Custom, Features, Precomputed
 from ._kernels.dot import Linear, Polynomial
@@ -31,6 +32,7 @@ from ._solvers.route import SolveInfo
 __all__ = [
     "CG",
     "RBF",
+    "Columns",
     "ConvergenceWarning",
     "CurlFree",
     "Custom",

@@ -12,6 +12,7 @@ from .._base.linalg import full_precision
 from .._base.programs import program
 from .._base.pytree import Node
 from .._kernels.base import Parametric
+from .._kernels.columns import Columns
 from .._kernels.custom import Features, pairwise
 from .._kernels.forms import Sampled
 from .._kernels.output import OutputKernel
@@ -105,6 +106,8 @@ def record(model: Model) -> list[dict[str, np.ndarray]]:
     def visit(node: Any, X: np.ndarray) -> Iterator[dict[str, np.ndarray]]:
         if isinstance(node, Sampled):
             X = _sample(node.grid)
+        if isinstance(node, Columns):
+            X = np.asarray(node._select(X))
         if function_of(node) is not None:
             values = _values(node, X)
             yield {"inputs": X, "values": values}

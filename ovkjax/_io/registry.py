@@ -7,7 +7,7 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from .. import penalties
-from .._kernels import blocks, custom, dot, fields, forms, operator, scalar, stationary
+from .._kernels import blocks, columns, custom, dot, fields, forms, operator, scalar, stationary
 from .._ridge.model import Model
 from .._solvers import options
 from .._solvers.route import SolveInfo
@@ -64,6 +64,7 @@ NODES = {
     "scalar.sum": _entry(scalar.Sum, left="left", right="right"),
     "scalar.product": _entry(scalar.Product, left="left", right="right"),
     "scalar.scaled": _entry(scalar.Scaled, base="base", scale="scale"),
+    "scalar.columns": _entry(columns.Columns, base="base", positions="_positions", slice="_slice"),
     "scalar.precomputed": _entry(custom.Precomputed, matrix="matrix"),
     "scalar.custom": _entry(custom.Custom, function="function", params="params"),
     "scalar.features": _entry(custom.Features, base="base", function="apply", params="params"),

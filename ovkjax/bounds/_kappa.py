@@ -10,6 +10,7 @@ from .._base.linalg import sqrt
 from .._base.tiles import map_batched
 from .._data.dataset import Dataset
 from .._gram.build import build
+from .._kernels.columns import Columns
 from .._kernels.custom import Features
 from .._kernels.fields import Field
 from .._kernels.operator import Kernel, KernelSum, Separable
@@ -25,7 +26,7 @@ def has_constant_diagonal(kernel: Any) -> bool:
         return has_constant_diagonal(kernel.input)
     if isinstance(kernel, Sum | Product):
         return has_constant_diagonal(kernel.left) and has_constant_diagonal(kernel.right)
-    if isinstance(kernel, Scaled | Features):
+    if isinstance(kernel, Scaled | Features | Columns):
         return has_constant_diagonal(kernel.base)
     return isinstance(kernel, Radial | Periodic | Field)
 
