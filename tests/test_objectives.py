@@ -82,7 +82,7 @@ def test_evidence_is_scikit_learns_likelihood_at_the_best_amplitude():
     assert_close(ovk.objectives.evidence(case.kernel(), case.data(), case.lam), expected)
 
 
-@pytest.mark.parametrize("objective", [ovk.objectives.evidence, ovk.objectives.loo])
+@pytest.mark.parametrize("objective", [ovk.objectives.loo])
 def test_second_derivatives_are_refused(objective):
     case = make("complete", n=6)
     with pytest.raises(NotImplementedError, match="second derivatives"):

@@ -13,12 +13,13 @@ from jax import Array
 from jaxtyping import Bool, Float, Int
 
 from ..._base import lapack
+from ..._base.autodiff import deviation
 from ..._base.devices import require_room
-from ..._base.linalg import divide, einsum, mm
+from ..._base.linalg import divide, einsum, mm, symmetrize
 from ..._gram.operators import Gram
 from ..route import Route
 from ..system import DualSystem, Factor
-from .inverse import USE_FOLDS, ExactInverse, block_solver
+from .inverse import USE_FOLDS, ExactInverse, block_solver, noise_change
 
 
 class DenseGram(Factor):
@@ -80,6 +81,18 @@ class CholeskyInverse(ExactInverse):
     def trace_with(self, gram: Gram) -> Array:
         half = self._half() * self.scale.ravel()[None, self.index]
         return jnp.sum(mm(half.T, half) * gram.submatrix(self.index, self.index))
+
+    def _change(self, system: DualSystem) -> Float[Array, "e e"]:
+        """Δ."""
+        d, noise = self.scale.ravel()[self.index], noise_change(system.scale).ravel()[self.index]
+        G = symmetrize(system.gram.submatrix(self.index, self.index))
+        return d[:, None] * deviation(G) * d[None] + jnp.diag(noise)
+
+    def log_determinant_near(self, system: DualSystem) -> Array:
+        half, change = self._half(), self._change(system)
+        H = mm(half.T, half)
+        product = mm(H, change)
+        return jnp.sum(H * change) - jnp.sum(product * product.T) / 2
 
     def row_solver(self, used: Bool[Array, "n k"]) -> Callable[[Array], Array]:
         half = jax.vmap(self._scatter)(self._half())

@@ -1,16 +1,23 @@
-"""What an exact factorisation offers beyond solving. H is M⁻¹ on the subspace of solutions."""
+"""What an exact factorisation offers beyond solving. H is M⁻¹ on the subspace of solutions.
+
+Derivatives hold the factorisation, and L with it. A change in the covariance C = G + 1/scale then
+changes M by Δ = Lᵀ·dC·L, and leaves the subspace as it is.
+"""
 
 from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jaxtyping import Bool, Float
 
 from ..._base import lapack
+from ..._base.autodiff import deviation
 from ..._base.devices import require_room
+from ..._base.linalg import divide
+from ..._base.tiles import map_batched, strip_height
 from ..._gram.operators import Gram
-from ..system import Inverse
+from ..system import DualSystem, Inverse
 
 USE_FOLDS = "Validate on folds instead."
 
@@ -28,9 +35,50 @@ class ExactInverse(Inverse):
         """A function of G whose derivative, at the factored G, is that of tr(LHLᵀG)."""
         raise NotImplementedError
 
+    def log_determinant_near(self, system: DualSystem) -> Float[Array, ""]:
+        """tr(HΔ) - ½tr(HΔHΔ), which has the first two derivatives of log det C on the subspace.
+
+        Without more structure it takes two solves for each entry, or for each row if the tasks are
+        independent.
+        """
+        fixed, (n, k) = lax.stop_gradient(system), system.root.shape
+        width = 1 if fixed.groups() is not None else k
+
+        def solve(r: Array) -> Array:
+            return lax.custom_linear_solve(
+                lambda z: z, r, lambda _, r: fixed.project(self(fixed.project(r))), symmetric=True
+            )
+
+        def one(i: Array) -> Array:
+            unit = (jnp.arange(n * width) == i).reshape(n, width) * jnp.ones_like(fixed.root)
+            moved = covariance_change(system, solve(unit))
+            return jnp.sum(moved * (unit - solve(covariance_change(system, unit)) / 2))
+
+        return jnp.sum(map_batched(one, jnp.arange(n * width), strip_height(4 * n * k)))
+
     def row_solver(self, used: Bool[Array, "n k"]) -> Callable[[Array], Array]:
         """Solves with each row's block of H, restricted to the entries used."""
         raise NotImplementedError
+
+
+def noise_of(system: DualSystem) -> tuple[Array, Array]:
+    """The subspace's dimension, and log det C on it if G were zero."""
+    scale = system.scale
+    constants = system.intercept.pool(system.layout.total(jnp.where(scale > 0, scale, 0)))
+    count = jnp.sum(scale > 0) - jnp.sum(constants > 0)
+    logs = [jnp.sum(jnp.log(jnp.where(x == 0, 1, x))) for x in (constants, scale)]
+    return count.astype(scale.dtype), logs[0] - logs[1]
+
+
+def noise_change(scale: Array) -> Array:
+    """The relative change in 1/scale."""
+    return deviation(divide(lax.stop_gradient(scale), scale))
+
+
+def covariance_change(system: DualSystem, z: Float[Array, "n k"]) -> Float[Array, "n k"]:
+    """Δz, for a fixed z."""
+    d = system.root
+    return d * deviation(system.product(d * z)) + noise_change(system.scale) * z
 
 
 def block_solver(

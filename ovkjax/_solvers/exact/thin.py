@@ -10,15 +10,16 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jaxtyping import Bool, Float
 
 from ..._base import lapack
+from ..._base.autodiff import deviation
 from ..._base.linalg import divide, einsum, mm
 from ..._gram.operators import Gram
 from ..route import Route
 from ..system import DualSystem, Factor
-from .inverse import ExactInverse, block_solver
+from .inverse import ExactInverse, block_solver, noise_of
 
 
 class ThinSpectrum(Factor):
@@ -34,21 +35,28 @@ class ThinSpectrum(Factor):
 
     @classmethod
     def of(cls, system: DualSystem, route: Route, key: Any) -> "ThinSpectrum":
-        (K, B), layout, relative = system.gram.parts(), system.layout, system.relative()
-        features, m = K.features, layout.count
-        p = features.shape[1]
-
-        def column(i: Array) -> Array:
-            task = layout.spread(jax.nn.one_hot(i % m, m, dtype=features.dtype))
-            return relative.lower(features[:, i // m, None] * task).ravel()
-
-        Q, R = lapack.qr(jax.vmap(column)(jnp.arange(p * m)).T)
-        coupled = B.apply(R.reshape(-1, m)).reshape(R.shape)
-        values, vectors = lapack.psd_eigh(mm(coupled, R.T))
+        Q, R = lapack.qr(_columns(system, system.relative().lower).T)
+        values, vectors = lapack.psd_eigh(mm(_coupled(system, R), R.T))
         return cls(values, mm(vectors.T, Q.T).reshape(-1, *system.root.shape))
 
     def inverse(self, system: DualSystem) -> "ThinInverse":
         return ThinInverse(self.values / jnp.min(system.shift), self.vectors, system)
+
+
+def _columns(system: DualSystem, function: Callable[[Array], Array]) -> Float[Array, "q e"]:
+    """The function of each feature in each task."""
+    features, m = system.gram.parts()[0].features, system.layout.count
+
+    def column(i: Array) -> Array:
+        task = system.layout.spread(jax.nn.one_hot(i % m, m, dtype=features.dtype))
+        return function(features[:, i // m, None] * task).ravel()
+
+    return jax.vmap(column)(jnp.arange(features.shape[1] * m))
+
+
+def _coupled(system: DualSystem, R: Float[Array, "r q"]) -> Float[Array, "r q"]:
+    """R(I ⊗ B)."""
+    return system.gram.parts()[1].apply(R.reshape(-1, system.layout.count)).reshape(R.shape)
 
 
 class ThinInverse(ExactInverse):
@@ -84,6 +92,15 @@ class ThinInverse(ExactInverse):
         # Every term of dG has a factor in the span, so the rest of H adds nothing.
         x = jax.vmap(lambda u: self.system.lift(self.system.project(u)))(self.vectors)
         return jnp.sum(jnp.sum(x * jax.vmap(gram.matvec)(x), (1, 2)) / (1 + self.values))
+
+    def log_determinant_near(self, system: DualSystem) -> Array:
+        # det M = det(I + ΦᵀΩΦ(I ⊗ B)), whose order is only p·m. The features' units are taken out.
+        moments = mm(_columns(system, system.weigh), _columns(system, system.center).T)
+        small = jnp.eye(len(moments), dtype=moments.dtype) + _coupled(system, moments)
+        d = jnp.sqrt(jnp.abs(jnp.diagonal(lax.stop_gradient(small))) + 1)
+        small /= jnp.outer(d, d)
+        step = mm(lapack.inverse(lax.stop_gradient(small)), deviation(small))
+        return jnp.trace(step) - jnp.sum(step * step.T) / 2 + noise_of(system)[1]
 
     def row_solver(self, used: Bool[Array, "n k"]) -> Callable[[Array], Array]:
         c, identity = self._constants(), jnp.eye(used.shape[1], dtype=self.values.dtype)[None]
