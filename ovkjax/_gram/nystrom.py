@@ -55,7 +55,7 @@ class NystromFeatures(FeatureMap):
         # Centers may repeat, or lie too close to tell apart: lift it by its own rounding error.
         size = jnp.max(jnp.sum(jnp.abs(inner), 1))
         size += 4 * len(inner) ** 0.5 * jnp.max(jnp.diagonal(inner))
-        lift = lax.stop_gradient(2 * epsilon(inner) * jnp.where(size == 0, 1, size))
+        lift = 2 * epsilon(inner) * jnp.where(size == 0, 1, size)
         cholesky = lapack.cholesky(inner + lift * jnp.eye(len(inner), dtype=inner.dtype))
         return cls(layout, K, points, centers, cholesky)
 

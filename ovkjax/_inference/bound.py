@@ -1,0 +1,192 @@
+"""Nyström's upper bound on the evidence objective (Titsias, 2009, "Variational learning of inducing
+variables in sparse Gaussian processes").
+
+With Q ⪯ G the kernel that the centers span, and S the noise, it is the objective at Q plus
+tr(S⁻¹(G - Q))/2N. That is a bound because yᵀHy only grows as G falls to Q, while the
+log-determinant, being concave, falls by at most tr(H(G - Q)), and H ⪯ S⁻¹. An intercept restricts
+every matrix to the same subspace, where all three still hold.
+
+The value takes one pass of np² work and three of np. The gradient takes one more of each.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jaxtyping import Float
+
+from .._base.autodiff import forbid_derivative, tangent_of
+from .._base.linalg import divide, epsilon, magnitude
+from .._base.pytree import Node, take
+from .._data.dataset import Dataset
+from .._kernels.operator import Kernel
+from .._kernels.task_matrix import TaskMatrix
+from .._ridge.arguments import Settings, shift_of, total_weight
+from .._ridge.problem import Problem
+from .._solvers.route import SolveInfo
+from .._solvers.system import DualSystem, Factor
+from .criteria import Criterion
+from .evidence import noise_terms
+from .normal import Normal, normal_matrix
+from .whitened import Summary, Whitened
+
+
+class Bound(Criterion):
+    """For settings that hold a `Nystrom` solver. The solve is direct, and ignores its `tol`."""
+
+    logarithmic = True
+
+    def __call__(
+        self, kernel: Kernel, data: Dataset, lam: Array, settings: Settings
+    ) -> tuple[Array, SolveInfo]:
+        shift, gram = shift_of(total_weight(kernel, data), lam), settings.gram(kernel, data)
+        # N jumps as a weight leaves zero, so there is no derivative there: the row stays absent.
+        weights = data._weights
+        weights = weights._replace(rows=jnp.where(weights.rows > 0, weights.rows, 0))
+        route = settings.route(gram, weights)
+        problem = Problem(gram, weights, settings.intercept, route, settings.key, Factor())
+        count, noise = noise_terms(problem, shift)
+
+        sparse = _Sparse.of(problem, shift)
+        present = sparse.entries.scale > 0
+        y = sparse.entries.center(jnp.where(present, data.Y, 0))
+        y = jnp.where(present, y, 0)
+        unit = magnitude(y)
+        quadratic, complexity, residual = _terms(sparse, y / unit)
+        value = jnp.log(unit) + (jnp.log(quadratic / count) + (complexity + noise) / count) / 2
+
+        # The value is off by about the residual's square.
+        converged = (residual <= epsilon(y) ** 0.25) & jnp.isfinite(complexity)
+        return value, SolveInfo(converged, residual, jnp.int32(0), route.code)
+
+
+class _Fit(Node):
+    """The minimiser of Σ s(y - ΦV)² + ‖z‖², with V = Rz/d. The minimum is yᵀHy."""
+
+    z: Float[Array, "p m"]
+    residuals: Float[Array, "n k"]
+    gain: Float[Array, ""]  # what refining took off, and so a measure of the rounding
+
+
+class _Sparse(Node):
+    """The problem at Q. Each task's d² is its total weight over its shift."""
+
+    entries: DualSystem
+    features: Whitened
+    outputs: tuple[TaskMatrix, ...]  # dBd, for each term
+    d: Float[Array, " m"]
+
+    @classmethod
+    def of(cls, problem: Problem, shift: Array) -> "_Sparse":
+        entries, weights = problem.on_entries(shift), problem.weights
+        mass = problem.gram.layout.total(entries.scale)
+        d = jnp.sqrt(jnp.where(mass == 0, epsilon(mass) ** 2 * jnp.max(mass), mass))
+        terms = (problem.gram,)
+        outputs = tuple(_scaled(term.parts()[1], d) for term in terms)
+        maps = tuple(term.features() for term in terms)
+        return cls(entries, Whitened.of(maps, weights, problem.intercept.per_task), outputs, d)
+
+    def inner(self, a: _Fit, b: _Fit) -> Float[Array, ""]:
+        """xᵀHy, from the fits to x and y. Unlike yᵀS⁻¹y less what is fitted, it cannot cancel."""
+        return jnp.sum(self.entries.scale * a.residuals * b.residuals) + jnp.sum(a.z * b.z)
+
+    def fit(self, normal: Normal, mean: Array, y: Float[Array, "n k"], moment: Array) -> _Fit:
+        """Solve from the moment ΦᵀS⁻¹y, and refine once on the stored residuals, which keeps the
+        digits that the gradient needs when the noise is small. No shared constant is fitted."""
+        scale, d = self.entries.scale, self.d[None]
+
+        def less(y: Array, z: Array) -> Array:
+            residuals = y - self.features.expand(normal.lift(z) / d)
+            return self.entries.center(residuals) if self.features.centered else residuals
+
+        z = normal.solve(normal.lower(moment / d))
+        residuals = less(y, z)
+        totals = self.features.layout.total(scale * residuals)
+        slope = (
+            normal.lower((self.features.contract(scale * residuals) - mean * totals[None]) / d) - z
+        )
+        # Where the prior outweighs the data, the slope is only the pass's rounding over λ.
+        step = normal.solve(slope)
+        step -= normal.solve(step)
+        return _Fit(z + step, less(residuals, step), jnp.abs(jnp.sum(slope * step)))
+
+    def amplitudes(self) -> Float[Array, "g terms"]:
+        """The diagonal of each dBd, summed over the tasks that share their moments."""
+        diagonals = jnp.stack([B.diagonal() for B in self.outputs], 1)
+        return diagonals.sum(0, keepdims=True) if self.features.pooled else diagonals
+
+
+def _scaled(B: TaskMatrix, d: Array) -> TaskMatrix:
+    return TaskMatrix(B.values * d**2 if B.is_diagonal else d[:, None] * B.values * d[None])
+
+
+def _terms(sparse: _Sparse, y: Array) -> tuple[Array, Array, Array]:
+    """yᵀHy; what Q and the trace add to the noise's log-determinant; and a relative residual."""
+    held = lax.stop_gradient(sparse)
+    shared = held.entries.intercept.couples
+    targets = [lax.stop_gradient(y)] + [jnp.ones_like(y)] * shared
+    summary, moments = held.features.summary([held.entries.scale * t for t in targets])
+    normal = normal_matrix(summary.second, held.outputs, held.features.widths, held.entries.alike)
+    fits = jax.vmap(partial(held.fit, normal, summary.mean.T))(
+        jnp.stack(targets), jnp.stack(moments)
+    )
+    residual = jnp.sqrt(divide(fits.gain, jax.vmap(held.inner)(fits, fits)).max())
+    fit, constant = take(fits, 0), None
+    complexity = normal.log_determinant() + jnp.sum(held.amplitudes() * summary.unexplained)
+    if shared:  # y loses its projection on the constant, and the determinant gains 1ᵀH1
+        constant = take(fits, 1)
+        precision = held.inner(constant, constant)
+        level = held.inner(fit, constant) / precision
+        fit = fit._replace(
+            z=fit.z - level * constant.z, residuals=fit.residuals - level * constant.residuals
+        )
+        complexity += jnp.log(precision / jnp.sum(held.entries.scale))
+    values = held.inner(fit, fit), complexity
+    return *_steered(_linearized, values, (sparse, y), (summary, normal, fit, constant)), residual
+
+
+def _linearized(
+    moving: tuple[_Sparse, Array], summary: Summary, normal: Normal, fit: _Fit, constant: Any
+) -> tuple[Array, Array]:
+    """A function with the first derivatives of `_terms`. Each of those is a minimum over the
+    posterior of V, which may therefore be held."""
+    sparse, y = moving
+    scale, held = sparse.entries.scale, lax.stop_gradient(sparse)
+
+    fits = [fit] if constant is None else [fit, constant]
+    pairs = [(held.entries.scale * f.residuals, normal.lift(f.z) / held.d[None]) for f in fits]
+    of_moments, of_outputs = normal.slopes()
+    complexity, fitted = sparse.features.linearized(summary, of_moments, held.amplitudes(), pairs)
+
+    def minimum(fit: _Fit, fitted: Array) -> Array:
+        # The penalty is VᵀB⁻¹V, and here B is dBd with the change in d taken out again.
+        duals = sparse.features.by_term(normal.dual(fit.z) * (held.d / sparse.d)[None])
+        penalty = sum(jnp.sum(Z * B.apply(Z)) for Z, B in zip(duals, sparse.outputs, strict=True))
+        return jnp.sum(scale * fit.residuals**2) - 2 * fitted - penalty
+
+    complexity += jnp.sum(sparse.amplitudes() * summary.unexplained)
+    complexity += sum(
+        jnp.sum(G * B.values) for G, B in zip(of_outputs, sparse.outputs, strict=True)
+    )
+    if constant is not None:
+        complexity += minimum(constant, fitted[1]) / held.inner(constant, constant) - jnp.log(
+            scale.sum()
+        )
+    return minimum(fit, fitted[0]) + 2 * jnp.sum(pairs[0][0] * y), complexity
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _steered(like: Callable[..., Any], value: Any, moving: Any, held: Any) -> Any:
+    """`value`, with the derivative of `like(moving, *held)`."""
+    return value
+
+
+def _steered_jvp(like: Callable[..., Any], primals: Any, tangents: Any) -> Any:
+    value, moving, held = forbid_derivative(primals, "Nystrom's bound has no second derivatives.")
+    return value, tangent_of(lambda moving: like(moving, *held), moving, tangents[1])
+
+
+_steered.defjvp(_steered_jvp, symbolic_zeros=True)
