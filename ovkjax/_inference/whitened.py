@@ -13,6 +13,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.scipy.linalg import block_diag
 from jaxtyping import Float
 
 from .._base import batches, lapack
@@ -107,7 +108,7 @@ class Whitened(Node):
         With Φ = KL⁻ᵀ and Φ̄ the slope in Φ, that in K is Φ̄L⁻¹, and that in L is -L⁻ᵀΦ̄ᵀΦ. The first
         takes one product a tile, and the second follows from the moments.
         """
-        unwhiten = jax.scipy.linalg.block_diag(*self._whitenings()).T
+        unwhiten = block_diag(*self._whitenings()).T
         scales = jnp.concatenate(
             [
                 jnp.tile(s[:, None], (1, p))
@@ -132,7 +133,7 @@ class Whitened(Node):
         origin, targets = jnp.zeros_like(at.mean[0]), [C for C, _ in pairs]
         rows, products = self._sum(change, groups, origin, targets, attrgetter("K"))
         moment = 2 * (mm(matrix, at.second).sum(0) - mm(vector.T, at.mean))
-        factor = jax.scipy.linalg.block_diag(*(term.cholesky for term in self.maps))
+        factor = block_diag(*(term.cholesky for term in self.maps))
         fitted = [
             jnp.sum(KC * lapack.solve_upper(factor, V))
             for KC, (_, V) in zip(products, pairs, strict=True)
