@@ -144,8 +144,9 @@ def _terms(sparse: _Sparse, y: Array) -> tuple[Array, Array, Array]:
             z=fit.z - level * constant.z, residuals=fit.residuals - level * constant.residuals
         )
         complexity += jnp.log(precision / jnp.sum(held.entries.scale))
-    values = held.inner(fit, fit), complexity
-    return *_steered(_linearized, values, (sparse, y), (summary, normal, fit, constant)), residual
+    values, posterior = (held.inner(fit, fit), complexity), (summary, normal, fit, constant)
+    quadratic, complexity = _steered(_linearized, values, (sparse, y), posterior)
+    return quadratic, complexity, residual
 
 
 def _linearized(
