@@ -55,11 +55,14 @@ class Case:
     def kernel(self, output=None):
         return ovk.Separable(KERNELS[self.k](self.lengthscale), output or ovk.OutputKernel(self.B))
 
+    def between(self, at, xp):
+        return xp.kron(self.k(at, self.X, self.lengthscale), (self.B + self.B.T) / 2)
+
     def system(self, intercept=False):
         """G, the entries' weights and shifts, and the intercept's columns."""
-        xp = jnp if any(isinstance(a, jax.Array) for a in self.arrays().values()) else np
+        xp = jnp if any(isinstance(a, jax.Array) for a in jax.tree.leaves(self.arrays())) else np
         n, m = self.Y.shape
-        G = xp.kron(self.k(self.X, self.X, self.lengthscale), (self.B + self.B.T) / 2)
+        G = self.between(self.X, xp)
         W = (self.w[:, None] * self.mask).ravel()
         shift = xp.tile(self.w.sum() * self.lam * xp.ones(m), n)
         levels = {False: np.zeros((m, 0)), "shared": np.ones((m, 1)), True: np.eye(m)}[intercept]
@@ -102,6 +105,33 @@ class Case:
             others = (self.mask & ~self.rows(i)).any(0, keepdims=True)
             splits.append((~self.rows(i), self.rows(i) & (others | (intercept is not True))))
         return self.held_out(splits, intercept)
+
+
+@dataclass(frozen=True)
+class SumCase(Case):
+    """A sum of separable kernels. Each input is the library's kernel, as a function of the
+    lengthscale, and the dense one. A B that is a vector is a diagonal."""
+
+    inputs: tuple = ()
+    Bs: tuple = ()
+
+    def arrays(self):
+        return {name: getattr(self, name) for name in ("X", "Y", "w", "Bs", "lengthscale", "lam")}
+
+    def kernel(self):
+        forms = {1: ovk.OutputKernel.from_diagonal, 2: ovk.OutputKernel}
+        terms = zip(self.inputs, self.Bs, strict=True)
+        return sum(ovk.Separable(k(self.lengthscale), forms[B.ndim](B)) for (k, _), B in terms)
+
+    def between(self, at, xp):
+        Bs = (xp.diag(B) if B.ndim == 1 else (B + B.T) / 2 for B in self.Bs)
+        terms = zip(self.inputs, Bs, strict=True)
+        return sum(xp.kron(k(at, self.X, self.lengthscale), B) for (_, k), B in terms)
+
+    def predict(self, intercept=False, at=None):
+        C, level = self.solve(intercept)
+        G = self.between(self.new if at is None else at, C.__array_namespace__())
+        return (G @ C.ravel()).reshape(-1, len(level)) + level[None]
 
 
 def dense_evidence(case, intercept, used):

@@ -55,7 +55,7 @@ KERNELS = {
     "rbf": ("separable", SMOOTH, lambda X: np.kron(rbf(X, X, 1.0), B)),
     "linear": ("separable", STRAIGHT, lambda X: np.kron(linear(X, X, 1.0), B)),
     "curves": ("separable", CURVES, lambda X: np.kron(rbf(X, X, 1.0), rbf(GRID, GRID, 1.0))),
-    "sum": ("other", SMOOTH + STRAIGHT, lambda X: np.kron(rbf(X, X, 1.0) + linear(X, X, 1.0), B)),
+    "sum": ("sum", SMOOTH + STRAIGHT, lambda X: np.kron(rbf(X, X, 1.0) + linear(X, X, 1.0), B)),
     "field": ("other", ovk.CurlFree(ovk.RBF(1.0)), dense_curl_free),
     "custom": ("other", ovk.CustomMatrix(delayed), dense_delayed),
 }
@@ -83,7 +83,7 @@ def solver_named(name, case):
 
 
 def test_the_table_has_every_cell():
-    assert len(TABLE) == 3 * 2 * len(LOSSES) * len(SOLVERS)
+    assert len(TABLE) == 3 * 3 * len(LOSSES) * len(SOLVERS)
 
 
 def check_cell(call, name, layout, solver, loss, intercept):

@@ -1,10 +1,13 @@
 """Nyström's estimator is the exact fit with the kernel K(·, Z)K(Z, Z)⁻¹K(Z, ·)."""
 
+import io
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from reference import assert_close, make, rbf
+from reference import SumCase, assert_close, make, rbf
+from scipy.special import entr
 from sklearn.kernel_approximation import Nystroem
 from sklearn.linear_model import Ridge
 
@@ -63,6 +66,117 @@ def test_every_row_as_a_center_gives_the_exact_sweep():
     assert_close(path.model.predict(case.new), case.but(lam=float(path.lam)).predict())
 
 
+def summed(layout, outputs, n=70):
+    """Two terms on six centers: the case, whose dense kernel is Nyström's, and the solver."""
+    case = make(layout, n=n)
+    Bs = {
+        "coupled": (case.B, np.ones((3, 3))),
+        "diagonal": (np.array([1.0, 0.1, 2.0]), np.array([0.0, 3.0, 0.5])),
+    }[outputs]
+    Z = case.X[:6]
+    inputs = (
+        (ovk.RBF, on_centers(Z)),
+        (lambda s: ovk.RBF(s / 2), lambda A, C, s: on_centers(Z)(A, C, s / 2)),
+    )
+    return SumCase(**vars(case), inputs=inputs, Bs=Bs), ovk.Nystrom(Z, tol=1e-10)
+
+
+@pytest.mark.parametrize(
+    ("layout", "outputs", "intercept"),
+    [("masked", "coupled", True), ("per-task", "diagonal", "shared")],
+)
+def test_a_sum_has_each_terms_features_side_by_side(layout, outputs, intercept, device):
+    device(tile=10)
+    case, solver = summed(layout, outputs)
+    case = case.but(lam=np.array([1e-2, 1e-3, 0.1]))
+
+    def ours(arrays):
+        c = case.but(**arrays)
+        model = ovk.fit(c.kernel(), c.data(), c.lam, solver=solver, intercept=intercept)
+        return jnp.sum(jnp.sin(model.predict(c.new))), model.info.iterations
+
+    def dense(arrays):
+        return jnp.sum(jnp.sin(case.but(**arrays).predict(intercept)))
+
+    arrays = {name: getattr(case, name) for name in ("Y", "w", "Bs", "lengthscale", "lam")}
+    (value, steps), gradient = jax.jit(jax.value_and_grad(ours, has_aux=True))(arrays)
+    assert_close((value, gradient), jax.jit(jax.value_and_grad(dense))(arrays))
+    assert steps <= 4  # so few rows are all in the preconditioner's sample
+
+
+@pytest.mark.parametrize("room", ["apart", "pooled"])
+def test_a_sum_too_large_to_factor_whole(room, device, monkeypatch):
+    monkeypatch.setattr("ovkjax._solvers.limits.MOST_JOINT", 0)
+    device(budget=2**20 if room == "apart" else 2**10)
+    case, solver = summed("complete", "coupled", n=200)
+    case = case.but(Bs=(case.B, np.eye(3) + 1), lam=1e-4)
+    model = ovk.fit(case.kernel(), case.data(), case.lam, solver=solver)
+    assert_close(model.predict(case.new), case.predict())
+
+
+@pytest.mark.filterwarnings("ignore:The best λ is at an edge")
+def test_the_model_of_a_sum():
+    case, solver = summed("complete", "coupled")
+    train, test, lams = np.arange(50), np.arange(50, 70), np.array([1e-3, 0.1])
+    path = ovk.sweep(case.kernel(), case.data(), lams, cv=[(train, test)], solver=solver)
+    splits = [(case.rows(train), case.rows(test))]
+    scores = np.sum([case.but(lam=x).held_out(splits) for x in lams], 2)
+    assert_close(path.errors, scores[:, 0] / scores[:, 1])
+
+    model, case = path.model, case.but(lam=float(path.lam))
+    C = case.solve()[0]
+    assert model.coef.shape == (2, 6, 3)
+    assert_close(model.rkhs_norm**2, C.ravel() @ case.system()[1] @ C.ravel())
+    for term, (_, k), B in zip(model.terms, case.inputs, case.Bs, strict=True):
+        assert_close(term.predict(case.new), k(case.new, case.X, case.lengthscale) @ C @ B)
+    ovk.save(stream := io.BytesIO(), model)
+    stream.seek(0)
+    assert_close(ovk.load(stream).predict(case.new), case.predict())
+
+
+@pytest.mark.parametrize(
+    ("loss", "layout", "terms", "intercept"),
+    [("hinge", "masked", 2, True), ("logistic", "per-task", 1, False)],
+)
+def test_other_losses_reach_the_optimum_of_the_dense_problem(loss, layout, terms, intercept):
+    case, solver = summed(layout, "coupled", n=150)
+    case = case.but(
+        Y=np.sign(case.Y - 0.5), lam=1e-3, inputs=case.inputs[:terms], Bs=case.Bs[:terms]
+    )
+    options = {"loss": loss, "intercept": intercept}
+    model = ovk.fit(case.kernel(), case.data(), case.lam, solver=solver, **options)
+    # The exact fit with the dense matrix of Nyström's kernel, and its duality gap.
+    tables = (ovk.Precomputed(k(case.X, case.X, case.lengthscale)) for _, k in case.inputs)
+    kernel = sum(map(ovk.Separable, tables, map(ovk.OutputKernel, case.Bs)))
+    exact = ovk.fit(kernel, case.but(X=np.arange(150.0)).data(), case.lam, **options)
+    y, W, shift = case.Y, case.w[:, None] * case.mask, case.w.sum() * case.lam
+    C = np.asarray(exact.coef).reshape(150, -1) * case.mask
+    alpha = np.clip(2 * shift * C * y / np.where(W > 0, W, 1), 0, 1)
+    t = y * np.asarray(model.predict(case.X))
+    losses, duals = {
+        "hinge": (np.maximum(1 - t, 0), alpha),
+        "logistic": (np.logaddexp(0, -t), entr(alpha) + entr(1 - alpha)),
+    }[loss]
+    upper = np.sum(W * losses) + shift * model.rkhs_norm**2
+    assert_close(upper, np.sum(W * duals) - shift * C.ravel() @ case.system()[1] @ C.ravel())
+    assert_close(model.predict(case.X), exact.predict(np.arange(150)), 1e-6)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("loss", ["hinge", "logistic"])
+def test_gradients_of_other_losses(loss):
+    case, solver = summed("masked", "coupled")
+    case = case.but(Y=np.sign(case.Y - 0.5))
+
+    def held_out(x):
+        c = case.but(lengthscale=1.3 + x, lam=1e-3 * jnp.exp(x), Bs=(case.B + x, case.Bs[1]))
+        options = {"solver": solver, "loss": loss, "intercept": True}
+        return ovk.objectives.holdout(c.kernel(), case.data(), c.lam, 2, **options)
+
+    both = jax.jit(jax.value_and_grad(held_out))
+    assert_close(both(0.0)[1], (both(1e-5)[0] - both(-1e-5)[0]) / 2e-5, 1e-4)
+
+
 def test_memory_does_not_grow_with_rows_times_centers():
     def loss(lengthscale, X, Y):
         kernel = ovk.Separable(ovk.RBF(lengthscale), ovk.OutputKernel.identity(2))
@@ -77,10 +191,11 @@ def test_memory_does_not_grow_with_rows_times_centers():
 def test_refusals():
     case, solver = make("complete"), ovk.Nystrom(5)
     kernel, data = case.kernel(), case.data()
+    matrix = ovk.CustomMatrix(lambda x, z: jnp.eye(3))
     for call, message in [
         (lambda: ovk.Nystrom(0), "centers"),
         (lambda: ovk.fit(kernel, data, 1, solver=ovk.Nystrom(np.ones((2, 5)))), "5 columns"),
-        (lambda: ovk.fit(kernel + kernel, data, 1, solver=solver), "one Separable"),
+        (lambda: ovk.fit(kernel + matrix, data, 1, solver=solver), "Separable kernels and"),
         (lambda: ovk.learn_output_kernel(kernel, data, 1, solver=solver), "duality gap"),
         (lambda: ovk.sweep(kernel, data, [1], cv="loo", solver=solver), "exact factorisation"),
     ]:

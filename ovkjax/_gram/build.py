@@ -18,6 +18,7 @@ from .._data.dataset import Dataset
 from .._data.layouts import Layout, PerTask
 from .._kernels.blocks import BlockKernel
 from .._kernels.operator import Kernel, Separable
+from .._kernels.task_matrix import TaskMatrix
 from .blocks import BlockGram
 from .matrix import KernelMatrix
 from .operators import Gram, PerTaskGram, SeparableGram, SumGram
@@ -37,10 +38,13 @@ def _term(kernel: Kernel, X: Array, layout: Layout, memory: int, shards: Shards)
         return BlockGram.build(layout, kernel, X, memory, shards)
     assert isinstance(kernel, Separable)
     K = KernelMatrix(kernel.input, kernel.input._embed(X), shards)
-    B = kernel.output._resolve(X.dtype)
+    return separable(layout, K, kernel.output._resolve(X.dtype), memory)
+
+
+def separable(layout: Layout, K: KernelMatrix, B: TaskMatrix, memory: int) -> Gram:
     if isinstance(layout, PerTask):
         return PerTaskGram.build(layout, K, B, memory)
-    return SeparableGram(layout, K.stored_within(memory, X.dtype.itemsize), B)
+    return SeparableGram(layout, K.stored_within(memory, B.values.dtype.itemsize), B)
 
 
 def check_pair(kernel: Any, data: Any) -> None:

@@ -1,5 +1,7 @@
 """Feature maps Φ with K = ΦΦᵀ, and the moments through which a ridge problem sees them."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
@@ -65,7 +67,12 @@ class FeatureMap(Node):
         """ΦᵀC. If each task's C sums to zero, the features' `mean` may be taken out first."""
         raise NotImplementedError
 
-    def moments(self, weights: Weights, need_mean: bool, key: Array) -> Moments:
+    def moments(self, weights: Weights, need_mean: bool, key: Array, apart: bool) -> Moments:
+        """A map that only estimates the covariance does so for each task if `apart`."""
+        raise NotImplementedError
+
+    def beside(self, *others: Any) -> "FeatureMap":
+        """These features and then the others', which are of the same kind."""
         raise NotImplementedError
 
     def represent(self, C: Array, Z: Array, V: Array) -> tuple[Array, Array]:
@@ -78,6 +85,9 @@ class StoredFeatures(FeatureMap):
 
     values: Float[Array, "n p"]
 
+    def beside(self, *others: "StoredFeatures") -> FeatureMap:
+        return self._replace(values=jnp.hstack([part.values for part in (self, *others)]))
+
     def expand(self, V: Array) -> Array:
         return self.layout.expand(self.values, V)
 
@@ -89,7 +99,7 @@ class StoredFeatures(FeatureMap):
     def _at_rows(self, mean: Float[Array, "p #m"]) -> Float[Array, "#n p"]:
         return mean.mean(1)[None]
 
-    def moments(self, weights: Weights, need_mean: bool, key: Array) -> Moments:
+    def moments(self, weights: Weights, need_mean: bool, key: Array, apart: bool) -> Moments:
         def summary(w: Float[Array, " n"]) -> tuple[Array, Array]:
             w = divide(w, w.sum())
             mean = mm(w, self.values)
@@ -108,7 +118,7 @@ class PerTaskFeatures(StoredFeatures):
     def _at_rows(self, mean: Array) -> Array:
         return lookup(mean.T, self.layout.ids)
 
-    def moments(self, weights: Weights, need_mean: bool, key: Array) -> Moments:
+    def moments(self, weights: Weights, need_mean: bool, key: Array, apart: bool) -> Moments:
         layout, W = self.layout, weights.dense(1)
 
         def scatter(rows: tuple[Array, Array], w: Array) -> Array:

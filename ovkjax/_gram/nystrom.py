@@ -2,11 +2,12 @@
 
 The features are Φ = K(X, Z)L⁻ᵀ, with LLᵀ = K(Z, Z). They are never stored: each product is one pass
 over tiles of K(X, Z). Their second moment, which preconditions the solve, is estimated from a
-sample of the rows, as in FALKON (Rudi, Carratino and Rosasco, 2017).
+sample of the rows, as in FALKON (Rudi, Carratino and Rosasco, 2017). In a sum each term has
+its own features on the same centers, and they stand side by side.
 """
 
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import jax
@@ -15,16 +16,19 @@ from jax import Array, lax
 from jaxtyping import Float, Int
 
 from .._base import lapack
+from .._base.devices import require_room
 from .._base.linalg import divide, epsilon, mm
 from .._base.pytree import take
 from .._base.sharding import Shards
 from .._base.tiles import strip_height, sum_blocks, tile_size
 from .._data.layouts import Layout
 from .._data.weights import Weights
-from .._kernels.scalar import Rows
+from .._kernels.dot import Linear
+from .._kernels.scalar import Rows, ScalarKernel
+from .build import separable
 from .features import FeatureMap, Moments
 from .matrix import KernelMatrix
-from .operators import SeparableGram, Structure
+from .operators import Gram, SeparableGram, Structure, SumGram
 
 # The second moment is estimated from this many rows for each center.
 _SAMPLE = 8
@@ -36,13 +40,132 @@ def sample_rows(
     weights: Float[Array, " n"], count: int, shards: Shards, key: Array
 ) -> Int[Array, " count"]:
     """Distinct rows, uniformly. Those of zero weight come last, and do not affect the draw."""
+    count = min(count, len(weights))
+    return shards.everywhere(lambda draws: lax.top_k(draws, count)[1], _draws(weights, key))
+
+
+def _draws(weights: Float[Array, " n"], key: Array) -> Float[Array, " n"]:
     real = lax.optimization_barrier(weights > 0)  # or XLA would sort constant weights, slowly
     draws = jax.random.uniform(key, weights.shape, jnp.float32)[jnp.cumsum(real) - 1]
-    count = min(count, len(weights))
-    return shards.everywhere(lambda draws: lax.top_k(draws, count)[1], jnp.where(real, draws, -1))
+    return jnp.where(real, draws, -1)
 
 
-class NystromFeatures(FeatureMap):
+def _by_priority(w: Float[Array, " n"], count: int, shards: Shards, key: Array) -> tuple[Any, Any]:
+    """Rows, and shares with which they estimate a weighted mean. Heavy rows are certain to be among
+    them (Duffield, Lund and Thorup, 2007, "Priority sampling for estimation of arbitrary subset
+    sums"), which matters where a loss's curvature rests on a few."""
+    if count >= len(w):
+        return jnp.arange(len(w)), divide(w, w.sum())
+    w = divide(w, w.max())
+    priorities = w.astype(jnp.float32) / (1 - _draws(w, key))
+    top, index = shards.everywhere(lambda each: tuple(lax.top_k(each, count + 1)), priorities)
+    # XLA sorts every row unless the results are used whole.
+    top, index = lax.optimization_barrier((top, index))
+    shares = jnp.maximum(w[index[:-1]], top[-1].astype(w.dtype))
+    return index[:-1], divide(shares, shares.sum())
+
+
+class _Streamed(FeatureMap):
+    """Nyström's features of one kernel, or those of several side by side."""
+
+    @property
+    def _maps(self) -> tuple["NystromFeatures", ...]:
+        raise NotImplementedError
+
+    @property
+    def support(self) -> Array:
+        return self._maps[0].points
+
+    @property
+    def _size(self) -> int:
+        return len(self._maps) * len(self.support)
+
+    @property
+    def _columns(self) -> "_Columns":
+        return tuple((part.K.kernel, part.centers) for part in self._maps)
+
+    @property
+    def _rows(self) -> tuple[Rows, ...]:
+        return tuple(part.K.rows for part in self._maps)
+
+    def beside(self, *others: "NystromFeatures") -> FeatureMap:
+        return _SideBySide(self.layout, (*self._maps, *others))
+
+    def _by_term(self, solve: Callable[[Array, Array], Array], V: Array) -> Array:
+        factors = [part.cholesky for part in self._maps]
+        return jnp.vstack(list(map(solve, factors, jnp.split(V, len(factors)))))
+
+    def on_centers(self, V: Float[Array, "p m"]) -> Float[Array, "p m"]:
+        """The weights on the centers of the functions ΦV."""
+        return self._by_term(lapack.solve_upper, V)
+
+    def represent(self, C: Array, Z: Array, V: Array) -> tuple[Array, Array]:
+        return self.on_centers(Z), self.on_centers(V)
+
+    def contract(self, C: Array, mean: Array | None = None) -> Array:
+        return self.one_pass(lambda *_: 1, None, C)
+
+    def one_pass(self, factor: Callable[..., Any], operands: Any, C: Array) -> Float[Array, "p m"]:
+        """Φᵀ(C ∘ factor(each term's tile of K(X, Z), their layout, operands))."""
+
+        def tile(shared: Any, rows: tuple[Any, Layout], C: Array) -> Array:
+            (columns, operands), layout = shared, rows[1]
+            Ks = _tiles(columns, rows[0])
+            C = C * factor(Ks, layout, operands)
+            return jnp.vstack([layout.contract(K, C) for K in Ks])
+
+        def tiles(shared: Any, rows: Any, C: Array) -> Array:
+            height = max(strip_height(4 * self._size), 64)
+            run = partial(sum_blocks, partial(tile, shared), size=height)
+            return sum_blocks(run, rows, C, _RUN * height)
+
+        shared, rows = (self._columns, operands), (self._rows, self.layout)
+        return self._by_term(lapack.solve_lower, self._maps[0].K.shards.sum(tiles, shared, rows, C))
+
+    def moments(self, weights: Weights, need_mean: bool, key: Array, apart: bool) -> Moments:
+        layout, W = self.layout, weights.dense(self.layout.width)
+        mass = layout.total(W)
+        shares = divide(W, layout.spread(mass))
+        mean = self.contract(shares) if need_mean else jnp.zeros((self._size, 1), W.dtype)
+        fixed, w = lax.stop_gradient((self, shares))
+        covariance = fixed._estimator(need_mean, key)
+
+        def of_task(picked: Float[Array, " m"]) -> Array:
+            return covariance(jnp.sum(w * layout.spread(picked), 1))
+
+        if apart and (weights.entries is not None or layout.width < layout.count):
+            estimate = lax.map(of_task, jnp.eye(layout.count, dtype=W.dtype))
+        else:
+            estimate = covariance(w.sum(1))[None]
+        return _StreamedMoments(mass, mean, estimate, self, shares)
+
+    def _estimator(self, centered: bool, key: Array) -> Callable[[Array], Float[Array, "p p"]]:
+        """From the rows' weights to an estimate of the features' second moment."""
+        identity = jnp.eye(len(self.support), dtype=self.support.dtype)
+        whitening = [lapack.solve_lower(part.cholesky, identity).T for part in self._maps]
+
+        def moments(rows: Any, w: Array) -> tuple[Array, Array]:
+            F = jnp.hstack(list(map(mm, _tiles(self._columns, rows), whitening)))
+            return mm(F.T * w[None], F), mm(w, F)
+
+        def covariance(w: Float[Array, " n"]) -> Array:
+            index, w = _by_priority(w, _SAMPLE * self._size, self._maps[0].K.shards, key)
+            second, mean = sum_blocks(moments, take(self._rows, index), w, 2 * tile_size())
+            # Centring a pooled moment leaves the tasks' differences in it, which is harmless.
+            return second - jnp.outer(mean, mean) if centered else second
+
+        return covariance
+
+
+# Each term's kernel and centers.
+_Columns = tuple[tuple[ScalarKernel, Rows], ...]
+
+
+def _tiles(columns: _Columns, rows: tuple[Rows, ...]) -> list[Float[Array, "a p"]]:
+    return [k._block(own, centers) for (k, centers), own in zip(columns, rows, strict=True)]
+
+
+class NystromFeatures(_Streamed):
     K: KernelMatrix
     points: Float[Array, "p d"]
     centers: Rows
@@ -60,75 +183,50 @@ class NystromFeatures(FeatureMap):
         return cls(layout, K, points, centers, cholesky)
 
     @property
-    def support(self) -> Array:
-        return self.points
-
-    def on_centers(self, V: Float[Array, "p m"]) -> Float[Array, "p m"]:
-        """The weights on the centers of the functions ΦV."""
-        return lapack.solve_upper(self.cholesky, V)
-
-    def represent(self, C: Array, Z: Array, V: Array) -> tuple[Array, Array]:
-        return self.on_centers(Z), self.on_centers(V)
+    def _maps(self) -> tuple["NystromFeatures", ...]:
+        return (self,)
 
     def expand(self, V: Array) -> Array:
         K = KernelMatrix(self.K.kernel, self.centers)
         return self.layout.gather(K.cross(self.K.rows, self.on_centers(V)))
 
-    def contract(self, C: Array, mean: Array | None = None) -> Array:
-        return self.one_pass(lambda *_: 1, None, C)
+    def values(self) -> Float[Array, "n p"]:
+        """Φ itself."""
+        remedy = "Use fewer rows or centers, or the logistic loss."
+        shape = self.K.size, len(self.points)
+        require_room("The table of Nystrom's features", shape, self.points.dtype, 4, remedy)
+        return lapack.solve_lower(self.cholesky, self.K.kernel._block(self.centers, self.K.rows)).T
 
-    def one_pass(self, factor: Callable[..., Any], operands: Any, C: Array) -> Float[Array, "p m"]:
-        """Φᵀ(C ∘ factor(a tile of K(X, Z), its layout, operands))."""
 
-        def tile(shared: Any, rows: tuple[Rows, Layout], C: Array) -> Array:
-            kernel, centers, operands = shared
-            K, layout = kernel._block(rows[0], centers), rows[1]
-            return layout.contract(K, C * factor(K, layout, operands))
+class _SideBySide(_Streamed):
+    parts: tuple[NystromFeatures, ...]
 
-        def tiles(shared: Any, rows: Any, C: Array) -> Array:
-            height = max(strip_height(4 * len(self.points)), 64)
-            run = partial(sum_blocks, partial(tile, shared), size=height)
-            return sum_blocks(run, rows, C, _RUN * height)
+    @property
+    def _maps(self) -> tuple[NystromFeatures, ...]:
+        return self.parts
 
-        shared, rows = (self.K.kernel, self.centers, operands), (self.K.rows, self.layout)
-        return lapack.solve_lower(self.cholesky, self.K.shards.sum(tiles, shared, rows, C))
-
-    def moments(self, weights: Weights, need_mean: bool, key: Array) -> Moments:
-        W = weights.dense(self.layout.width)
-        mass = self.layout.total(W)
-        shares = divide(W, self.layout.spread(mass))
-        mean = self.contract(shares) if need_mean else jnp.zeros((len(self.points), 1), W.dtype)
-        estimate = _pooled_covariance(*lax.stop_gradient((self, shares.sum(1))), need_mean, key)
-        return _StreamedMoments(mass, mean, estimate[None], self, shares)
+    def expand(self, V: Array) -> Array:
+        return reduce(
+            jnp.add, map(NystromFeatures.expand, self.parts, jnp.split(V, len(self.parts)))
+        )
 
 
 class _StreamedMoments(Moments):
     """Moments whose product is a pass over the rows. `covariance` is only an estimate."""
 
-    features: NystromFeatures
+    features: _Streamed
     shares: Float[Array, "n k"]
 
     def covariance_times(self, V: Float[Array, "p m"]) -> Float[Array, "p m"]:
-        def deviations(K: Array, layout: Layout, operands: tuple[Array, Array]) -> Array:
-            return layout.expand(K, operands[0]) - layout.spread(operands[1])
+        def deviations(Ks: list[Array], layout: Layout, operands: tuple[Array, Array]) -> Array:
+            values = reduce(jnp.add, map(layout.expand, Ks, jnp.split(operands[0], len(Ks))))
+            return values - layout.spread(operands[1])
 
         operands = self.features.on_centers(V), jnp.sum(self.mean * V, 0)
         return self.features.one_pass(deviations, operands, self.shares)
 
-
-def _pooled_covariance(features: NystromFeatures, w: Array, centered: bool, key: Array) -> Array:
-    p, K = len(features.points), features.K
-    index = sample_rows(w, _SAMPLE * p, K.shards, key)
-    w = w[index] / w[index].sum()
-    whitening = lapack.solve_lower(features.cholesky, jnp.eye(p, dtype=w.dtype)).T
-
-    def moments(rows: Rows, w: Array) -> tuple[Array, Array]:
-        F = mm(K.kernel._block(rows, features.centers), whitening)
-        return mm(F.T * w[None], F), mm(w, F)
-
-    second, mean = sum_blocks(moments, take(K.rows, index), w, 2 * tile_size())
-    # Centring a pooled moment leaves the tasks' differences in it, which is harmless.
-    return second - jnp.outer(mean, mean) if centered else second
+    def undetermined(self, centered: bool) -> Float[Array, " #m"]:
+        return jnp.zeros(1, self.mean.dtype)  # a sample cannot tell
 
 
 class NystromGram(SeparableGram):
@@ -142,3 +240,21 @@ class NystromGram(SeparableGram):
 
     def features(self) -> NystromFeatures:
         return NystromFeatures.of(self.layout, self.input, self.points)
+
+    def on_entries(self) -> Gram:
+        K = KernelMatrix(Linear(), self.features().values(), self.shards)
+        return separable(self.layout, K, self.output, 0)
+
+
+class _NystromSum(SumGram):
+    def _width(self, features: list[int]) -> int:
+        return sum(features)
+
+    def on_entries(self) -> Gram:
+        return SumGram(self.layout, tuple(term.on_entries() for term in self.terms))
+
+
+def on_points(gram: Gram, points: Float[Array, "p d"]) -> Gram:
+    """A separable operator, or a sum of them, as these centers see it."""
+    terms = tuple(NystromGram(gram.layout, *term.parts(), points) for term in gram.summands())
+    return terms[0] if len(terms) == 1 else _NystromSum(gram.layout, terms)

@@ -12,7 +12,7 @@ from .._base.pytree import Node, static
 from .._base.sharding import Shards
 from .._data.layouts import Layout, PerTask
 from .._kernels.scalar import Rows, ScalarKernel
-from .._kernels.task_matrix import TaskMatrix
+from .._kernels.task_matrix import Blocks, TaskMatrix
 from .features import FeatureMap, PerTaskFeatures, StoredFeatures
 from .matrix import KernelMatrix
 
@@ -25,7 +25,8 @@ class Structure(NamedTuple):
         independent: whether G is zero between different tasks.
         features: how many `features()` has, or zero if the operator offers none.
         stored: whether a product reads the kernel from memory, and does not compute it.
-        identity: whether B is the identity.
+        identity: whether B is the identity, in every term.
+        terms: how many kernels it is the sum of.
     """
 
     kronecker: bool = False
@@ -33,6 +34,7 @@ class Structure(NamedTuple):
     features: int = 0
     stored: bool = False
     identity: bool = False
+    terms: int = 1
 
 
 class Gram(Node):
@@ -56,8 +58,22 @@ class Gram(Node):
         """Such an operator with another B."""
         raise NotImplementedError
 
+    def summands(self) -> tuple["Gram", ...]:
+        """The operators that this one is the sum of, which may be only itself."""
+        return (self,)
+
     def features(self) -> FeatureMap:
         raise NotImplementedError
+
+    def outputs(self) -> Blocks:
+        """The B that goes with each of `features()`."""
+        terms = self.summands()
+        sizes = tuple(term.structure.features for term in terms)
+        return Blocks(tuple(term.parts()[1] for term in terms), sizes)
+
+    def on_entries(self) -> "Gram":
+        """The operator whose products on entries agree with `features()`."""
+        return self
 
     def matvec(self, C: Float[Array, "n k"]) -> Float[Array, "n k"]:
         raise NotImplementedError
@@ -183,7 +199,24 @@ class SumGram(Gram):
     def structure(self) -> Structure:
         each = [term.structure for term in self.terms]
         stored = all(one.stored or one.features for one in each)
-        return Structure(independent=all(one.independent for one in each), stored=stored)
+        return Structure(
+            independent=all(one.independent for one in each),
+            features=self._width([one.features for one in each]),
+            stored=stored,
+            identity=all(one.identity for one in each),
+            terms=len(each),
+        )
+
+    def _width(self, features: list[int]) -> int:
+        narrow = all(features) and sum(features) < self.terms[0].parts()[0].size
+        return sum(features) if narrow else 0
+
+    def summands(self) -> tuple[Gram, ...]:
+        return self.terms
+
+    def features(self) -> FeatureMap:
+        first, *others = (term.features() for term in self.terms)
+        return first.beside(*others)
 
     @property
     def shards(self) -> Shards:

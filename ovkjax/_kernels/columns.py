@@ -87,6 +87,10 @@ class Columns(ScalarKernel):
     def _features(self, a: Rows) -> Array | None:
         return self.base._features(a)
 
+    @property
+    def _is_linear(self) -> bool:
+        return self.base._is_linear
+
     def _check_hessian(self) -> None:
         self.base._check_hessian()
 

@@ -31,6 +31,10 @@ class Linear(ScalarKernel):
     def _features(self, a: Rows) -> Array:
         return a
 
+    @property
+    def _is_linear(self) -> bool:
+        return True
+
 
 class Polynomial(ScalarKernel):
     """(x·z/lengthscale² + offset)^degree.

@@ -56,6 +56,10 @@ class Kernel(Parametric):
     def _num_tasks(self, num_inputs: int) -> int:
         raise NotImplementedError
 
+    def _width(self, X: Float[Array, "n d"]) -> int:
+        """How many features one term has, or zero if they are not finitely many."""
+        return 0
+
     def _is_diagonal(self) -> Any:
         """Whether the tasks are independent. Traced, if it depends on traced values."""
         return False
@@ -86,6 +90,11 @@ class Separable(Kernel):
 
     def _num_tasks(self, num_inputs: int) -> int:
         return self.output.num_tasks
+
+    def _width(self, X: Array) -> int:
+        rows = jax.ShapeDtypeStruct(X.shape, X.dtype)
+        features = jax.eval_shape(lambda k, X: k._features(k._embed(X)), self.input, rows)
+        return 0 if features is None else features.shape[1]
 
     def _scaled(self, scale: Any) -> Kernel:
         return Separable(self.input * scale, self.output)

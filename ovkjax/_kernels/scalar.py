@@ -79,6 +79,11 @@ class ScalarKernel(Parametric):
         """Φ with K = ΦΦᵀ, if the kernel has finitely many features."""
         return None
 
+    @property
+    def _is_linear(self) -> bool:
+        """Whether its features are linear in the inputs."""
+        return False
+
     def _check_hessian(self) -> None:
         """Raise unless the kernel is stationary and twice differentiable, and so has a `_jet`."""
         raise ValueError(
@@ -135,6 +140,10 @@ class Sum(_Pair):
         left, right = self.left._features(a[0]), self.right._features(a[1])
         return None if left is None or right is None else jnp.hstack([left, right])
 
+    @property
+    def _is_linear(self) -> bool:
+        return self.left._is_linear and self.right._is_linear
+
 
 class Product(_Pair):
     def __repr__(self) -> str:
@@ -175,6 +184,10 @@ class Scaled(ScalarKernel):
     def _features(self, a: Rows) -> Array | None:
         features = self.base._features(a)
         return None if features is None else jnp.sqrt(self.scale) * features
+
+    @property
+    def _is_linear(self) -> bool:
+        return self.base._is_linear
 
 
 def check_per_input(value: Any, name: str) -> None:

@@ -1,9 +1,11 @@
 """B as numbers, which is all that operators and solvers see of an output kernel."""
 
+from collections.abc import Callable, Sequence
+from itertools import accumulate
 from typing import Any
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jaxtyping import Float, Int
 
 from .._base import lapack
@@ -57,6 +59,13 @@ class TaskMatrix(Node):
         values, vectors = lapack.psd_eigh(scale[:, None] * self.values * scale[None])
         return values, Basis(vectors)
 
+    def corrected(self, Z: Float[Array, "p m"], V: Float[Array, "p m"]) -> Float[Array, "p m"]:
+        """Z, made to satisfy ZB = V wherever B can be inverted."""
+        b, basis = lax.stop_gradient(self).eigh(jnp.ones_like(V[0]))
+        kept = b > 1e-4 * jnp.max(b)
+        gains = jnp.where(kept, 1 / jnp.where(kept, b, 1), 0)
+        return Z + lax.stop_gradient(basis.back(basis.into(V - self.apply(Z)) * gains[None]))
+
 
 class Basis(Node):
     """An orthonormal basis of the outputs. None stands for the identity."""
@@ -74,3 +83,43 @@ class Basis(Node):
         return TaskMatrix(
             values if self.vectors is None else self.back(self.vectors * values[None])
         )
+
+
+class Blocks(Node):
+    """A matrix for each block of rows: the B of each term of a sum, on that term's features."""
+
+    parts: tuple[Any, ...]  # each a TaskMatrix, or each a Basis
+    sizes: tuple[int, ...] = static()
+
+    @property
+    def is_diagonal(self) -> bool:
+        return all(B.is_diagonal for B in self.parts)
+
+    def split(self, V: Array, axis: int = 0) -> list[Array]:
+        return jnp.split(V, list(accumulate(self.sizes[:-1])), axis)
+
+    def spread(self, values: Sequence[Array] | Float[Array, "terms m"]) -> Float[Array, "#p m"]:
+        """Each block's row of values, made to broadcast against all the rows."""
+        if len(values) == 1:
+            return values[0][None]
+        pairs = zip(values, self.sizes, strict=True)
+        return jnp.vstack([jnp.broadcast_to(row, (size, len(row))) for row, size in pairs])
+
+    def _each(self, function: Callable[..., Array], *arrays: Array) -> Float[Array, "p m"]:
+        return jnp.vstack(list(map(function, self.parts, *map(self.split, arrays))))
+
+    def apply(self, V: Float[Array, "p m"]) -> Float[Array, "p m"]:
+        return self._each(TaskMatrix.apply, V)
+
+    def corrected(self, Z: Float[Array, "p m"], V: Float[Array, "p m"]) -> Float[Array, "p m"]:
+        return self._each(TaskMatrix.corrected, Z, V)
+
+    def into(self, V: Float[Array, "p m"]) -> Float[Array, "p m"]:
+        return self._each(Basis.into, V)
+
+    def back(self, V: Float[Array, "p m"]) -> Float[Array, "p m"]:
+        return self._each(Basis.back, V)
+
+    def eigh(self, scale: Float[Array, " m"]) -> tuple[Float[Array, "terms m"], "Blocks"]:
+        values, bases = zip(*(B.eigh(scale) for B in self.parts), strict=True)
+        return jnp.stack(values), Blocks(bases, self.sizes)

@@ -37,6 +37,7 @@ class _State(NamedTuple):
     anchor: Array
     stiffness: Array
     steps: Array
+    drift: Array  # what failed solves may have left between the weights and the coefficients
 
 
 class Classifier(Node):
@@ -54,7 +55,7 @@ class Classifier(Node):
 
     @property
     def route(self) -> Route:
-        return self.settings.route(self.gram, self._weights(self.y), solves=_SOLVES)
+        return self.settings.route(self.gram, self._weights(self.y), solves=_SOLVES, uneven=True)
 
     def _features(self) -> FeatureMap | None:
         return self.gram.features() if self.route.in_features else None
@@ -81,14 +82,27 @@ class Classifier(Node):
         """The values, and the weights in feature space, that go with these coefficients."""
         if (features := self._features()) is None:
             return self.gram.matvec(coef), None
-        V = self.gram.parts()[1].apply(features.contract(coef))
+        V = self.gram.outputs().apply(features.contract(coef))
         return features.expand(V), V
 
     def _newton_problem(self, scale: Array, shift: Array, purpose: str = "fit") -> Problem:
         one = jnp.ones((), shift.dtype)
-        return self.settings.pose(
-            self.gram, self._weights(scale), one, solves=_SOLVES, purpose=purpose
-        )
+        gram, settings = self.gram, self.settings
+        if purpose == "entries":
+            gram, settings = (
+                gram.on_entries(),
+                settings._replace(solver=settings.solver._on_entries),
+            )
+        use = {"solves": _SOLVES, "uneven": True, "purpose": purpose}
+        return settings.pose(gram, self._weights(scale), one, **use).unrepresented()
+
+    def fit(self, shift: Array) -> Solution:
+        """The solution as a model holds it."""
+        solution, features = self.solve(shift), self._features()
+        if features is None:
+            return solution
+        Z = self.gram.outputs().corrected(features.contract(solution.coef), solution.unknown)
+        return solution.through(features, Z)
 
     def solve(self, shift: Array, start: Solution | None = None) -> Solution:
         labels = (jnp.abs(self.y) == 1) | (self.weights.dense(self.gram.layout.width) == 0)
@@ -104,7 +118,7 @@ class Classifier(Node):
             return jnp.sqrt(jnp.sum(capacity * v**2))
 
         def step(state: _State) -> _State:
-            now, best, anchor, stiffness, steps = state
+            now, best, anchor, stiffness, steps, drift = state
             t = self.margins(now)
             alpha, curvature = self.margin.slopes(t, anchor, stiffness)
             scale = capacity * jnp.maximum(curvature, floor)
@@ -130,6 +144,10 @@ class Classifier(Node):
             t, own = self.margins(now), self.alpha(coef, shift)
             optimal = self.margin.slopes(t, own, jnp.max(jnp.abs(own)))[0]
             residual = divide(norm(own - optimal), jnp.maximum(norm(own), norm(optimal)))
+            if route.in_features and route.max_iter:  # that error is unseen by the residual
+                error = jnp.where(move.info.converged, 0, move.info.residual)
+                drift += length * error * norm(dt)
+                residual = jnp.maximum(residual, drift / norm(jnp.ones_like(t)))
             now = now._replace(
                 info=SolveInfo(residual <= route.tol, residual, steps + 1, route.code)
             )
@@ -139,7 +157,7 @@ class Classifier(Node):
             settled = norm(own - alpha) <= 0.3 * norm(alpha - anchor)
             stiffer = jnp.minimum(4 * stiffness, 1e-2 / epsilon(y) ** 0.5)
             anchor, stiffness = select(settled, (alpha, stiffer), (anchor, stiffness))
-            return _State(now, best, anchor, stiffness, steps + 1)
+            return _State(now, best, anchor, stiffness, steps + 1, drift)
 
         def unfinished(state: _State) -> Array:
             info = state.best.info
@@ -151,7 +169,8 @@ class Classifier(Node):
             values, V = self._expanded(start.coef)
             now = Solution(start.coef, start.intercept, values, V, zero.info)
         anchor = jnp.clip(self.alpha(now.coef, shift), 0, 1)
-        final = loops.while_loop(unfinished, step, _State(now, zero, anchor, one / 2, jnp.int32(0)))
+        first = _State(now, zero, anchor, one / 2, jnp.int32(0), 0 * one)
+        final = loops.while_loop(unfinished, step, first)
         best = final.best
         return best._replace(
             intercept=self._fill_empty(best.intercept),
@@ -197,7 +216,7 @@ def _solve_jvp(primals: Any, tangents: Any) -> tuple[Solution, Solution]:
 
     def pull(inputs: tuple[Classifier, Array]) -> Array:
         moved, shift = inputs
-        return moved.capacity(shift) * own.y * slope / scale - moved.gram.matvec(solution.coef)
+        return moved.capacity(shift) * own.y * slope / scale - moved._expanded(solution.coef)[0]
 
     problem, one = (
         own._newton_problem(scale, shift, "entries" if hinge else "fit"),

@@ -72,7 +72,7 @@ def prepare(
     """A function from any λ in `lams` to the fit at the shift nλ, and how many to take at once."""
     gram, count = settings.gram(kernel, data), len(lams)
     if settings.loss != "squared":
-        solve: Any = Classifier(gram, data._weights, data.Y, settings).solve
+        solve: Any = Classifier(gram, data._weights, data.Y, settings).fit
         batch = 1
     else:
         grid = {"purpose": "ranking", "columns": count * data.num_tasks} if count > 1 else {}

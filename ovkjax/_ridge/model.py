@@ -1,6 +1,8 @@
 """A fitted model."""
 
 from collections.abc import Callable
+from functools import reduce
+from itertools import accumulate
 from typing import Any
 
 import jax
@@ -13,7 +15,7 @@ from .._base.devices import require_room
 from .._base.linalg import magnitude, mm, sqrt, symmetrize
 from .._base.padding import ladder, resized
 from .._base.programs import is_eager, program
-from .._base.pytree import Node, cast, static
+from .._base.pytree import Node, cast, static, take
 from .._base.sharding import WHOLE, Shards
 from .._base.tiles import map_blocks, tile_size
 from .._data.arrays import read_inputs, read_task
@@ -22,7 +24,7 @@ from .._data.layouts import layout_of
 from .._gram.build import build
 from .._gram.operators import Gram
 from .._kernels.operator import Kernel, Separable
-from .._kernels.task_matrix import TaskMatrix, require_square
+from .._kernels.task_matrix import require_square
 from .._solvers.route import SolveInfo
 from . import continuum
 from .problem import Solution
@@ -40,6 +42,7 @@ class Model(Node):
         X: the training inputs, or Nyström's centers.
         task: their task ids in the per-task layout, else None.
         coef: C, (n, m), or (n,) in the per-task layout. It is zero where nothing was observed.
+            Under Nyström each term of a sum has its own, (terms, M, m).
         intercept: (m,), zeros if none was fitted.
         info: how the solve ended.
         loss: the name of the loss.
@@ -56,25 +59,28 @@ class Model(Node):
     _primal: Float[Array, "p m"] | None
     _flat: bool = static()
     # CB on Nyström's centers, where C alone loses accuracy if B is nearly singular.
-    _expansion: Float[Array, "n m"] | None = None
+    _expansion: Float[Array, "*terms n m"] | None = None
 
     @classmethod
     def _of(
         cls, kernel: Kernel, data: Dataset, lam: Array, solution: Solution, loss: str = "squared"
     ) -> "Model":
         on_rows = solution.support is None
-        task = data.task if on_rows else None
+        task, coef, weights = data.task if on_rows else None, solution.coef, solution.primal
+        if not on_rows and len(kernel.terms) > 1:
+            shape = len(kernel.terms), -1, data.num_tasks
+            coef, weights = coef.reshape(shape), solution.unknown.reshape(shape)
         return cls(
             kernel=cast(kernel, data.X.dtype),
             lam=lam,
             X=data.X if solution.support is None else solution.support,
             task=task,
-            coef=solution.coef if task is None else solution.coef[:, 0],
+            coef=coef if task is None else coef[:, 0],
             intercept=continuum.fill_intercept(kernel, data, solution.intercept),
             info=solution.info,
             loss=loss,
-            _primal=solution.primal if on_rows else None,
-            _expansion=None if on_rows else solution.primal,
+            _primal=weights if on_rows else None,
+            _expansion=None if on_rows else weights,
             _flat=data._flat and data.task is None,
         )
 
@@ -108,10 +114,18 @@ class Model(Node):
         n, p, width = len(self.X), len(X), X.shape[1] + len(self.intercept)
         rows = next((size for size in ladder(n, width) if (size - n) * p <= _SPARE_ENTRIES), n)
         points = next((size for size in ladder(p, width) if (size - p) * n <= _SPARE_ENTRIES), p)
+        model = self if self._apart else self._padded(rows)
+        return resized(_predict(model, *resized((X, task), points, "edge"), shards), p)
+
+    def _padded(self, rows: int) -> "Model":
         inputs, ids = resized((self.X, self.task), rows, "edge")
         coef, expansion = resized((self.coef, self._expansion), rows)
-        model = self._replace(X=inputs, task=ids, coef=coef, _expansion=expansion)
-        return resized(_predict(model, *resized((X, task), points, "edge"), shards), p)
+        return self._replace(X=inputs, task=ids, coef=coef, _expansion=expansion)
+
+    @property
+    def _apart(self) -> bool:
+        """Whether it is a sum whose terms each have weights of their own."""
+        return len(self.kernel.terms) > 1 and not (self._primal is None and self._expansion is None)
 
     def _without_padding(self, data: Dataset, padded: Dataset) -> "Model":
         if padded is data:
@@ -122,7 +136,38 @@ class Model(Node):
     def terms(self) -> tuple["Model", ...]:
         """A model for each of `kernel.terms`. With `intercept`, their predictions sum to f."""
         zero = jnp.zeros_like(self.intercept)
-        return tuple(self._replace(kernel=term, intercept=zero) for term in self.kernel.terms)
+        terms = [self._replace(kernel=term, intercept=zero) for term in self.kernel.terms]
+        if not self._apart:
+            return tuple(terms)
+        if self._expansion is not None:
+            C, V = self.coef, self._expansion
+            return tuple(
+                term._replace(coef=C[..., i, :, :], _expansion=V[..., i, :, :])
+                for i, term in enumerate(terms)
+            )
+        assert self._primal is not None
+        first = (0,) * (self.X.ndim - 2)  # of a batch, whose members all have the same widths
+        kernel, X = take((self.kernel, self.X), first) if first else (self.kernel, self.X)
+        ends = list(accumulate(term._width(X) for term in kernel.terms))
+        weights = jnp.split(self._primal, ends[:-1], -2)
+        return tuple(term._replace(_primal=V) for term, V in zip(terms, weights, strict=True))
+
+    @property
+    def primal_coef(self) -> Float[Array, "d m"]:
+        """The weights W of f(x) = x·W + intercept, (d, m) even if Y was one vector.
+
+        Every term must be linear: `Separable` with `Linear`, or its `Columns`, multiples and sums.
+        """
+        for term in self.kernel.terms:
+            if not (isinstance(term, Separable) and term.input._is_linear):
+                raise ValueError(
+                    f"primal_coef needs every term to be linear, and this one is not: {term}. For "
+                    "a linear term of a sum, use model.terms[i].primal_coef."
+                )
+        weights: Any = _primal_coef
+        for _ in self.intercept.shape[:-1]:
+            weights = jax.vmap(weights)
+        return weights(self)
 
     def potential(self, X: Any) -> Float[Array, " p"]:
         """φ with ∇φ = f, for a `CurlFree` kernel. Its additive constant is arbitrary.
@@ -141,7 +186,7 @@ class Model(Node):
             return lambda X: mm(k._features(k._embed(X)), Z)
         C = gram.layout.scatter(self._entries)
         if self._expansion is not None:
-            C = _corrected(C, B, self._expansion)
+            C = B.corrected(C, self._expansion)
         return lambda X: K.cross(k._embed(X), C)
 
     def _read(self, X: Any) -> Any:
@@ -193,27 +238,52 @@ def _predict(model: Model, X: Array, task: Array | None, shards: Shards) -> Arra
 
 
 def _values(model: Model, rows: tuple[Array, Array | None]) -> Float[Array, "p k"]:
-    gram, m = model._gram(), len(model.intercept)
+    parts = [(part, part._gram()) for part in (model.terms if model._apart else (model,))]
+    m = len(model.intercept)
+
+    def of_part(part: Model, gram: Gram, X: Array, task: Array | None) -> Array:
+        if part._primal is not None:
+            k = gram.parts()[0].kernel
+            return layout_of(task, m).expand(k._features(k._embed(X)), part._primal)
+        if part._expansion is not None:
+            K = gram.parts()[0]
+            return layout_of(task, m).gather(K.cross(K.kernel._embed(X), part._expansion))
+        if task is None:
+            return gram.cross(X, part._entries)
+        return gram.cross_at(X, task, part._entries)
 
     def block(rows: tuple[Array, Array | None]) -> Array:
         X, task = rows
         layout = layout_of(task, m)
-        if model._primal is not None:
-            k = gram.parts()[0].kernel
-            values = layout.expand(k._features(k._embed(X)), model._primal)
-        elif model._expansion is not None:
-            K = gram.parts()[0]
-            values = layout.gather(K.cross(K.kernel._embed(X), model._expansion))
-        elif task is None:
-            values = gram.cross(X, model._entries)
-        else:
-            values = gram.cross_at(X, task, model._entries)
+        values = reduce(jnp.add, (of_part(*part, X, task) for part in parts))
         valid = jnp.all(jnp.isfinite(X), 1)
         if task is not None:
             valid &= (task >= 0) & (task < m)
         return jnp.where(valid[:, None], values + layout.spread(model.intercept), jnp.nan)
 
     return map_blocks(block, rows, tile_size())
+
+
+@program
+def _primal_coef(model: Model) -> Array:
+    def of_term(term: Model) -> Array:
+        K, B = term._gram().parts()
+
+        def features(X: Array) -> Array:
+            return K.kernel._features(K.kernel._embed(X))
+
+        if term._primal is not None:
+            V = term._primal
+        elif term._expansion is not None:
+            V = mm(features(term.X).T, term._expansion)
+        else:
+            V = B.apply(
+                layout_of(term.task, len(term.intercept)).contract(features(term.X), term._entries)
+            )
+        # The features are XA for some A, and W = AV.
+        return jax.vjp(features, jnp.zeros((V.shape[1], term.X.shape[1]), V.dtype))[1](V.T)[0].T
+
+    return reduce(jnp.add, map(of_term, model.terms))
 
 
 def task_products(model: Model) -> tuple[Float[Array, "m m"], Float[Array, ""]]:
@@ -238,26 +308,20 @@ def _singular_values(model: Model) -> Array:
 
 @program
 def _rkhs_norm(model: Model) -> Array:
-    gram, unit = model._gram(), magnitude(model.coef)
-    C = model._entries / unit
+    unit, parts = magnitude(model.coef), model.terms if model._apart else (model,)
+    return unit * sqrt(reduce(jnp.add, (_squared_norm(part, unit) for part in parts)))
+
+
+def _squared_norm(model: Model, unit: Array) -> Array:
+    gram, C = model._gram(), model._entries / unit
     if model._primal is None:
-        return unit * sqrt(jnp.sum(C * gram.matvec(C)))
+        return jnp.sum(C * gram.matvec(C))
     # ‖f‖² = max over Z of 2⟨V, Z⟩ - ⟨Z, ZB⟩, and the maximiser is ΦᵀC.
     V = model._primal / unit
     Z = _feature_coef(gram, V, C)
-    return unit * sqrt(jnp.sum(Z * (2 * V - gram.parts()[1].apply(Z))))
+    return jnp.sum(Z * (2 * V - gram.parts()[1].apply(Z)))
 
 
 def _feature_coef(gram: Gram, V: Float[Array, "p m"], C: Array) -> Float[Array, "p m"]:
     """ΦᵀC. It cancels at small λ, so it is corrected from V."""
-    return _corrected(gram.features().contract(C), gram.parts()[1], V)
-
-
-def _corrected(
-    Z: Float[Array, "p m"], B: TaskMatrix, V: Float[Array, "p m"]
-) -> Float[Array, "p m"]:
-    """Z, made to satisfy ZB = V wherever B can be inverted."""
-    b, basis = jax.lax.stop_gradient(B).eigh(jnp.ones_like(V[0]))
-    kept = b > 1e-4 * jnp.max(b)
-    gains = jnp.where(kept, 1 / jnp.where(kept, b, 1), 0)
-    return Z + jax.lax.stop_gradient(basis.back(basis.into(V - B.apply(Z)) * gains[None]))
+    return gram.parts()[1].corrected(gram.features().contract(C), V)

@@ -16,7 +16,7 @@ from .._base.programs import is_eager
 from .._data.dataset import Dataset
 from .._data.weights import Counts
 from .._gram.build import build
-from .._kernels.operator import Kernel, Separable
+from .._kernels.operator import Kernel
 from .._solvers import limits, policy
 from .._solvers.intercept import Intercept
 from .._solvers.sizes import Sizes
@@ -27,17 +27,14 @@ from .arguments import Settings
 @dataclass(frozen=True)
 class _Known:
     sizes: Sizes
-    features: int  # of a separable kernel, even where they outnumber the rows
+    features: int  # even where they outnumber the rows
 
 
 @jax.jit
 def _describe(kernel: Kernel, data: Dataset, intercept: Intercept) -> _Known:
-    gram, features = build(kernel, data.X, data._layout), None
-    if isinstance(kernel, Separable):
-        K = gram.parts()[0]
-        features = K.kernel._features(K.rows)
-    sizes = Sizes.of(gram, data._weights, intercept)
-    return _Known(sizes, 0 if features is None else features.shape[1])
+    sizes = Sizes.of(build(kernel, data.X, data._layout), data._weights, intercept)
+    widths = [term._width(data.X) for term in kernel.terms]
+    return _Known(sizes, sum(widths) if all(widths) else 0)
 
 
 def padded(

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float
 
-from .._base.pytree import Node
+from .._base.pytree import Node, static
 from .._base.tiles import fill_blocks
 from .._data.layouts import Shared
 from .._data.weights import Weights
@@ -46,6 +46,11 @@ class Solution(Node):
         """What the system was solved for, which can start a nearby solve."""
         return self.coef if self.primal is None else self.primal
 
+    def through(self, features: FeatureMap, Z: Float[Array, "p m"]) -> "Solution":
+        """As a model holds it, given Z = ΦᵀC."""
+        coef, V = features.represent(self.coef, Z, self.unknown)
+        return self._replace(coef=coef, primal=V, support=features.support)
+
 
 class Problem(Node):
     gram: Gram
@@ -64,7 +69,8 @@ class Problem(Node):
         if not route.in_features:
             return DualProblem(*fields)._factored(shift)
         features = gram.features()
-        moments = features.moments(weights, intercept.fitted, jax.random.split(key)[1])
+        apart, key = bool(route.factored), jax.random.split(key)[1]
+        moments = features.moments(weights, intercept.fitted, key, apart)
         return FeatureProblem(*fields, features, moments)._factored(shift)
 
     def _factored(self, shift: Array) -> Self:
@@ -80,6 +86,10 @@ class Problem(Node):
     def aiming_at(self, aim: float) -> Self:
         """The same problem, solved no more accurately than this."""
         return self._replace(route=policy.loosened(self.route, aim))
+
+    def unrepresented(self) -> Self:
+        """The same problem, whose coefficients stay on the entries, and weights on the features."""
+        return self
 
     def on_entries(self, shift: Float[Array, " *m"]) -> DualSystem:
         return DualSystem.of(self.gram, self.weights, self.intercept, shift)
@@ -172,9 +182,13 @@ class DualProblem(Problem):
 class FeatureProblem(Problem):
     features: FeatureMap
     moments: Moments
+    represented: bool = static(default=True)
+
+    def unrepresented(self) -> Self:
+        return self._replace(represented=False)
 
     def system(self, shift: Array) -> FeatureSystem:
-        return FeatureSystem.of(self.moments, self.gram.parts()[1], self.intercept, shift)
+        return FeatureSystem.of(self.moments, self.gram.outputs(), self.intercept, shift)
 
     def _solve(self, y: Array, shift: Array, start: Array | None, inverse: Any) -> Solution:
         system, entries, features = self.system(shift), self.on_entries(shift), self.features
@@ -187,5 +201,5 @@ class FeatureProblem(Problem):
         level = entries.mean(y - entries.layout.spread(jnp.sum(self.moments.mean * V, 0)))
         values, Z = features.expand(V), moment - product
         Z += lax.stop_gradient(system.misfit(V, Z) - Z)
-        coef, V = features.represent(entries.weigh(y - values), Z / system.shift, V)
-        return Solution(coef, level, values, V, info, features.support)
+        solution = Solution(entries.weigh(y - values), level, values, V, info)
+        return solution.through(features, Z / system.shift) if self.represented else solution

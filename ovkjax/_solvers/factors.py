@@ -4,7 +4,7 @@ from jax import Array, lax
 
 from .exact.dense import DenseGram
 from .exact.eigen import Spectrum
-from .exact.features import FeatureCholesky
+from .exact.features import FeatureCholesky, FeatureEach
 from .exact.tasks import TaskCholesky, TaskSpectra
 from .exact.thin import ThinSpectrum
 from .precondition.features import FeatureEigen
@@ -21,6 +21,7 @@ _FACTORS: dict[str, type[Factor]] = {
     "cg": LowRank,
     "cg-joint": JointLowRank,
     "feature-cholesky": FeatureCholesky,
+    "feature-each": FeatureEach,
     "feature-cg": FeatureEigen,
     "nystrom": FeatureEigen,
 }

@@ -2,9 +2,11 @@
 
 With K = ΦΦᵀ the model is ΦV, and V solves the normal equations (I + B·ΦᵀΩΦ)V = B·ΦᵀΩy (Evgeniou,
 Micchelli and Pontil, 2005, "Learning multiple tasks with kernel methods"). That is the one system
-again, with B in the place of Ω. It is smaller, and at small λ far better conditioned.
+again, with B in the place of Ω. It is smaller, and at small λ far better conditioned. A sum
+of kernels has its terms' features side by side, and each term's B acts on its own rows of V.
 """
 
+from functools import reduce
 from typing import Any
 
 import jax.numpy as jnp
@@ -14,7 +16,7 @@ from jaxtyping import Bool, Float
 from .._base.linalg import epsilon, mm
 from .._data.layouts import Layout, Shared
 from .._gram.features import Moments
-from .._kernels.task_matrix import Basis, TaskMatrix
+from .._kernels.task_matrix import Basis, Blocks
 from .intercept import Intercept
 from .system import NEGLIGIBLE, System, ratios
 
@@ -26,19 +28,19 @@ class FeatureSystem(System):
     """
 
     moments: Moments
-    output: TaskMatrix
+    output: Blocks
     intercept: Intercept
     shift: Float[Array, ""]
     mass: Float[Array, " m"]
-    b: Float[Array, " m"]
-    basis: Basis
+    spectra: Float[Array, "terms m"]
+    basis: Blocks
     d: Float[Array, " m"]
     variance: Float[Array, "p #m"]
     undetermined: Float[Array, " #m"]
 
     @classmethod
     def of(
-        cls, moments: Moments, output: TaskMatrix, intercept: Intercept, shift: Array
+        cls, moments: Moments, output: Blocks, intercept: Intercept, shift: Array
     ) -> "FeatureSystem":
         given = moments, output, intercept, jnp.min(shift), moments.mass / ratios(shift)
         moments, output, _, shift, mass = lax.stop_gradient(given)
@@ -48,6 +50,10 @@ class FeatureSystem(System):
         if not output.is_diagonal:
             variance = variance.mean(1, keepdims=True)
         return cls(*given, b / shift, basis, d, variance, moments.undetermined(intercept.per_task))
+
+    @property
+    def b(self) -> Float[Array, "#p m"]:
+        return self.basis.spread(self.spectra)
 
     def weigh(self, v: Array) -> Array:
         return self.output.apply(v) / self.shift
@@ -64,14 +70,14 @@ class FeatureSystem(System):
         return Shared(len(self.mass)) if apart else None
 
     def lift(self, z: Array) -> Array:
-        return self.basis.back(z * jnp.sqrt(self.b)[None]) / self.d[None]
+        return self.basis.back(z * jnp.sqrt(self.b)) / self.d[None]
 
     def lower(self, x: Array) -> Array:
-        return self.basis.into(x / self.d[None]) * jnp.sqrt(self.b)[None]
+        return self.basis.into(x / self.d[None]) * jnp.sqrt(self.b)
 
     def _large(self) -> tuple[Bool[Array, "p m"], Float[Array, "p m"]]:
-        large = self.b[None] * self.variance > NEGLIGIBLE
-        return large, jnp.where(large, self.b[None], 1)
+        large = self.b * self.variance > NEGLIGIBLE
+        return large, jnp.where(large, self.b, 1)
 
     def split(self, b: Array) -> tuple[Array, Array]:
         (large, values), rotated = self._large(), self.basis.into(b * self.d[None])
@@ -87,18 +93,22 @@ class FeatureSystem(System):
     def metric(self) -> Array:
         # About how far a residual moves the fitted values. So a feature in large units cannot hide
         # the others' residuals, and one that is all but zero does not count for much.
-        strength = self.b[None] * self.variance
+        strength = self.b * self.variance
         return (strength + NEGLIGIBLE) / (1 + strength) / (1 + strength)
 
     def floor(self) -> Any:
+        terms = self.spectra, self.basis.parts, self.basis.split(self.variance)
+        return reduce(jnp.maximum, map(self._floor, *terms))
+
+    def _floor(self, b: Float[Array, " m"], basis: Basis, variance: Array) -> Array:
         # A direction is fitted to the extent bv/(1 + bv). At small λ, rounding can switch on one
         # whose b is zero, or whose v is: a task with too few rows has such. The estimates are
         # worst cases, and a small part of them is typical.
-        eps, Q = epsilon(self.b), self.basis.vectors
+        eps, Q = epsilon(b), basis.vectors
         if Q is None:
-            return 0.03 * eps * jnp.max(self.b * self.undetermined)
-        noise = eps * jnp.max(self.b)
-        least = jnp.maximum(self.b - 2 * noise, 0)[None]
-        of_b = jnp.max(noise * self.variance / (1 + least * self.variance) ** 2)
-        own = 1 / mm(Q**2, 1 / jnp.maximum(self.b, jnp.finfo(Q.dtype).tiny))  # given the others
+            return 0.03 * eps * jnp.max(b * self.undetermined)
+        noise = eps * jnp.max(b)
+        least = jnp.maximum(b - 2 * noise, 0)[None]
+        of_b = jnp.max(noise * variance / (1 + least * variance) ** 2)
+        own = 1 / mm(Q**2, 1 / jnp.maximum(b, jnp.finfo(Q.dtype).tiny))  # given the others
         return 0.1 * of_b + 0.03 * eps * jnp.max(own * self.undetermined)

@@ -43,6 +43,11 @@ ROWS_A_COLUMN = 6
 BORDER_SHARE, BORDER_ROOTS = 1 / 3, 16
 # With this many coupled tasks or fewer, one factor of the joint Gram beats a factor a task.
 FEW_TASKS = 4
+# For more tasks than that, each with its own mix of kernels, one low-rank factor preconditions
+# badly. Their Cholesky factors may then be this many times the usual order.
+MIXED_ORDER = 4
+# The most normal equations to factor as a preconditioner: seconds of work, as a pass is there.
+MOST_JOINT = 8192
 # The preconditioner's ranks, in units of √n, make its set-up cost about as much as twenty passes:
 # for one solve, for at least `MANY_SOLVES`, for masked tasks, and for the joint Gram matrix.
 RANK, RANK_MANY, RANK_MASKED, RANK_JOINT = 8, 16, 5, 6

@@ -15,7 +15,7 @@ from .._base.pytree import Node, static
 from .._base.sharding import Shards, read_mesh
 from .._data.dataset import Dataset
 from .._gram.build import build
-from .._gram.nystrom import NystromGram, sample_rows
+from .._gram.nystrom import on_points, sample_rows
 from .._gram.operators import Gram
 from .._kernels.operator import Kernel, Separable
 
@@ -38,6 +38,11 @@ class Solver(Node):
     @property
     def _options(self) -> Options:
         return Options()
+
+    @property
+    def _on_entries(self) -> "Solver":
+        """The solver to use where a system cannot be posed in feature space."""
+        return self
 
     def _check(self, kernel: Kernel, data: Dataset, loss: str) -> None:
         """Raise unless it can solve this problem."""
@@ -112,7 +117,8 @@ class Nystrom(Solver):
     """Minimise over the functions that M centers span: another estimator, for very large n.
 
     It solves by preconditioned conjugate gradients, in O(nM) time a pass and O(n + M²) memory.
-    It takes one separable kernel and the squared loss, in `fit` and in validation on splits.
+    It takes a separable kernel or a sum of them, with any loss. In a sum each term has weights of
+    its own on the same centers.
 
     Args:
         centers: M, to draw that many training rows uniformly with the call's `key`, or the
@@ -145,11 +151,13 @@ class Nystrom(Solver):
     def _options(self) -> Options:
         return Options("nystrom", **vars(self._iteration))
 
+    @property
+    def _on_entries(self) -> Solver:
+        return Solver()
+
     def _check(self, kernel: Kernel, data: Dataset, loss: str) -> None:
-        if not isinstance(kernel, Separable) or loss != "squared":
-            raise ValueError(
-                "Nystrom takes one Separable kernel and the squared loss. Use solver=ovk.CG()."
-            )
+        if not all(isinstance(term, Separable) for term in kernel.terms):
+            raise ValueError("Nystrom takes Separable kernels and their sums. Use solver=ovk.CG().")
         if self._points is not None:
             if self._points.shape[1] != data.X.shape[1]:
                 raise ValueError(
@@ -163,6 +171,4 @@ class Nystrom(Solver):
             points = data.X[sample_rows(used, self._count, shards, first)]
         else:
             points = jnp.asarray(self._points, data.X.dtype)
-        return NystromGram(
-            data._layout, *super()._gram(kernel, data, 0, shards, key).parts(), points
-        )
+        return on_points(super()._gram(kernel, data, 0, shards, key), points)

@@ -27,6 +27,10 @@ def choose(sizes: Sizes, options: Options, device: Device) -> Route:
         route = loosened(route, min(tol / 2, limits.RANKING))
     if name in ("cg", "cg-joint"):
         route = _precondition(route, sizes, options, device)
+    if name in ("feature-cg", "nystrom"):
+        route = replace(route, factored=_factored(name, sizes, device))
+    if "each" in name or route.factored == "apart":
+        route = _each(route, sizes, device)
     once = sizes.solves == 1 and sizes.purpose != "inverse"
     if name == "task-cholesky" or (name == "cholesky" and once):
         route = replace(route, small=True, shared=_for_many(name, sizes, device))
@@ -46,6 +50,7 @@ def work(sizes: Sizes, options: Options, device: Device) -> tuple[str, float]:
         "task-eigen": limits.EIGEN_COST * m * n**3,
         "cholesky": sizes.solves * sizes.observed**3,
         "task-cholesky": sizes.solves * _task_factors(sizes) * n**3,
+        "feature-each": sizes.solves * m * p**3 + 6 * (m if sizes.missing else 1) * n * p**2,
         "thin": limits.PASSES_WORK * n * sizes.width * p * m,
     }
     columns = max(sizes.width * sizes.solves / 4, 1)
@@ -89,10 +94,13 @@ def _name(sizes: Sizes, options: Options, device: Device) -> str:
         if refusal := _too_large(p, sizes, device, eigen=True):
             raise ValueError(f"Nystrom {refusal}. Use fewer centers.")
         return "nystrom"
-    moments = (1 if sizes.complete else m) * p**2 * sizes.itemsize
+    mixed = sizes.structure.terms > 1 and sizes.structure.independent
+    moments = _moments(sizes) * p**2 * sizes.itemsize
     if p and moments <= device.budget and sizes.purpose in ("fit", "ranking"):
         direct, order, limit = "feature-cholesky", p * m, column.cholesky_each
         iterative = "feature-cg"
+        if mixed and not sizes.intercept.couples:
+            direct, order, limit = "feature-each", p, _mixed_order(sizes, device)
     else:
         if sizes.bordered:
             direct, order = "eigen", sizes.rows
@@ -110,7 +118,7 @@ def _name(sizes: Sizes, options: Options, device: Device) -> str:
         by_task = sizes.complete or sizes.structure.independent or m > limits.FEW_TASKS
         iterative = "cg" if sizes.structure.kronecker and by_task else "cg-joint"
 
-    if sizes.purpose == "inverse" and p:
+    if sizes.purpose == "inverse" and p and sizes.structure.terms == 1:
         thin = sizes.rows * sizes.width * p * m
         if 2 * thin * p * m <= order**3 and not _too_large(p * m, sizes, device, True, 5 * thin):
             return "thin"
@@ -123,6 +131,37 @@ def _name(sizes: Sizes, options: Options, device: Device) -> str:
             "no such route: validate on folds or a hold-out set instead."
         )
     return direct
+
+
+def _moments(sizes: Sizes) -> int:
+    """How many second moments the features have: one, if all tasks weigh the rows alike."""
+    return 1 if sizes.width == sizes.tasks and not sizes.missing else sizes.tasks
+
+
+def _mixed_order(sizes: Sizes, device: Device) -> int:
+    """The largest Cholesky factor to take for each task, where each has its own mix of kernels."""
+    column = limits.OF[device.platform]
+    limit = column.cholesky if sizes.solves == 1 else column.cholesky_each
+    return limit * (limits.MIXED_ORDER if sizes.tasks > limits.FEW_TASKS else 1)
+
+
+def _factored(name: str, sizes: Sizes, device: Device) -> str:
+    """How to precondition in feature space, where one eigendecomposition would do it badly."""
+    structure, m = sizes.structure, sizes.tasks
+    p, estimated = structure.features, name == "nystrom" and sizes.uneven
+    if (structure.terms == 1 and not estimated) or m * p**2 * sizes.itemsize > device.budget:
+        return ""
+    fits = p * m <= limits.MOST_JOINT and not _too_large(p * m, sizes, device, False)
+    return "joint" if fits and not structure.independent else "apart"
+
+
+def _each(route: Route, sizes: Sizes, device: Device) -> Route:
+    """How the tasks' own factors share the memory."""
+    order = sizes.structure.features or sizes.rows
+    room = device.budget // (order**2 * sizes.itemsize)
+    # On a CPU, one task's matrices stay in the cache.
+    together = 1 if device.platform == "cpu" else min(max(room // 8, 1), sizes.tasks)
+    return replace(route, kept=sizes.tasks <= room, together=together)
 
 
 def _task_factors(sizes: Sizes) -> float:
@@ -226,6 +265,10 @@ def _share(route: Route, sizes: Sizes, device: Device) -> Route:
         "feature-cholesky": 4 * order**2,
         "cg": (m + 3 * route.directions**2) * route.rank**2 if route.directions else 0,
     }.get(route.name, _held(route.name, sizes))
+    if route.factored == "joint":
+        held = 4 * order**2
+    elif route.factored or "each" in route.name:
+        held = (m * route.kept + 4 * route.together) * (sizes.structure.features or n) ** 2
     vectors = (
         limits.VECTORS // 3 if route.name == "nystrom" else limits.VECTORS
     )  # its unknown is small

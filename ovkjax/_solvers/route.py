@@ -24,6 +24,7 @@ NAMES = (
     "nystrom",
     "task-cholesky",
     "task-eigen",
+    "feature-each",
 )
 
 
@@ -46,6 +47,10 @@ class Route:
         smoother: whether to solve for the held-out rows' smoother, and not for the outputs.
         small: whether each solve factors for itself, so that it can adapt to a `vmap`.
         shared: from how many λ in such a batch on, which other route serves them better.
+        factored: how a preconditioner in feature space factors the normal equations: "joint" for
+            all at once, "apart" for each task's, or not at all.
+        kept, together: where each task has a factor, whether all are stored, and how many are
+            worked on at once.
     """
 
     name: str
@@ -62,10 +67,13 @@ class Route:
     smoother: bool = False
     small: bool = False
     shared: tuple[int, str] | None = None
+    factored: str = ""
+    kept: bool = False
+    together: int = 1
 
     @property
     def in_features(self) -> bool:
-        return self.name in ("feature-cholesky", "feature-cg", "nystrom")
+        return self.name.startswith("feature") or self.name == "nystrom"
 
     @property
     def code(self) -> np.int32:

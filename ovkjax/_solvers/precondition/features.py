@@ -1,9 +1,12 @@
 """A preconditioner in feature space, from the eigenpairs of B and of the features' moments.
 
 If all tasks have the same second moment S, the system is I + S ⊗ B, and this inverts it exactly.
-It is FALKON's preconditioner (Rudi, Carratino and Rosasco, 2017), with B beside it.
+It is FALKON's preconditioner (Rudi, Carratino and Rosasco, 2017), with B beside it. A sum of
+kernels is no Kronecker product, and neither is a Newton step, whose tasks weigh the rows
+differently. Their normal equations are factored as far as there is room.
 """
 
+from functools import partial, reduce
 from typing import Any
 
 import jax.numpy as jnp
@@ -11,8 +14,10 @@ from jax import Array, lax
 from jaxtyping import Bool, Float
 
 from ..._base import lapack
-from ..._base.linalg import epsilon, mm
-from ..._kernels.task_matrix import Basis
+from ..._base.linalg import divide, einsum, epsilon, mm
+from ..._kernels.task_matrix import Basis, Blocks, TaskMatrix
+from ..exact.each import plus_identity
+from ..exact.features import EachInverse, above_rounding
 from ..feature_system import FeatureSystem
 from ..route import Route
 from ..system import Factor, Inverse
@@ -33,22 +38,35 @@ class FeatureEigen(Factor):
     each: Eigen | None
 
     @classmethod
-    def of(cls, system: FeatureSystem, route: Route, key: Any) -> "FeatureEigen":
+    def of(cls, system: FeatureSystem, route: Route, key: Any) -> Factor:
         second = system.moments.second(system.intercept.per_task)
+        if route.factored:
+            return _Joint() if route.factored == "joint" else _Apart(route)
+        if len(system.spectra) > 1:
+            return _Pooled.of(system, route, key)
         if system.output.is_diagonal or len(second) == 1:
             return cls(Eigen(*lapack.psd_eigh(second)), None)
         each = Eigen(*lapack.psd_eigh(second)) if second.shape[1] <= _FEW_FEATURES else None
         return cls(Eigen(*lapack.psd_eigh(second.mean(0, keepdims=True))), each)
 
     def inverse(self, system: FeatureSystem) -> Inverse:
-        pooled = _Filter(self.eigen, 1 / (1 + system.b[:, None] * self.eigen.values))
-        if self.each is None or system.basis.vectors is None:
+        b, basis = system.spectra[0], system.basis.parts[0]
+        pooled = _Filter(self.eigen, 1 / (1 + b[:, None] * self.eigen.values))
+        if self.each is None or basis.vectors is None:
             return pooled
-        b = jnp.maximum(system.b, epsilon(system.b) * jnp.max(system.b))
-        a = mm(system.basis.vectors**2, 1 / b)
+        b, a = _couplings(b, basis)
         own = _Filter(self.each, 1 / (a[:, None] + self.each.values))
         apart = 2 * self.eigen.values.mean() > a.mean()
-        return _Either(pooled, own, system.basis, lax.rsqrt(b), apart)
+        return _Either(pooled, own, basis, lax.rsqrt(b), apart)
+
+
+def _couplings(b: Float[Array, " m"], basis: Basis) -> tuple[Array, Array]:
+    """B's eigenvalues, kept from zero, and the diagonal of A."""
+    if basis.vectors is None:
+        b = jnp.maximum(b, jnp.finfo(b.dtype).tiny ** 0.5)
+        return b, 1 / b
+    b = jnp.maximum(b, jnp.maximum(epsilon(b) * jnp.max(b), jnp.finfo(b.dtype).tiny ** 0.5))
+    return b, mm(basis.vectors**2, 1 / b)
 
 
 class _Filter(Inverse):
@@ -69,3 +87,86 @@ class _Either(Inverse):
     def __call__(self, r: Array) -> Array:
         own = self.basis.into(self.own(self.basis.back(r * self.unit[None]))) * self.unit[None]
         return jnp.where(self.apart, own, self.pooled(r))
+
+
+class _Joint(Factor):
+    """One Cholesky factor of all the normal equations, as the moments estimate them."""
+
+    def inverse(self, system: FeatureSystem) -> Inverse:
+        second, blocks = system.moments.second(system.intercept.per_task), system.basis
+        present = jnp.diag((system.mass > 0).astype(second.dtype))
+        pairs = zip(blocks.parts, system.spectra, strict=True)
+        roots = [basis.into(present) * jnp.sqrt(b)[None] for basis, b in pairs]
+
+        def block(left: Array, S: Float[Array, "#m a b"], right: Array) -> Array:
+            between = left[:, :, None] * right[:, None]
+            if len(S) == 1:
+                return jnp.kron(S[0], between.sum(0))
+            return einsum("uab,ust->asbt", S, between).reshape(S.shape[1] * len(S), -1)
+
+        def strip(left: Array, rows: Array) -> Array:
+            return jnp.hstack(list(map(partial(block, left), blocks.split(rows, 2), roots)))
+
+        matrix = jnp.vstack(list(map(strip, roots, blocks.split(second, 1))))
+        return _Triangular(lapack.factor(above_rounding(plus_identity(matrix))))
+
+
+class _Triangular(Inverse):
+    upper: Float[Array, "e e"]
+
+    def __call__(self, r: Array) -> Array:
+        return lapack.solve_factored(self.upper, r.ravel()).reshape(r.shape)
+
+
+class _Apart(Factor):
+    """A Cholesky factor for each task, which keeps only its diagonal entry of each term's A."""
+
+    route: Route
+
+    def inverse(self, system: FeatureSystem) -> Inverse:
+        blocks = system.basis
+        b, a = map(blocks.spread, zip(*map(_couplings, system.spectra, blocks.parts), strict=True))
+        each = EachInverse.of(system, 1 / a, self.route, lifted=True)
+        return _Turned(each, blocks, lax.rsqrt(b), lax.rsqrt(a))
+
+
+class _Pooled(Factor):
+    """Takes each term's B as a multiple of their mean, which leaves one Kronecker product."""
+
+    eigen: Eigen
+    sizes: Float[Array, " terms"]
+
+    ignores_output = False
+
+    @classmethod
+    def of(cls, system: FeatureSystem, route: Route, key: Any) -> "_Pooled":
+        sizes = divide(system.spectra.sum(1), system.spectra.sum())
+        root = jnp.sqrt(system.basis.spread(sizes[:, None]))
+        second = system.moments.second(system.intercept.per_task).mean(0)
+        return cls(Eigen(*lapack.psd_eigh((root * second * root.T)[None])), sizes)
+
+    def inverse(self, system: FeatureSystem) -> Inverse:
+        scaled = divide(system.spectra, len(self.sizes) * self.sizes[:, None])
+        if system.output.is_diagonal:
+            mean = TaskMatrix(scaled.sum(0))
+        else:
+            terms = map(Basis.compose, system.basis.parts, scaled)
+            mean = TaskMatrix(reduce(jnp.add, map(TaskMatrix.dense, terms)))
+        one = jnp.ones_like(system.d)
+        b, basis = mean.eigh(one)
+        pooled = _Filter(self.eigen, 1 / (1 + b[:, None] * self.eigen.values))
+        inner = _Turned(pooled, Basis(None if basis.vectors is None else basis.vectors.T), 1, 1)
+        return _Turned(inner, system.basis, 1, 1)
+
+
+class _Turned(Inverse):
+    """Eᵀ·inner·E, where E scales by `before`, leaves the basis, and scales by `after`."""
+
+    inner: Inverse
+    basis: Basis | Blocks
+    before: Any
+    after: Any
+
+    def __call__(self, r: Array) -> Array:
+        solved = self.inner(self.after * self.basis.back(self.before * r))
+        return self.before * self.basis.into(self.after * solved)
