@@ -33,7 +33,7 @@ def route_of(function, *arguments):
     return str(found.value)
 
 
-# kernel: "linear:p" has p features.
+# kernel: "linear:p" has p features, and "bands:p" has them in two terms.
 # layout: a number is a count of missing entries. The library rounds counts up, by under a quarter.
 # n: the rows that are fitted. A sweep holds out 50 more, and has 10 values of λ.
 TABLE = """
@@ -91,8 +91,8 @@ rbf         per-task  coupled   1000  50   sweep     default  cholesky
 rbf         per-task  coupled   1001  50   sweep     default  cg-joint
 sum         complete  coupled   512   4    fit       default  cholesky
 sum         complete  coupled   513   4    fit       default  cg-joint
-sum         complete  identity  250   4    sweep     default  cholesky
-sum         complete  identity  251   4    sweep     default  cg-joint
+sum         complete  coupled   250   4    sweep     default  cholesky
+sum         complete  coupled   251   4    sweep     default  cg-joint
 sum         mostly    coupled   896   20   fit       default  cholesky
 field       complete  -         1024  2    fit       default  cholesky
 field       complete  -         1025  2    fit       default  cg-joint
@@ -115,6 +115,33 @@ linear:20   per-task  coupled   5000  51   fit       default  feature-cg
 # Unless a covariance for each task would not fit in memory: 2 MB against 32 GB
 linear:500  per-task  identity  4000  1    fit       default  feature-cholesky
 linear:1000 per-task  identity  4000  4000 fit       default  cg-joint
+
+# A sum with independent tasks has a factor for each: up to those orders, or four times as large for
+# more than four tasks
+sum         complete  identity  2048  4    fit       default  each-cholesky
+sum         complete  identity  2049  4    fit       default  cg-joint
+sum         third     identity  1000  4    sweep     default  each-cholesky
+sum         third     identity  1001  4    sweep     default  cg-joint
+sum         complete  identity  8192  5    fit       default  each-cholesky
+sum         complete  identity  8193  5    fit       default  cg-joint
+sum         mostly    identity  500   4    fit       default  cholesky
+sum         per-task  identity  500   4    fit       default  cholesky
+sum         third     identity  9000  4    evidence  default  each-cholesky
+bands:300   complete  diagonal  1000  100  fit       default  feature-each
+bands:300   third     diagonal  1000  100  sweep     default  feature-each
+bands:30    per-task  diagonal  1000  100  fit       default  feature-each
+bands:300   third     diagonal  1000  4000 fit       default  each-thin
+bands:300   complete  diagonal  1000  100  evidence  default  each-thin
+bands:30    third     diagonal  100   3    loo       default  each-thin
+bands:2500  complete  diagonal  1000  100  fit       default  each-cholesky
+bands:2500  complete  diagonal  1000  100  loo       default  each-cholesky
+bands:30    complete  coupled   1000  3    fit       default  feature-cholesky
+bands:30    complete  coupled   1000  100  fit       default  feature-cg
+bands:30    complete  coupled   1000  3    evidence  default  thin
+# So does the evidence of one term with gaps, where the other routes would be dear
+rbf         third     identity  1000  20   evidence  default  each-cholesky
+rbf         third     identity  100   20   evidence  default  cholesky
+linear:30   third     identity  1000  100  evidence  default  each-thin
 
 # Leave-one-out and the evidence are exact at any size
 rbf         complete  coupled   3000  3    loo       default  eigen
@@ -163,6 +190,7 @@ rbf         complete  coupled   100   3    fit       nystrom  nystrom
 rbf         third     identity  5000  3    sweep     nystrom  nystrom
 rbf         complete  identity  5000  500  sweep     nystrom  nystrom
 rbf         per-task  coupled   5000  50   fit       nystrom  nystrom
+sum         complete  identity  100   3    fit       nystrom  nystrom
 linear:10   complete  coupled   100   3    fit       nystrom  nystrom
 rbf         complete  coupled   50000 3    fit       default  cg
 """
@@ -175,6 +203,10 @@ def make_kernel(kind, B, m):
     if kind == "field":
         return ovk.CurlFree(ovk.RBF(1.0))
     output = ovk.OutputKernel.identity(m) if B == "identity" else ovk.OutputKernel(np.eye(m) + 1)
+    output = ovk.OutputKernel.from_diagonal(np.ones(m)) if B == "diagonal" else output
+    if kind == "bands":
+        halves = (ovk.Columns(ovk.Linear(), slice(j, None, 2)) for j in range(2))
+        return sum(ovk.Separable(half, output) for half in halves)
     kernel = ovk.Separable(ovk.Linear() if kind == "linear" else ovk.RBF(1.0), output)
     return kernel + ovk.Separable(ovk.Matern(1.0), output) if kind == "sum" else kernel
 

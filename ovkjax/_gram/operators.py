@@ -65,6 +65,10 @@ class Gram(Node):
     def features(self) -> FeatureMap:
         raise NotImplementedError
 
+    def stored_features(self) -> Float[Array, "n p"]:
+        """Φ, of an operator whose terms all have finitely many features."""
+        return jnp.hstack([term.parts()[0].features for term in self.summands()])
+
     def outputs(self) -> Blocks:
         """The B that goes with each of `features()`."""
         terms = self.summands()

@@ -91,9 +91,8 @@ def _log_determinant(system: DualSystem, inverse: ExactInverse) -> Array:
 
 
 def _first_order(inputs: tuple[DualSystem, ExactInverse]) -> Array:
-    """A function whose differential is tr(H·dC)."""
     system, inverse = inputs
-    return inverse.trace_with(system.gram) - jnp.sum(inverse.diagonal() * _log(system.scale))
+    return inverse.first_order(system)
 
 
 def _log_determinant_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:

@@ -5,6 +5,7 @@ from jax import Array, lax
 from .exact.dense import DenseGram
 from .exact.eigen import Spectrum
 from .exact.features import FeatureCholesky, FeatureEach
+from .exact.mixed import Mixed
 from .exact.tasks import TaskCholesky, TaskSpectra
 from .exact.thin import ThinSpectrum
 from .precondition.features import FeatureEigen
@@ -18,6 +19,8 @@ _FACTORS: dict[str, type[Factor]] = {
     "task-cholesky": TaskCholesky,
     "task-eigen": TaskSpectra,
     "thin": ThinSpectrum,
+    "each-cholesky": Mixed,
+    "each-thin": Mixed,
     "cg": LowRank,
     "cg-joint": JointLowRank,
     "feature-cholesky": FeatureCholesky,

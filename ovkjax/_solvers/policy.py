@@ -32,7 +32,7 @@ def choose(sizes: Sizes, options: Options, device: Device) -> Route:
     if "each" in name or route.factored == "apart":
         route = _each(route, sizes, device)
     once = sizes.solves == 1 and sizes.purpose != "inverse"
-    if name == "task-cholesky" or (name == "cholesky" and once):
+    if name == "task-cholesky" or (name in ("cholesky", "each-cholesky") and once):
         route = replace(route, small=True, shared=_for_many(name, sizes, device))
     return _share(route, sizes, device)
 
@@ -50,7 +50,9 @@ def work(sizes: Sizes, options: Options, device: Device) -> tuple[str, float]:
         "task-eigen": limits.EIGEN_COST * m * n**3,
         "cholesky": sizes.solves * sizes.observed**3,
         "task-cholesky": sizes.solves * _task_factors(sizes) * n**3,
-        "feature-each": sizes.solves * m * p**3 + 6 * (m if sizes.missing else 1) * n * p**2,
+        "feature-each": _each_work("each-thin", sizes),
+        "each-thin": _each_work("each-thin", sizes),
+        "each-cholesky": _each_work("each-cholesky", sizes),
         "thin": limits.PASSES_WORK * n * sizes.width * p * m,
     }
     columns = max(sizes.width * sizes.solves / 4, 1)
@@ -118,10 +120,23 @@ def _name(sizes: Sizes, options: Options, device: Device) -> str:
         by_task = sizes.complete or sizes.structure.independent or m > limits.FEW_TASKS
         iterative = "cg" if sizes.structure.kronecker and by_task else "cg-joint"
 
-    if sizes.purpose == "inverse" and p and sizes.structure.terms == 1:
-        thin = sizes.rows * sizes.width * p * m
-        if 2 * thin * p * m <= order**3 and not _too_large(p * m, sizes, device, True, 5 * thin):
-            return "thin"
+    # The work of the direct route so far, for the routes below to beat.
+    usual: float = sizes.solves * order**3
+    if direct == "eigen":
+        usual = limits.EIGEN_COST * order**3 + 6 * sizes.solves * sizes.missing**2 * order * m
+    thin = sizes.rows * sizes.width * p * m
+    takes_thin = sizes.purpose == "inverse" and p and 2 * thin * p * m <= order**3
+    takes_thin = takes_thin and not _too_large(p * m, sizes, device, True, 5 * thin)
+    usual = 2 * thin * p * m if takes_thin else usual
+    # One term has more accurate routes, and keeps them while they are cheap.
+    dear = sizes.purpose == "inverse" and not sizes.complete and usual > column.cholesky**3
+    if sizes.structure.independent and (mixed or dear) and not direct.startswith("feature"):
+        each = min(("each-thin", "each-cholesky"), key=lambda name: _each_work(name, sizes))
+        if _each_work(each, sizes) < usual:
+            direct, order, takes_thin = each, _each_order(each, sizes), False
+            limit = _mixed_order(sizes, device)
+    if takes_thin:
+        return "thin"
     refusal = _too_large(order, sizes, device, direct.endswith("eigen"), _held(direct, sizes))
     if options.method != "direct" and sizes.purpose != "inverse":
         return direct if options.method == "auto" and order <= limit and not refusal else iterative
@@ -155,13 +170,28 @@ def _factored(name: str, sizes: Sizes, device: Device) -> str:
     return "joint" if fits and not structure.independent else "apart"
 
 
+def _each_order(name: str, sizes: Sizes) -> int:
+    return sizes.rows if name == "each-cholesky" else sizes.structure.features
+
+
+def _each_work(name: str, sizes: Sizes) -> float:
+    """Of a factor for each task, on the features or on the rows. Infinite if it cannot serve."""
+    order, by_rows = _each_order(name, sizes), name == "each-cholesky"
+    if sizes.width < sizes.tasks if by_rows else (not order or sizes.purpose == "entries"):
+        return math.inf
+    if not by_rows:
+        return sizes.solves * (sizes.tasks * order + 6 * _moments(sizes) * sizes.rows) * order**2
+    alike = sizes.structure.identity and sizes.uniform and not sizes.missing
+    return sizes.solves * (1 if alike else sizes.tasks) * order**3
+
+
 def _each(route: Route, sizes: Sizes, device: Device) -> Route:
     """How the tasks' own factors share the memory."""
-    order = sizes.structure.features or sizes.rows
-    room = device.budget // (order**2 * sizes.itemsize)
+    room = device.budget // (_each_order(route.name, sizes) ** 2 * sizes.itemsize)
+    reused = bool(route.factored) or sizes.purpose == "inverse"
     # On a CPU, one task's matrices stay in the cache.
     together = 1 if device.platform == "cpu" else min(max(room // 8, 1), sizes.tasks)
-    return replace(route, kept=sizes.tasks <= room, together=together)
+    return replace(route, kept=reused and sizes.tasks <= room, together=together)
 
 
 def _task_factors(sizes: Sizes) -> float:
@@ -268,7 +298,7 @@ def _share(route: Route, sizes: Sizes, device: Device) -> Route:
     if route.factored == "joint":
         held = 4 * order**2
     elif route.factored or "each" in route.name:
-        held = (m * route.kept + 4 * route.together) * (sizes.structure.features or n) ** 2
+        held = (m * route.kept + 4 * route.together) * _each_order(route.name, sizes) ** 2
     vectors = (
         limits.VECTORS // 3 if route.name == "nystrom" else limits.VECTORS
     )  # its unknown is small

@@ -25,6 +25,8 @@ NAMES = (
     "task-cholesky",
     "task-eigen",
     "feature-each",
+    "each-cholesky",
+    "each-thin",
 )
 
 

@@ -5,16 +5,22 @@ tasks at a time, so that the memory does not grow with their number.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float
 
-from ..._base import lapack
-from ..._base.pytree import Node, static
-from ..._base.tiles import map_batched
+from ..._base import lapack, loops
+from ..._base.linalg import einsum, mm
+from ..._base.pytree import Node, static, take
+from ..._base.tiles import length, map_batched, split
 from ..route import Route
+
+# A matrix of no more than this order is inverted whole.
+_WHOLE = 128
 
 
 class Matrices(Node):
@@ -36,14 +42,51 @@ class Factors(Node):
         factors = cls(matrices, own, None, route.together)
         return factors._replace(upper=factors.map(lambda U, _: U)) if route.kept else factors
 
+    @property
+    def count(self) -> int:
+        return length(self.own)
+
+    def _one(self, function: Callable[..., Any], task: Any) -> Any:
+        U, own, *items = task
+        return function(lapack.factor(self.matrices.at(own)) if U is None else U, own, *items)
+
     def map(self, function: Callable[..., Any], *items: Any) -> Any:
         """`function(U, own, *items)` for each task, where UᵀU is its matrix."""
+        tasks = self.upper, self.own, *items
+        return map_batched(partial(self._one, function), tasks, self.together)
 
-        def one(task: Any) -> Any:
-            U, own, items = task
-            return function(lapack.factor(self.matrices.at(own)) if U is None else U, own, *items)
+    def map_and_sum(self, function: Callable[..., Any]) -> tuple[Any, Any]:
+        """The same for a function with two results. The first is stacked, and the second summed."""
+        step, tasks = partial(self._one, function), (self.upper, self.own)
+        shapes = jax.eval_shape(step, take(tasks, 0))[1]
+        zero = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), shapes)
 
-        return map_batched(one, (self.upper, self.own, items), self.together)
+        def alone(total: Any, task: Any) -> Any:
+            result, part = step(task)
+            return jax.tree.map(jnp.add, total, part), result
+
+        def together(total: Any, block: Any) -> Any:
+            (results, parts), real = jax.vmap(step)(block[0]), block[1]
+            return jax.tree.map(lambda a, b: a + einsum("i,i...", real, b), total, parts), results
+
+        if self.together == 1:
+            return loops.scan(alone, zero, tasks)[::-1]
+        real = jnp.ones(self.count, jax.tree.leaves(zero)[0].dtype)
+        blocks = split(tasks, self.together), split(real, self.together, "constant")
+        total, results = loops.scan(together, zero, blocks)
+        return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[: self.count], results), total
+
+
+def inverse_of(U: Float[Array, "e e"], halvings: int = 2) -> Float[Array, "e e"]:
+    """(UᵀU)⁻¹. Working by halves skips most of U's zeros, and takes a third of the time."""
+    if len(U) <= _WHOLE or not halvings:
+        half = lapack.solve_lower(U.T, plus_identity(0 * U))
+        return mm(half.T, half)
+    h = len(U) // 2
+    first, second = inverse_of(U[:h, :h], halvings - 1), inverse_of(U[h:, h:], halvings - 1)
+    W = lapack.solve_upper(U[:h, :h].T, U[:h, h:])
+    across = -mm(W, second)
+    return jnp.block([[first - mm(across, W.T), across], [across.T, second]])
 
 
 def plus_identity(matrix: Float[Array, "e e"]) -> Float[Array, "e e"]:

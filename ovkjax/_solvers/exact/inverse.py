@@ -35,6 +35,11 @@ class ExactInverse(Inverse):
         """A function of G whose derivative, at the factored G, is that of tr(LHLᵀG)."""
         raise NotImplementedError
 
+    def first_order(self, system: DualSystem) -> Float[Array, ""]:
+        """A function whose differential is tr(H·dC)."""
+        logs = jnp.log(jnp.where(system.scale == 0, 1, system.scale))
+        return self.trace_with(system.gram) - jnp.sum(self.diagonal() * logs)
+
     def log_determinant_near(self, system: DualSystem) -> Float[Array, ""]:
         """tr(HΔ) - ½tr(HΔHΔ), which has the first two derivatives of log det C on the subspace.
 

@@ -45,7 +45,7 @@ class ThinSpectrum(Factor):
 
 def _columns(system: DualSystem, function: Callable[[Array], Array]) -> Float[Array, "q e"]:
     """The function of each feature in each task."""
-    features, m = system.gram.parts()[0].features, system.layout.count
+    features, m = system.gram.stored_features(), system.layout.count
 
     def column(i: Array) -> Array:
         task = system.layout.spread(jax.nn.one_hot(i % m, m, dtype=features.dtype))
@@ -56,7 +56,9 @@ def _columns(system: DualSystem, function: Callable[[Array], Array]) -> Float[Ar
 
 def _coupled(system: DualSystem, R: Float[Array, "r q"]) -> Float[Array, "r q"]:
     """R(I ⊗ B)."""
-    return system.gram.parts()[1].apply(R.reshape(-1, system.layout.count)).reshape(R.shape)
+    return jax.vmap(system.gram.outputs().apply)(
+        R.reshape(len(R), -1, system.layout.count)
+    ).reshape(R.shape)
 
 
 class ThinInverse(ExactInverse):
