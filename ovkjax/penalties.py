@@ -89,6 +89,41 @@ def _schatten_jvp(q: float, primals: Any, tangents: Any) -> tuple[Array, Array]:
     return norm, jnp.sum(mm(U * slopes[None], Vt) * tangents[0])
 
 
+@partial(jax.custom_jvp, nondiff_argnums=(1,))
+def _size(B: Float[Array, "m m"], r: float) -> Float[Array, ""]:
+    """(tr Bʳ)^{1/r} for a positive semidefinite B and 1 < r < inf, with second derivatives."""
+    return _norm(jnp.maximum(lapack.eigvalsh(B), 0), r)
+
+
+@_size.defjvp
+def _size_jvp(r: float, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    size = _size(primals[0], r)
+    return size, jnp.sum(_power(primals[0] / size, r - 1) * tangents[0])
+
+
+def _spectrum(B: Array) -> tuple[Array, Array]:
+    values, vectors = lapack.eigh(B)
+    return jnp.where(values <= len(B) * epsilon(B) * values[-1], 0, values), vectors
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(1,))
+def _power(B: Float[Array, "m m"], p: float) -> Float[Array, "m m"]:
+    values, vectors = _spectrum(B)
+    return mm(vectors * values[None] ** p, vectors.T)
+
+
+@_power.defjvp
+def _power_jvp(p: float, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    # In B's eigenbasis, each entry moves by a divided difference of xᵖ. Between two zero
+    # eigenvalues that may be infinite, but a factor's step leaves those entries of B as they are.
+    (B,) = forbid_derivative(primals, "A penalty has no third derivatives.")
+    values, Q = _spectrum(B)
+    high, low = (pick(values[:, None], values[None]) for pick in (jnp.maximum, jnp.minimum))
+    t = jnp.log(divide(low, high))
+    slopes = divide(high**p, high) * jnp.where(t == 0, p, divide(jnp.expm1(p * t), jnp.expm1(t)))
+    return _power(B, p), mm(Q, mm(slopes * mm(Q.T, mm(tangents[0], Q)), Q.T))
+
+
 def graph_regularizer(functions: Any, output: OutputKernel) -> Float[Array, ""]:
     """(1/m) Σₛₜ Aₛₜ⟨fₛ, fₜ⟩, which is J(V) of section 3.
 
@@ -125,6 +160,10 @@ class Penalty(Node):
 
     def _check(self, m: int) -> None:
         """Raise unless the class makes sense for m tasks."""
+
+    def _has_choice(self, m: int) -> bool:
+        """Whether the class holds more than the identity."""
+        raise NotImplementedError
 
     def _matrix(self, factor: Float[Array, "m r"]) -> Float[Array, "m m"]:
         """The member of the class that a free factor stands for."""
@@ -165,11 +204,14 @@ class Schatten(Penalty):
             return trace_inverse(output) / output.num_tasks
         return schatten_norm(output, self._r) / output.num_tasks ** (1 / self._r)
 
+    def _has_choice(self, m: int) -> bool:
+        return m > 1 and self.q < 2
+
     def _matrix(self, factor: Array) -> Array:
         if self.q == 2:
             return jnp.eye(len(factor), dtype=factor.dtype)
         B = mm(factor, factor.T)
-        size = jnp.trace(B) if self.q == 1 else _schatten(B, self._r)
+        size = jnp.trace(B) if self.q == 1 else _size(B, self._r)
         return B * (len(B) ** (1 / self._r) / size)
 
     def _support(self, M: Array) -> Array:
@@ -207,6 +249,9 @@ class Rank(Penalty):
     def _check(self, m: int) -> None:
         if self.d > m:
             raise ValueError(f"Rank({self.d}) exceeds the number of tasks, {m}.")
+
+    def _has_choice(self, m: int) -> bool:
+        return self.d < m
 
     def _matrix(self, factor: Array) -> Array:
         return (

@@ -1,16 +1,16 @@
 """Learning the output kernel under a penalty."""
 
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jaxtyping import Bool, Float, Int
 
 from .._base import checks, lapack
-from .._base.autodiff import forbid_derivative
+from .._base.autodiff import known_value
 from .._base.devices import require_room
-from .._base.linalg import mm
+from .._base.linalg import divide, mm
 from .._base.programs import program
 from .._base.pytree import Node, assemble
 from .._data.dataset import Dataset
@@ -20,6 +20,7 @@ from .._kernels.output import OutputKernel
 from .._kernels.task_matrix import TaskMatrix
 from .._optimize import loop
 from .._optimize.objective import Evaluation, Objective
+from .._optimize.optimum import ONCE, at_optimum
 from .._ridge.arguments import Settings, read_lam, read_settings, shift_of, total_weight
 from .._ridge.classifier import Classifier
 from .._ridge.model import Model
@@ -82,7 +83,9 @@ def learn_output_kernel(
     The scale of A cancels, so B = A⁻¹ is kept at ρ(B) = 1, which B = I meets. The learned B
     usually wants a larger λ than independent tasks do: choose it with `sweep(penalty=)`.
 
-    It works under `jit`, and under `vmap` over `lam`. The result has no derivative.
+    It works under `jit`, and under `vmap` over `lam`. The kernel, the model and the objective
+    have first derivatives, which are those of the optimum, to about the accuracy that `tol` gives
+    B. They are NaN if the run did not converge. `gap` and `history` count as constants.
 
     Args:
         kernel: a `Separable` kernel. Its output kernel is only the starting point.
@@ -137,13 +140,10 @@ def read_goal(
 
 
 def warn_if_unfinished(learned: Learned, goal: Goal) -> None:
-    loop.warn_unless_converged(learned, goal.schedule, "Learning the output kernel")
-
-
-_NO_DERIVATIVE = (
-    "A learned output kernel has no derivative. Apply jax.lax.stop_gradient to the arguments, or "
-    "learn B and the other parameters together, with ovk.tune or ovk.objectives."
-)
+    # Without their derivatives, the results of an eager `grad` are concrete.
+    loop.warn_unless_converged(
+        lax.stop_gradient(learned), goal.schedule, "Learning the output kernel"
+    )
 
 
 @program
@@ -151,7 +151,6 @@ def pose_profile(
     kernel: Kernel, data: Dataset, n: Array | None, lams: Array, settings: Settings, goal: Goal
 ) -> Profile:
     """The work that serves every λ and every B. `n` replaces the data's own total weight."""
-    kernel, data, n, lams = forbid_derivative((kernel, data, n, lams), _NO_DERIVATIVE)
     assert isinstance(kernel, Separable)
     n = total_weight(kernel, data) if n is None else n
     remedy = "Learn it for fewer tasks, such as Y's leading principal components."
@@ -190,7 +189,6 @@ class _Objective(Objective):
 
 @program
 def _start(kernel: Separable, profile: Profile, lam: Array, goal: Goal) -> tuple[Array, loop.Run]:
-    lam, kernel = forbid_derivative((lam, kernel), _NO_DERIVATIVE)
     shift, cold = shift_of(profile.n, lam), profile.cold_start()
     values, vectors = lapack.psd_eigh(kernel.output._resolve(lam.dtype).dense())
     # No step on a factor can raise its rank, so start from a full one.
@@ -206,6 +204,29 @@ def _start(kernel: Separable, profile: Profile, lam: Array, goal: Goal) -> tuple
     return shift, run
 
 
+class _Optimum(NamedTuple):
+    """What the best factor depends on, and where a solve near it may start."""
+
+    objective: _Objective
+    start: Any
+
+    def exact(self, B: Array) -> tuple[Array, Array]:
+        return self.objective.profile.exact(B, self.objective.shift, self.start)
+
+
+def _gradient(factor: Array, optimum: _Optimum) -> Array:
+    B, pullback = jax.vjp(optimum.objective.penalty._matrix, factor)
+    value, gradient = optimum.exact(B)
+    return pullback(divide(gradient, lax.stop_gradient(value)))[0]
+
+
+def _least(inputs: tuple[_Optimum, Array, Array]) -> Array:
+    """J at the best B, which may be held, since J is stationary there."""
+    optimum, B, converged = inputs
+    area = optimum.objective.profile.unit**2
+    return optimum.exact(lax.stop_gradient(B))[0] * jnp.where(converged, area, jnp.nan)
+
+
 @program
 def _finish(
     kernel: Separable,
@@ -214,12 +235,17 @@ def _finish(
     objective: _Objective,
     settings: Settings,
     best: Any,
-) -> Model:
-    factor, start = best
+) -> tuple[Model, Array]:
+    factor, start, value, converged = best
+    objective = objective._replace(shift=shift_of(objective.profile.n, lam))
+    optimum = _Optimum(objective, start)
+    if objective.penalty._has_choice(len(factor)):
+        factor = at_optimum(_gradient, factor, optimum, converged)
     B = objective.penalty._matrix(factor)
     solution = objective.profile.solve(B, objective.shift, start)
     kernel = kernel._replace(output=OutputKernel._of(assemble(Full, {"matrix": B})))
-    return Model._of(kernel, data, lam, solution, settings.loss)
+    value = known_value(_least, (optimum, B, converged), value, ONCE)
+    return Model._of(kernel, data, lam, solution, settings.loss), value
 
 
 def learn(
@@ -231,16 +257,18 @@ def learn(
     goal: Goal,
     progress: bool = False,
 ) -> Learned:
-    shift, run = _start(kernel, profile, lam, goal)
-    objective = _Objective(profile, shift, goal.penalty)
+    held = lax.stop_gradient(profile)
+    shift, run = _start(lax.stop_gradient(kernel), held, lax.stop_gradient(lam), goal)
+    objective = _Objective(held, shift, goal.penalty)
     label = "Learning A" if progress else None
-    if (rough := profile.rough()) is not None:
+    if (rough := held.rough()) is not None:
         extra = run.at.extra
         run = run._replace(at=run.at._replace(extra=(rough.cold_start(), extra[1])))
         run = loop.minimize(objective._replace(profile=rough), run, goal.schedule, label)
         run = loop.resume(run, extra, goal.schedule)
     run = loop.minimize(objective, run, goal.schedule, label)
     start, gap = run.at.extra
-    model = _finish(kernel, data, lam, objective, settings, (run.best, start))
+    best = run.best, start, run.at.objective, run.converged
+    model, value = _finish(kernel, data, lam, objective._replace(profile=profile), settings, best)
     converged = jnp.asarray(checks.concrete(run.converged) & checks.concrete(model.info.converged))
-    return Learned(model.kernel, model, run.at.objective, gap, converged, run.past(), run.steps)
+    return Learned(model.kernel, model, value, gap, converged, run.past(), run.steps)

@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jaxtyping import Bool, Float
 
 from .._base.linalg import divide, magnitude, mm, symmetrize
@@ -44,6 +44,10 @@ class Profile(Node):
         """The fit at B, to the solver's own tolerance."""
         raise NotImplementedError
 
+    def exact(self, B: Float[Array, "m m"], shift: Array, start: Any) -> tuple[Array, Array]:
+        """J(B) and its gradient from that fit. Unlike the bounds, they have derivatives."""
+        raise NotImplementedError
+
 
 def _products(gram: Gram, coef: Array, lam: Array) -> tuple[Array, Array]:
     """GC, and λM with M = CᵀKC, from one pass."""
@@ -66,10 +70,12 @@ class SquaredProfile(Profile):
         used = problem.weights.dense(y.shape[1]) > 0
         centered = jnp.where(used, problem.on_entries(n).center(y), 0)
         unit = magnitude(centered)
-        inner = problem.aiming_at(aim).with_basis(centered / unit, least[None])
+        inner, scaled, shift, least = lax.stop_gradient((problem, centered / unit, n, least))
+        inner = inner.aiming_at(aim).with_basis(scaled, least[None])
         if not problem.route.basis:
-            return cls(n, unit, problem, y, *inner.reduced(centered / unit, n))
-        return cls(n, unit, inner._replace(route=problem.route), y, inner, centered / unit)
+            return cls(n, unit, problem, y, *inner.reduced(scaled, shift))
+        whole = inner._replace(gram=problem.gram, weights=problem.weights, route=problem.route)
+        return cls(n, unit, whole, y, inner, scaled)
 
     def rough(self) -> "SquaredProfile | None":
         if not self.inner.route.basis:
@@ -83,7 +89,7 @@ class SquaredProfile(Profile):
         shape = weights if self.inner.route.in_features else self.inner_y.shape
         return jnp.zeros(shape, self.y.dtype)
 
-    def bracket(self, B: Array, shift: Array, start: Array) -> Bracket:
+    def bracket(self, B: Array, shift: Array, start: Array | None) -> Bracket:
         problem, y = self.inner.with_output(TaskMatrix(B), shift), self.inner_y
         solution = problem.solve(y, shift, None if problem.route.basis else start)
         values, weighted = _products(problem.gram, solution.coef, shift / self.n)
@@ -95,6 +101,11 @@ class SquaredProfile(Profile):
     def solve(self, B: Array, shift: Array, start: Array) -> Solution:
         return self.problem.with_output(TaskMatrix(B), shift).solve(self.y, shift)
 
+    def exact(self, B: Array, shift: Array, start: Array) -> tuple[Array, Array]:
+        y = self.problem.on_entries(shift).center(self.y) / self.unit
+        bracket = self._replace(inner=self.problem, inner_y=y).bracket(B, shift, None)
+        return bracket.upper, bracket.gradient
+
 
 class MarginProfile(Profile):
     classifier: Classifier
@@ -105,12 +116,17 @@ class MarginProfile(Profile):
     def _at(self, B: Array) -> Classifier:
         return self.classifier._replace(gram=self.classifier.gram.with_output(TaskMatrix(B)))
 
+    def _value(self, solution: Solution, shift: Array) -> Array:
+        own = self.classifier
+        W = own.weights.dense(own.y.shape[1])
+        loss = jnp.sum(W * own.margin.value(own.margins(solution))) / self.n
+        return loss + shift / self.n * jnp.sum(solution.coef * solution.values)
+
     def bracket(self, B: Array, shift: Array, start: Solution) -> Bracket:
         own, lam = self._at(B), shift / self.n
         solution = own.solve(shift, start)
         W = own.weights.dense(own.y.shape[1])
-        loss = jnp.sum(W * own.margin.value(own.margins(solution))) / self.n
-        upper = loss + lam * jnp.sum(solution.coef * solution.values)
+        upper = self._value(solution, shift)
         alpha = _balanced(own, jnp.clip(own.alpha(solution.coef, shift), 0, 1), W)
         _, weighted = _products(own.gram, own.capacity(shift) * own.y * alpha, lam)
         lower = jnp.sum(W * own.margin.dual(alpha)) / self.n - jnp.sum(B * weighted)
@@ -120,6 +136,11 @@ class MarginProfile(Profile):
 
     def solve(self, B: Array, shift: Array, start: Solution) -> Solution:
         return self._at(B).solve(shift, start)
+
+    def exact(self, B: Array, shift: Array, start: Solution) -> tuple[Array, Array]:
+        solution = self.solve(B, shift, start)
+        _, weighted = _products(self._at(B).gram, solution.coef, shift / self.n)
+        return self._value(solution, shift), -weighted
 
 
 def _balanced(own: Classifier, alpha: Array, W: Array) -> Array:

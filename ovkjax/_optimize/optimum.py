@@ -27,6 +27,7 @@ from .._base.pytree import select
 P = TypeVar("P")
 Vector = Float[Array, " p"]
 
+ONCE = "What is learned or tuned has no second derivatives."
 # The most products with H in one solve. Each keeps two vectors.
 MOST_PRODUCTS = 500
 # The most Newton steps, and the relative residual that each is solved to.
@@ -59,8 +60,7 @@ def _at_optimum(gradient: Any, params: Any, inputs: Any, converged: Any) -> Any:
 
 
 def _at_optimum_jvp(gradient: Any, primals: Any, tangents: Any) -> Any:
-    message = "What is learned or tuned has no second derivatives."
-    params, inputs, converged = forbid_derivative(primals, message)
+    params, inputs, converged = forbid_derivative(primals, ONCE)
     point, unravel = ravel_pytree(params)
     point = loops.vary(point, like=inputs)
 

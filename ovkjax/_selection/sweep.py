@@ -94,7 +94,7 @@ def sweep(
         per_task: choose a λ for each task. The tasks must be independent: B is diagonal.
         refit: whether to fit `model`.
         penalty: learn the output kernel under this penalty, anew for each split and λ, as
-            `learn_output_kernel` does. The errors then have no derivative.
+            `learn_output_kernel` does. The errors then have first derivatives only.
         tol, max_steps: for that learning: 0.01 and 200 by default.
 
     Example:
