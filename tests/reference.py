@@ -146,6 +146,16 @@ def dense_evidence(case, intercept, used):
     return (jnp.log(y @ H @ y / N) + log_det / N) / 2
 
 
+def dense_loo(case, intercept):
+    def without(i):
+        w = jnp.asarray(case.w)
+        rest = case.but(w=w.at[i].set(0), lam=case.lam * w.sum() / (w.sum() - w[i]))
+        return rest.predict(intercept, at=case.X)[i]
+
+    W = case.w[:, None] * case.mask
+    return jnp.sum(W * (jax.vmap(without)(jnp.arange(len(case.X))) - case.Y) ** 2) / W.sum()
+
+
 def make(layout, n=24, m=3, d=2, seed=0, weighted=True):
     rng = np.random.default_rng(seed)
     X = rng.normal(size=(n, d))

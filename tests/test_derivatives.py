@@ -1,10 +1,12 @@
 """Second derivatives, and derivatives at an optimum, against dense formulas and differences."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from reference import LAYOUTS, assert_close, dense_evidence, linear, make, rbf
+from reference import LAYOUTS, assert_close, dense_evidence, dense_loo, linear, make, rbf
 
 import ovkjax as ovk
 from ovkjax._optimize import optimum
@@ -102,6 +104,36 @@ def test_the_evidences_hessian_and_no_more():
     assert_close(jax.hessian(value)(logs), expected)
     with pytest.raises(NotImplementedError, match="third derivatives"):
         jax.eval_shape(jax.jacfwd(jax.hessian(value)), logs)
+
+
+@pytest.mark.parametrize(("layout", "intercept", "k"), cases())
+def test_leave_one_outs_curvature(layout, intercept, k):
+    mode = reverse_over_reverse if intercept == "shared" else forward_over_reverse
+    dense = partial(dense_loo, intercept=intercept)
+    compare_curvature(awkward(layout, k), ovk.objectives.loo, dense, intercept, mode)
+
+
+@pytest.mark.parametrize("diagonal", [False, pytest.param(True, marks=slow)])
+def test_leave_one_outs_slope_at_every_gap_between_eigenvalues(diagonal):
+    """In forward mode, with a row of no weight, which is held."""
+    case = awkward("few-missing").but(lam=1e-2)
+    case.w[case.w > 0] = 1
+    form = (lambda B: jnp.diag(jnp.diag(B))) if diagonal else (lambda B: B)
+
+    def ours(arrays):
+        c = case.but(**arrays)
+        output = ovk.OutputKernel.from_diagonal(jnp.diag(c.B)) if diagonal else None
+        return ovk.objectives.loo(c.kernel(output), c.data(), c.lam)
+
+    def dense(arrays):
+        return dense_loo(case.but(**arrays | {"B": form(arrays["B"])}), False)
+
+    slopes = [jax.jit(lambda x, v, f=f: jax.jvp(f, (x,), (v,))) for f in (ours, dense)]
+    twins = np.r_[case.X[:5] + 20, case.X[5:10], case.X[5:10] + 10]
+    for gap in [0, *np.logspace(-12, -2, 11)]:
+        X = twins + gap * np.random.default_rng(0).normal(size=twins.shape)
+        arrays = {"X": X, "B": np.eye(3) + 0.3 + gap * case.B, "lam": case.lam}
+        assert_close(*(slope(arrays, direction(arrays)) for slope in slopes), 1e-8)
 
 
 def nearest(A):

@@ -1,6 +1,5 @@
 """Learning the output kernel, against CVXPY and dense formulas."""
 
-
 import cvxpy as cp
 import jax
 import jax.numpy as jnp
@@ -248,7 +247,7 @@ def test_derivatives_of_a_classifier(loss):
 
     @jax.jit
     def at(t):
-        return results(case.but(lam=1e-2 * (1 + t), lengthscale=1.3 - t), loss=loss, tol=1e-9)
+        return results(case.but(lam=1e-2 * (1 + t), lengthscale=1.3 - t), loss=loss, tol=1e-7)
 
     assert_close(jax.jacrev(at)(0.0), central(at, 1e-3), 1e-3)
 

@@ -4,23 +4,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from reference import LAYOUTS, assert_close, dense_evidence, linear, make, rbf
+from reference import LAYOUTS, assert_close, dense_evidence, dense_loo, linear, make, rbf
 from sklearn.gaussian_process import GaussianProcessRegressor, kernels
 
 import ovkjax as ovk
 
 
-def dense_loo(case, intercept):
-    def without(i):
-        w = jnp.asarray(case.w)
-        rest = case.but(w=w.at[i].set(0), lam=case.lam * w.sum() / (w.sum() - w[i]))
-        return rest.predict(intercept, at=case.X)[i]
-
-    W = case.w[:, None] * case.mask
-    return jnp.sum(W * (jax.vmap(without)(jnp.arange(len(case.X))) - case.Y) ** 2) / W.sum()
-
-
-def compare(case, ours, dense, intercept, output=None):
+def compare(case, ours, dense, intercept, output=None, weights=()):
     def value(arrays):
         c = case.but(**arrays)
         return ours(c.kernel(output and output(c.B)), c.data(), c.lam, intercept=intercept)
@@ -29,8 +19,9 @@ def compare(case, ours, dense, intercept, output=None):
     expected = jax.jit(jax.value_and_grad(lambda arrays: dense(case.but(**arrays))))
     for B in (case.B, np.eye(3), np.eye(3) + 0.3, np.ones((3, 3))):
         for lam in (np.array([1e-2, 1e-3, 0.1]), np.full(3, 1e-2)):
-            arrays = case.arrays() | {"B": B, "lam": lam}
-            assert_close(actual(arrays), expected(arrays))
+            for w in (case.w, *weights):
+                arrays = case.arrays() | {"B": B, "lam": lam, "w": w}
+                assert_close(actual(arrays), expected(arrays))
 
 
 CASES = [
@@ -53,7 +44,8 @@ def test_evidence(layout, intercept, k):
 def test_loo(layout, intercept, k):
     case = make(layout, n=15).but(k=k)
     case.X[1], case.w[4] = case.X[0], 0
-    compare(case, ovk.objectives.loo, lambda c: dense_loo(c, intercept), intercept)
+    dense, weights = lambda c: dense_loo(c, intercept), [case.w + 1e-20, case.w + 1e-9, case.w + 1]
+    compare(case, ovk.objectives.loo, dense, intercept, weights=weights)
 
 
 def test_evidence_with_independent_tasks_and_an_empty_one():
@@ -80,13 +72,6 @@ def test_evidence_is_scikit_learns_likelihood_at_the_best_amplitude():
     gp = GaussianProcessRegressor(amplitude * shape, alpha=0, optimizer=None).fit(case.X, y)
     expected = -gp.log_marginal_likelihood_value_ / 24 - (1 + np.log(2 * np.pi)) / 2
     assert_close(ovk.objectives.evidence(case.kernel(), case.data(), case.lam), expected)
-
-
-@pytest.mark.parametrize("objective", [ovk.objectives.loo])
-def test_second_derivatives_are_refused(objective):
-    case = make("complete", n=6)
-    with pytest.raises(NotImplementedError, match="second derivatives"):
-        jax.eval_shape(jax.hessian(lambda lam: objective(case.kernel(), case.data(), lam)), 0.1)
 
 
 @pytest.mark.parametrize("objective", [ovk.objectives.evidence, ovk.objectives.loo])

@@ -2,7 +2,7 @@
 
 Let R map targets to residuals. Leaving out row i gives the residual (Rᵢᵢ)⁻¹(Ry)ᵢ, and the blocks
 Rᵢᵢ come from the exact factorisation (Rifkin and Lippert, 2007, "Notes on regularized least
-squares", with a block for each row).
+squares", with a block for each row). So does their first derivative. Higher ones take n solves.
 """
 
 from collections.abc import Callable
@@ -10,14 +10,20 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jaxtyping import Bool, Float
 
-from .._base.autodiff import forbid_derivative, tangent_of
-from .._base.linalg import divide
+from .._base.autodiff import Leaves, moving_part, tangent_of
+from .._base.linalg import divide, epsilon
+from .._base.pytree import with_leaves
 from .._base.tiles import map_batched
 from .._ridge.problem import Problem
+from .._solvers.exact.inverse import noise_change
 from .._solvers.route import SolveInfo
+
+# The factor holds too little of a row whose weight is below this many eps of the greatest, to give
+# the derivative in that weight.
+_SLIGHT = 100
 
 
 def leave_one_out(
@@ -54,24 +60,65 @@ def _unfit(problem: Problem, shift: Array, r: Array, inverse: Any, used: Array) 
     return _block_solver(problem, shift, inverse, used)(r)
 
 
+def _by_solves(inputs: tuple[Problem, Array], v: Array, inverse: Any, used: Array) -> Array:
+    """Rᵢᵢvᵢ from n real solves, which are smooth at repeated eigenvalues and at zero weights."""
+    (problem, shift), rows = inputs, jnp.arange(len(v))
+    coupled = used | (problem.weights.rows == 0)[:, None]
+
+    def one(i: Array) -> Array:
+        y = jnp.where((rows == i)[:, None] & coupled, v, 0)
+        return _residuals(problem, y, shift, inverse)[0][i]
+
+    return jnp.where(coupled, map_batched(one, rows, max(problem.route.batch // 4, 64)), v)
+
+
+def _by_factor(inputs: tuple[Problem, Array], v: Array, r: Array, inverse: Any, used: Array) -> Any:
+    """A function with the first derivative of Rᵢᵢvᵢ, which is r. Here R = LHLᵀ/scale."""
+    system = inputs[0].on_entries(inputs[1])
+    blocks = inverse.rows_near(system, jnp.where(used, system.root * v, 0))
+    if blocks is None:
+        return _by_solves(inputs, v, inverse, used)
+    return jnp.where(used, noise_change(system.scale) * r - divide(blocks, system.root), 0)
+
+
 def _unfit_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
-    # Eigenvectors have no derivative at repeated eigenvalues, so dRᵢᵢ comes from n real solves.
-    message = "Leave-one-out errors have no second derivatives. Those of folds do."
-    problem, shift, r, inverse, used = forbid_derivative(primals, message)
-    solve = _block_solver(problem, shift, inverse, used)
-    left_out, rows = solve(r), jnp.arange(len(r))
+    left_out, inputs = _unfit(*primals), primals[:2]
+    (*fixed, r, inverse, used), v = lax.stop_gradient((primals, left_out))
+    solve = _block_solver(fixed[0], fixed[1], inverse, used)
+    restricted, values, changes = moving_part(lambda inputs: inputs, inputs, tangents[:2])
+    _, weights, _ = moving_part(lambda w: w, fixed[0].weights, tangents[0].weights)
 
-    def blocks_applied(inputs: tuple[Problem, Array, Array]) -> Array:
-        problem, shift, r = inputs
+    def blocks_change(changes: Leaves) -> Array:
+        def by(function: Callable[..., Array], *more: Array) -> Array:
+            def blocks(values: Leaves) -> Array:
+                return function(with_leaves(tuple(fixed), values), v, *more, inverse, used)
 
-        def one(i: Array) -> Array:
-            y = jnp.where((rows == i)[:, None], left_out, 0)
-            return _residuals(problem, y, shift, inverse)[0][i]
+            return jax.jvp(blocks, (lax.stop_gradient(values),), (changes,))[1]
 
-        return r - map_batched(one, rows, max(problem.route.batch // 4, 64))
+        if not weights:
+            return by(_by_factor, r)
+        slight = [w.min() < _SLIGHT * epsilon(w) * w.max() for w in weights.values()]
+        return lax.cond(jnp.stack(slight).any(), lambda: by(_by_solves), lambda: by(_by_factor, r))
 
-    change = tangent_of(blocks_applied, (problem, shift, r), tangents[:3])
-    return left_out, solve(change)
+    # The tangent solves Rᵢᵢ·dv + dRᵢᵢ·v = dr. With the inputs' tangents as more unknowns, it comes
+    # from the factor, while higher derivatives see only the equation, which is smooth.
+    def equation(unknown: tuple[Array, Leaves]) -> tuple[Array, Leaves]:
+        def blocks(v: Array, values: Leaves) -> Array:
+            return _by_solves(restricted(values), v, inverse, used)
+
+        return jax.jvp(blocks, (left_out, values), unknown)[1], unknown[1]
+
+    def forward(sources: tuple[Array, Leaves]) -> tuple[Array, Leaves]:
+        return solve(sources[0] - blocks_change(sources[1])), sources[1]
+
+    sources = tangent_of(lambda r: r, primals[2], tangents[2]), changes
+    change, _ = lax.custom_linear_solve(
+        equation,
+        sources,
+        lambda _, sources: forward(sources),
+        lambda _, cotangents: jax.linear_transpose(forward, cotangents)(cotangents)[0],
+    )
+    return left_out, change
 
 
 _unfit.defjvp(_unfit_jvp, symbolic_zeros=True)

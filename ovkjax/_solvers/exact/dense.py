@@ -94,6 +94,12 @@ class CholeskyInverse(ExactInverse):
         product = mm(H, change)
         return jnp.sum(H * change) - jnp.sum(product * product.T) / 2
 
+    def rows_near(self, system: DualSystem, z: Array) -> Array:
+        half = self._half()
+        H = jax.vmap(self._scatter)(mm(half.T, half))
+        moved = mm(self._change(system), jnp.sum(H * z[None], 2))
+        return jnp.sum(H * moved[:, :, None], 0)
+
     def row_solver(self, used: Bool[Array, "n k"]) -> Callable[[Array], Array]:
         half = jax.vmap(self._scatter)(self._half())
         require_room("Leave-one-out's table", half.shape, half.dtype, 2, USE_FOLDS)

@@ -7,22 +7,22 @@ Cholesky factor.
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jaxtyping import Bool, Float
 
 from ..._base import lapack
-from ..._base.autodiff import deviation
-from ..._base.linalg import divide, einsum, mm, symmetrize
+from ..._base.linalg import divide, einsum, mm
 from ..._base.pytree import Node
 from ..._gram.operators import Gram
 from ..._kernels.task_matrix import Basis
 from ..route import Route
 from ..system import DualSystem, Factor
-from .inverse import ExactInverse, block_solver, covariance_change, noise_change
+from .inverse import ExactInverse, block_solver, covariance_change, row_products
+from .sides import Side
 
 
 class Spectrum(Factor):
@@ -176,11 +176,11 @@ class KroneckerInverse(ExactInverse):
         x = scale[None] * jax.vmap(self._back)(self.border.update)
         return total - jnp.sum(x * jax.vmap(gram.matvec)(x))
 
-    def _changes(self, system: DualSystem) -> tuple["_Side", "_Side"]:
+    def _changes(self, system: DualSystem) -> tuple[Side, Side]:
         """Δ without the mask, in the eigenbases."""
         (K, B), U, Q = system.gram.parts(), self.spectrum.vectors, self.basis.vectors
-        rows = _Side.of(K.diagonal() if U is None else K.dense(), system.weights.rows, U)
-        return rows, _Side.of(B.values, system.task_scale, Q)
+        rows = Side.of(K.diagonal() if U is None else K.dense(), system.weights.rows, U)
+        return rows, Side.of(B.values, system.task_scale, Q)
 
     def _moved_border(self, system: DualSystem) -> tuple[Array, Array]:
         """ΔR in the eigenbases, and RᵀΔR, for the border's update R."""
@@ -195,7 +195,7 @@ class KroneckerInverse(ExactInverse):
         (rows, tasks), T, s = self._changes(system), self.gains, self.spectrum.values
         # The diagonal of Δ, in its parts of the first order and of the second.
         of_rows, of_tasks = rows.diagonal(self.b), tasks.diagonal(s).T
-        both = sum(jnp.outer(_diagonal(a), _diagonal(b)) for a, b in zip(rows, tasks, strict=True))
+        both = sum(map(jnp.outer, rows.diagonals(), tasks.diagonals()))
         square = rows.square(T, self.b) + tasks.square(T.T, s)
         square += 2 * jnp.sum((T * of_rows) * (T * of_tasks))
         total = jnp.sum(T * (of_rows + of_tasks + both)) - square / 2
@@ -204,6 +204,28 @@ class KroneckerInverse(ExactInverse):
         moved, inner = self._moved_border(system)
         return total - jnp.trace(inner) + jnp.sum(T[None] * moved**2) - jnp.sum(inner**2) / 2
 
+    def rows_near(self, system: DualSystem, z: Array) -> Array | None:
+        U, T, s, b = self.spectrum.vectors, self.gains, self.spectrum.values, self.b
+        if U is None:
+            return None
+        (rows, tasks), rotated = self._changes(system), self.basis.into(z)
+        far, near = rows.divided(s, b)
+        blocks = mm(U * mm(U, 2 * far + rows.noise), T) + mm(U * mm(U, near), b[None] * T**2)
+        if self.basis.vectors is None:
+            total = (blocks + self.spectrum.squares(T**2 * tasks.diagonal(s).T)) * rotated
+        else:
+            far, near = tasks.divided(b, s)
+            h, slope = self.spectrum.squares(T), self.spectrum.squares(s[:, None] * T**2)
+            total = blocks * rotated
+            for weight, matrix in (h, far + tasks.noise / 2), (slope, near / 2):
+                total += weight * mm(rotated, matrix) + mm(weight * rotated, matrix.T)
+        total = self.basis.back(total)
+        if self.border is None:
+            return total
+        (moved, inner), R = self._moved_border(system), self.border.update
+        moved = T[None] * moved - einsum("uv,vij->uij", inner / 2, R)
+        return total - row_products(jax.vmap(self._back)(R), jax.vmap(self._back)(moved), z)
+
     def row_solver(self, used: Bool[Array, "n m"]) -> Callable[[Array], Array]:
         h = self.spectrum.squares(self.gains)
         if self.border is None:
@@ -211,37 +233,3 @@ class KroneckerInverse(ExactInverse):
         R = jax.vmap(self._back)(self.border.update)
         blocks = jax.vmap(lambda row: self.basis.compose(row).dense())(h)
         return block_solver(blocks - einsum("uis,uit->ist", R, R), used)
-
-
-def _diagonal(matrix: Array) -> Array:
-    return matrix if matrix.ndim == 1 else jnp.diagonal(matrix)
-
-
-class _Side(NamedTuple):
-    """The changes in one side of C = K ⊗ B + N ⊗ N′, as matrices or as their diagonals.
-
-    Along an eigenvector of the other side, whose eigenvalue is b, they add b·kernel + noise to Δ.
-    """
-
-    kernel: Float[Array, "r *r"]
-    noise: Float[Array, "r *r"]
-
-    @classmethod
-    def of(cls, kernel: Array, scale: Array, vectors: Array | None) -> "_Side":
-        noise, scale = noise_change(scale), lax.stop_gradient(scale)
-        if vectors is None:
-            return cls(deviation(scale * kernel), noise)
-        V = jnp.sqrt(scale)[:, None] * vectors
-        matrices = mm(V.T, mm(symmetrize(kernel), V)), mm(vectors.T * noise[None], vectors)
-        return cls(*map(deviation, matrices))
-
-    def diagonal(self, b: Float[Array, " m"]) -> Float[Array, "r m"]:
-        return jnp.outer(_diagonal(self.kernel), b) + _diagonal(self.noise)[:, None]
-
-    def square(self, T: Float[Array, "r m"], b: Float[Array, " m"]) -> Float[Array, ""]:
-        """tr(HΔHΔ), if only this side changes."""
-        if self.kernel.ndim == 1:
-            return jnp.sum((T * self.diagonal(b)) ** 2)
-        kernel, noise, S = self.kernel, self.noise, T * b[None]
-        mixed = kernel * mm(S, S.T) + 2 * noise * mm(S, T.T)
-        return jnp.sum(kernel * mixed + noise**2 * mm(T, T.T))

@@ -61,6 +61,10 @@ class ExactInverse(Inverse):
 
         return jnp.sum(map_batched(one, jnp.arange(n * width), strip_height(4 * n * k)))
 
+    def rows_near(self, system: DualSystem, z: Float[Array, "n k"]) -> Float[Array, "n k"] | None:
+        """Each row's block of HΔH, times that row of z. None if n solves are the way to it."""
+        return None
+
     def row_solver(self, used: Bool[Array, "n k"]) -> Callable[[Array], Array]:
         """Solves with each row's block of H, restricted to the entries used."""
         raise NotImplementedError
@@ -84,6 +88,12 @@ def covariance_change(system: DualSystem, z: Float[Array, "n k"]) -> Float[Array
     """Δz, for a fixed z."""
     d = system.root
     return d * deviation(system.product(d * z)) + noise_change(system.scale) * z
+
+
+def row_products(a: Float[Array, "u n k"], b: Float[Array, "u n k"], z: Array) -> Array:
+    """Each row's block of Σᵤ aᵤbᵤᵀ + bᵤaᵤᵀ, times that row of z."""
+    az, bz = (jnp.sum(x * z[None], 2, keepdims=True) for x in (a, b))
+    return jnp.sum(a * bz + b * az, 0)
 
 
 def block_solver(

@@ -19,7 +19,7 @@ from ..._base.linalg import divide, einsum, mm
 from ..._gram.operators import Gram
 from ..route import Route
 from ..system import DualSystem, Factor
-from .inverse import ExactInverse, block_solver, noise_of
+from .inverse import ExactInverse, block_solver, noise_change, noise_of, row_products
 
 
 class ThinSpectrum(Factor):
@@ -103,6 +103,26 @@ class ThinInverse(ExactInverse):
         small /= jnp.outer(d, d)
         step = mm(lapack.inverse(lax.stop_gradient(small)), deviation(small))
         return jnp.trace(step) - jnp.sum(step * step.T) / 2 + noise_of(system)[1]
+
+    def rows_near(self, system: DualSystem, z: Array) -> Array:
+        U, fixed = self.vectors, self.system
+
+        # Every term of dG has a factor in the span, so its products with U tell all of it.
+        def moved(u: Array) -> Array:
+            return fixed.lower(deviation(system.product(fixed.lift(fixed.project(u)))))
+
+        Y, gains = jax.vmap(moved)(U), 1 / (1 + self.values)
+        inner = einsum("pis,qis->pq", Y, U) * (1 - gains / 2)[None]
+        of_kernel = row_products(gains[:, None, None] * U, Y - einsum("pq,qis->pis", inner, U), z)
+
+        # H = I - AᵀA, where A also holds the intercept's directions.
+        layout, A = fixed.layout, jnp.sqrt(self.fitted)[:, None, None] * U
+        served = fixed.intercept.columns(jnp.arange(layout.count), layout.count).T.astype(z.dtype)
+        A = jnp.concatenate([A, jax.vmap(lambda s: layout.spread(s) * self._constants())(served)])
+        noise = noise_change(system.scale)
+        Y = noise[None] * A
+        Y -= einsum("pq,qis->pis", einsum("pis,qis->pq", Y, A) / 2, A)
+        return of_kernel + noise * z - row_products(A, Y, z)
 
     def row_solver(self, used: Bool[Array, "n k"]) -> Callable[[Array], Array]:
         c, identity = self._constants(), jnp.eye(used.shape[1], dtype=self.values.dtype)[None]
