@@ -14,6 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from . import tables
+
 # A boolean array that must be all true, and what to say if it is not.
 Condition = tuple[Any, str]
 
@@ -93,17 +95,28 @@ def nonnegative(value: Any, name: str) -> Condition:
 
 def finite(value: Any, name: str) -> Condition:
     holds = ask(lambda xp, v: xp.isfinite(v).all(), value)
-    return holds, f"{name} holds NaN or inf: remove or fill in those values."
+    return holds, f"{name} holds NaN or inf, or a masked or missing value: remove or fill in those."
+
+
+def fixed(value: Any, name: str) -> None:
+    """Raise if a setting that shapes the computation is traced."""
+    if isinstance(value, jax.core.Tracer | list | tuple) and is_traced(value):
+        raise ValueError(
+            f"{name} is traced, but must be concrete, since it shapes the computation. Close over "
+            "it, or name it in jit's static_argnames; to try several, loop in Python."
+        )
 
 
 def count(value: Any, name: str, minimum: int = 1) -> int:
+    fixed(value, name)
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < minimum:
         raise ValueError(f"{name} must be a whole number, at least {minimum}; got {value!r}.")
     return int(value)
 
 
 def fraction(value: Any, name: str) -> float:
-    if is_traced(value) or read(value, name).ndim or not 0 < value < 1:
+    fixed(value, name)
+    if read(value, name).ndim or not 0 < value < 1:
         raise ValueError(f"{name} must be a concrete number between 0 and 1; got {value!r}.")
     return float(value)
 
@@ -122,9 +135,9 @@ def read_key(key: Any) -> Array | None:
     return key
 
 
-def read(value: Any, name: str) -> Any:
+def read(value: Any, name: str, clock: tables.Clock = tables.seconds) -> Any:
     """Real numbers as a NumPy array, unless they are traced or on a device already. Masked and
-    missing values become NaN."""
+    missing values become NaN, and times seconds."""
     if is_remote(value):
         array: Any = value
     elif isinstance(value, jax.core.Tracer | list | tuple) and is_traced(value):
@@ -133,7 +146,9 @@ def read(value: Any, name: str) -> Any:
         raise ValueError(f"{name} is sparse: pass {name}.toarray().")
     else:
         try:
-            array = _read_concrete(value)
+            if value is None:
+                raise ValueError("got None")
+            array = on_host(value) if isinstance(value, jax.Array) else tables.numbers(value, clock)
         except (TypeError, ValueError) as error:
             raise ValueError(f"{name} must be a rectangular array of numbers: {error}") from None
     if not any(jnp.issubdtype(array.dtype, kind) for kind in (jnp.floating, jnp.integer, bool)):
@@ -141,23 +156,14 @@ def read(value: Any, name: str) -> Any:
     return array
 
 
-def _read_concrete(value: Any) -> np.ndarray:
-    if value is None:
-        raise ValueError("got None")
-    if isinstance(value, jax.Array) and not (
-        value.is_fully_addressable or value.is_fully_replicated
+def on_host(array: Any) -> np.ndarray:
+    if isinstance(array, jax.Array) and not (
+        array.is_fully_addressable or array.is_fully_replicated
     ):
         from jax.experimental import multihost_utils
 
-        return multihost_utils.process_allgather(value, tiled=True)
-    if np.ma.is_masked(value):
-        return np.ma.filled(value if value.dtype.kind == "f" else value.astype(float), np.nan)
-    array = np.asarray(value)
-    if array.dtype != object:
-        return array
-    if hasattr(value, "to_numpy"):
-        return value.to_numpy(dtype=float, na_value=np.nan)
-    return array.astype(float)
+        return multihost_utils.process_allgather(array, tiled=True)
+    return np.asarray(array)
 
 
 def read_floats(value: Any, name: str) -> Any:

@@ -8,6 +8,10 @@ import numpy as np
 from jax import Array
 
 from .._base import checks
+from .clocks import refused
+
+# The share of their range by which a cast may move targets: the tolerance of a float32 solve.
+_BLUR = 1e-3
 
 
 def to_device(array: Any) -> Array:
@@ -62,6 +66,29 @@ def _check_rounding(X: Any, rounded: Any, name: str) -> None:
             return
 
 
+def check_targets(Y: Any, rounded: Any, mask: Any, task: Any) -> None:
+    """Warn when a task's targets sit so far from zero that rounding blurs them."""
+    if checks.is_traced(Y, rounded, mask, task):
+        return
+    Y = np.where(True if mask is None else mask, np.asarray(Y).reshape(rounded.shape), np.nan)
+    error = np.abs(np.asarray(rounded, float) - Y)
+    if task is None:
+        low, high, error = np.fmin.reduce(Y), np.fmax.reduce(Y), np.fmax.reduce(error)
+    else:
+        order = np.argsort(task := np.asarray(task))
+        starts = np.unique(task[order], return_index=True)[1]
+        pairs = (np.fmin, Y), (np.fmax, Y), (np.fmax, error)
+        low, high, error = (f.reduceat(values[order, 0], starts) for f, values in pairs)
+    span = high - low
+    # A span within float64's own rounding is a constant's.
+    for j in np.flatnonzero((error > _BLUR * span) & (span > 1e-12 * abs(high)))[:1]:
+        checks.warn(
+            f"Casting Y to float32 blurred it: a task's targets lie near {high[j]:.3g} but span "
+            f"only {span[j]:.3g}, which is beyond that precision, for the predictions too. "
+            "Subtract their mean first, or use float64 with jax_enable_x64."
+        )
+
+
 def task_condition(task: Any, m: int) -> checks.Condition:
     holds = checks.ask(lambda xp, ids: xp.all((ids >= 0) & (ids < m)), task)
     return holds, f"task must hold ids from 0 to {m - 1}, for {m} tasks."
@@ -70,7 +97,7 @@ def task_condition(task: Any, m: int) -> checks.Condition:
 def read_task(task: Any, n: int, m: int | None) -> Any:
     """Task ids as int32. A traced id that is not a whole number becomes -1."""
     try:
-        task = checks.read(task, "task")
+        task = checks.read(task, "task", refused)
     except ValueError as error:
         remedy = "Turn labels into ids with np.unique(labels, return_inverse=True)."
         raise ValueError(f"{error} {remedy}") from None

@@ -16,7 +16,15 @@ from .._base.programs import program
 from .._base.pytree import Node, assemble, static, take
 from .._base.segments import lookup
 from .._base.sharding import colocated, replicated
-from .arrays import convert, precision, read_inputs, read_task, task_condition, to_device
+from .arrays import (
+    check_targets,
+    convert,
+    precision,
+    read_inputs,
+    read_task,
+    task_condition,
+    to_device,
+)
 from .layouts import Layout, layout_of
 from .weights import Counts, Weights
 
@@ -128,6 +136,7 @@ def dataset(
 
 
 def _read(X: Any, Y: Any, task: Any, mask: Any, num_tasks: int | None, weights: Any) -> Dataset:
+    checks.fixed(num_tasks, "num_tasks")
     X, Y = checks.read(X, "X"), checks.read(Y, "Y")
     dtype = precision(X, Y)
     X = read_inputs(X, dtype)
@@ -142,9 +151,11 @@ def _read(X: Any, Y: Any, task: Any, mask: Any, num_tasks: int | None, weights: 
             "For tasks that share their inputs, leave out task=."
         )
     flat = Y.ndim == 1
-    Y, mask = _read_targets(Y, mask, dtype)
+    given, (Y, mask) = Y, _read_targets(Y, mask, dtype)
     if task is not None:
         task = read_task(task, n, num_tasks and checks.count(num_tasks, "num_tasks"))
+    if given.dtype.itemsize >= dtype.itemsize and given.dtype != dtype:
+        check_targets(given, Y, mask, task)
     m = _count_tasks(Y, task, num_tasks)
     balanced = isinstance(weights, str)
     if balanced and weights != "balanced":

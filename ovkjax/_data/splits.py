@@ -1,7 +1,7 @@
 """Cross-validation splits, as pairs of data sets of one shape."""
 
 import numbers
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import jax.numpy as jnp
@@ -85,6 +85,7 @@ def _stack(pairs: list[tuple[np.ndarray, np.ndarray]]) -> RowSplits:
 
 def read_splits(cv: Any, data: Dataset) -> Splits:
     n = len(data.X)
+    checks.fixed(cv, "cv")
     if isinstance(cv, numbers.Integral):
         rows = checks.ask(lambda xp, w: xp.count_nonzero(w), data.weights)
         rows = n if checks.is_traced(rows) else int(rows)
@@ -95,13 +96,17 @@ def read_splits(cv: Any, data: Dataset) -> Splits:
     if not isinstance(cv, str) and hasattr(cv, "split"):
         cv = cv.split(np.empty((n, 0)))
     pairs = [] if isinstance(cv, str) or not isinstance(cv, Iterable) else list(cv)
+    if not pairs and isinstance(cv, Iterator):
+        raise ValueError(
+            "cv is a generator that gave no splits: it is exhausted after one use. Pass "
+            "list(splitter.split(X)), or the splitter itself."
+        )
     if not pairs or not all(isinstance(p, tuple | list) and len(p) == 2 for p in pairs):
         raise ValueError(
             "cv must be a number of folds, a list of (train, test) pairs, a scikit-learn "
             f'splitter, or in sweep "loo"; got {cv!r:.80}.'
         )
-    if checks.is_traced(pairs):
-        raise ValueError("cv must be concrete: close over the splits, do not pass them to jit.")
+    checks.fixed(pairs, "cv")
     parts = [(_read_part(train, data), _read_part(test, data)) for train, test in pairs]
     if len({part.ndim for pair in parts for part in pair}) > 1:
         raise ValueError("cv mixes rows with (n, m) masks of entries: use one kind.")

@@ -62,7 +62,7 @@ class Encoder:
         if getattr(value.dtype, "kind", "V") not in "biufUSmM":
             raise Unsupported(f"a file has no form for an array of dtype {value.dtype}")
         name = f"{len(self.arrays)}.npy"
-        self.arrays[name] = checks._read_concrete(value)
+        self.arrays[name] = checks.on_host(value)
         return {"type": "array", "member": name}
 
     def _node(self, node: Any) -> dict[str, Any]:

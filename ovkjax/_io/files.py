@@ -22,7 +22,8 @@ def save(file: archive.File, model: Any) -> None:
 
     Args:
         file: a path, used as it is, or an open binary file. A path is replaced atomically: if the
-            save fails, what was there remains.
+            save fails, what was there remains. An open file is written where it stands, and may
+            take several models in turn.
         model: a `Model`, a batch of them from `vmap`, or a fitted estimator of `ovkjax.sklearn`.
 
     Example:
@@ -56,7 +57,7 @@ def load(file: archive.File, *, template: Any = None) -> Any:
     """Read what `save` wrote, in this release or an earlier one. Nothing in the file is executed.
 
     Args:
-        file: a path, or an open binary file.
+        file: a path, or an open binary file, of which each call reads the next model.
         template: for a kernel with functions of your own: a kernel, model or estimator that holds
             the same functions, in the same order, with `params` of the same structure. Every
             number comes from the file. Each function must give the values that the saved one did
@@ -91,6 +92,7 @@ def load(file: archive.File, *, template: Any = None) -> Any:
         raise archive.damaged(file, error) from error
     if content is model:  # an estimator keeps NumPy arrays, and sets the precision itself
         content = jax.tree.map(lambda leaf: _to_device(leaf, file), model)
+        content = content._replace(_float64=content.X.dtype == np.float64)
     functions.verify(model, probes)
     return content
 

@@ -7,9 +7,11 @@ import sys
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
+import jax
 import numpy as np
 
-from .._base.checks import ConvergenceWarning
+from .._base.checks import ConvergenceWarning, is_traced
+from .._base.pytree import fields_of
 from .._base.sharding import WHOLE
 from .._data.dataset import Dataset
 from .._data.layouts import layout_of
@@ -17,8 +19,13 @@ from .._data.weights import Counts
 from .._gram.matrix import KernelMatrix
 from .._gram.operators import Gram
 from .._kernels.task_matrix import TaskMatrix
+from .._ridge.model import Model
 from .._solvers.options import CG, Direct, Nystrom
 from .._solvers.route import SolveInfo
+
+_ARRAYS = [field.name for field in fields_of(Model) if not field.metadata.get("static")]
+# A float32 solve does not get its residual below this, unless λ is so large that nothing is fitted.
+_BEYOND_FLOAT32 = 2e-9
 
 
 class Tasks(SimpleNamespace):
@@ -40,6 +47,8 @@ def upgrade(node: Any, state: dict[str, Any]) -> None:
     state = dict(state)
     if isinstance(node, SolveInfo):
         state.setdefault("_route", np.zeros(np.shape(state["iterations"]), np.int32))
+    if isinstance(node, Model):
+        state = _model_state(state)
     if isinstance(node, TaskMatrix):
         state.setdefault("is_identity", False)
     if isinstance(node, Gram) and "tasks" in state:
@@ -51,10 +60,37 @@ def upgrade(node: Any, state: dict[str, Any]) -> None:
     vars(node).update(state)
 
 
+def _model_state(state: dict[str, Any]) -> dict[str, Any]:
+    if state.pop("_to_device", False):
+        with jax.enable_x64(True):
+            state |= jax.device_put({name: state[name] for name in _ARRAYS})
+    if "_float64" not in state:
+        # JAX may have rounded an old pickle's arrays already. Then only the residual tells.
+        residual, rounded = np.asarray(state["info"].residual), isinstance(state["X"], jax.Array)
+        telling = (residual > 0) & (residual < _BEYOND_FLOAT32) & (np.max(state["lam"]) < 1)
+        state["_float64"] = state["X"].dtype.itemsize == 8 or bool(rounded and telling.all())
+    if "_times_in_seconds" not in state:
+        # Counts are whole. Any other model keeps the structure of a new one, and may join a batch.
+        grids = [term._sampled.grid for term in state["kernel"].terms if term._sampled]
+        counts = [(np.asarray(table) % 1 == 0).all(-2).any() for table in (state["X"], *grids)]
+        state["_times_in_seconds"] = not any(counts)
+    return state
+
+
+def _pickled(model: Model) -> dict[str, Any]:
+    """JAX would unpickle float64 arrays as float32 where that type is off. NumPy does not."""
+    on_device = isinstance(model.X, jax.Array) and not is_traced(model)
+    if not on_device or model.X.dtype != np.float64:
+        return vars(model)
+    arrays = jax.device_get({name: getattr(model, name) for name in _ARRAYS})
+    return vars(model) | arrays | {"_to_device": True}
+
+
 def install() -> None:
     for path, classes in _MOVED.items():
         name = f"ovkjax.{path}"
         module = sys.modules.setdefault(name, ModuleType(name))
         vars(module).update({cls.__name__: cls for cls in classes})
-    for changed in (SolveInfo, TaskMatrix, Gram, KernelMatrix):
+    for changed in (SolveInfo, TaskMatrix, Gram, KernelMatrix, Model):
         changed.__setstate__ = upgrade  # type: ignore[union-attr]
+    Model.__getstate__ = _pickled  # type: ignore[method-assign, assignment]

@@ -26,19 +26,24 @@ def _entry(cls: type, **keys: str) -> Entry:
 
 
 NODES = {
-    "model": _entry(
+    "model": Entry(
         Model,
-        kernel="kernel",
-        lam="lam",
-        inputs="X",
-        task="task",
-        coef="coef",
-        intercept="intercept",
-        info="info",
-        loss="loss",
-        feature_weights="_primal",
-        center_weights="_expansion",
-        vector_output="_flat",
+        {
+            "kernel": "kernel",
+            "lam": "lam",
+            "inputs": "X",
+            "task": "task",
+            "coef": "coef",
+            "intercept": "intercept",
+            "info": "info",
+            "loss": "loss",
+            "feature_weights": "_primal",
+            "center_weights": "_expansion",
+            "vector_output": "_flat",
+            "float64": "_float64",
+            "times_in_seconds": "_times_in_seconds",
+        },
+        optional=("float64", "times_in_seconds"),  # since version 2
     ),
     "solve_info": Entry(
         SolveInfo,
@@ -109,12 +114,13 @@ def estimators() -> dict[str, Entry]:
 
     shared = settings("task_graph", "task_column", "unseen_task") | fitted("model", "tasks")
     shared |= fitted("n_features_in", "feature_names_in") | {"named_outputs": "_named"}
+    shared |= {"times_in_seconds": "_times_in_seconds"}
     given = shared | settings("kernel", "lam", "output", "eta", "intercept", "solver")
     regressor = {"vector_output": "_flat"}
     chosen = fitted("x_mean", "x_scale", "y_mean", "y_scale", "lengthscale", "coupling", "lam")
     chosen |= fitted("candidates", "errors", "summary") | {"constant_input": "_pooled"}
     classes = fitted("classes") | {"multilabel": "_multilabel", "label_levels": "_levels"}
-    optional = ("fitted_feature_names_in", "label_levels")
+    optional = ("fitted_feature_names_in", "label_levels", "times_in_seconds")
     return {
         "estimator.ridge": Entry(OVKRidge, given | regressor, optional),
         "estimator.ridge_cv": Entry(

@@ -19,6 +19,7 @@ from .._base.pytree import Node, cast, static, take
 from .._base.sharding import WHOLE, Shards
 from .._base.tiles import map_blocks, tile_size
 from .._data.arrays import read_inputs, read_task
+from .._data.clocks import as_counts
 from .._data.dataset import Dataset
 from .._data.layouts import layout_of
 from .._gram.build import build
@@ -27,6 +28,7 @@ from .._kernels.operator import Kernel, Separable
 from .._kernels.task_matrix import require_square
 from .._solvers.route import SolveInfo
 from . import continuum
+from .holding import in_own_precision, of_each
 from .problem import Solution
 
 # The kernel entries that padding may add to a prediction: a twentieth of the time to compile it.
@@ -60,6 +62,9 @@ class Model(Node):
     _flat: bool = static()
     # CB on Nyström's centers, where C alone loses accuracy if B is nearly singular.
     _expansion: Float[Array, "*terms n m"] | None = None
+    # Whether it was fitted in float64. JAX rounds arrays without a word when that type is off.
+    _float64: bool = static(default=False)
+    _times_in_seconds: bool = static(default=True)
 
     @classmethod
     def _of(
@@ -82,8 +87,10 @@ class Model(Node):
             _primal=weights if on_rows else None,
             _expansion=None if on_rows else weights,
             _flat=data._flat and data.task is None,
+            _float64=data.X.dtype.itemsize == 8,
         )
 
+    @in_own_precision
     def predict(self, X: Any, task: Any = None, *, grid: Any = None) -> Float[Array, "p *m"]:
         """f at new inputs, a tile at a time.
 
@@ -102,6 +109,8 @@ class Model(Node):
         if grid is not None:
             if task is not None:
                 raise ValueError("Pass task= or grid=, not both: each chooses the outputs.")
+            if forms := [term._sampled for term in self.kernel.terms if term._sampled]:
+                grid = self._numbers(grid, "grid", forms[0].grid)
             return continuum.predict_on_grid(self, X, grid)
         if task is not None:
             if not isinstance(task, list | tuple) and jnp.ndim(task) == 0:
@@ -153,6 +162,7 @@ class Model(Node):
         return tuple(term._replace(_primal=V) for term, V in zip(terms, weights, strict=True))
 
     @property
+    @in_own_precision
     def primal_coef(self) -> Float[Array, "d m"]:
         """The weights W of f(x) = x·W + intercept, (d, m) even if Y was one vector.
 
@@ -164,11 +174,9 @@ class Model(Node):
                     f"primal_coef needs every term to be linear, and this one is not: {term}. For "
                     "a linear term of a sum, use model.terms[i].primal_coef."
                 )
-        weights: Any = _primal_coef
-        for _ in self.intercept.shape[:-1]:
-            weights = jax.vmap(weights)
-        return weights(self)
+        return of_each(_primal_coef, self)
 
+    @in_own_precision
     def potential(self, X: Any) -> Float[Array, " p"]:
         """φ with ∇φ = f, for a `CurlFree` kernel. Its additive constant is arbitrary.
 
@@ -189,10 +197,13 @@ class Model(Node):
             C = B.corrected(C, self._expansion)
         return lambda X: K.cross(k._embed(X), C)
 
+    def _numbers(self, value: Any, name: str, trained_on: Array) -> Any:
+        return value if self._times_in_seconds else checks.read(value, name, as_counts(trained_on))
+
     def _read(self, X: Any) -> Any:
         if self.intercept.ndim != 1:
             raise ValueError("This is a batch of models: use jax.vmap(lambda m: m.predict(X)).")
-        X = read_inputs(X, self.X.dtype)
+        X = read_inputs(self._numbers(X, "X", self.X), self.X.dtype)
         if X.shape[1] != self.X.shape[1]:
             hint = " Pass a single point as X[None]." if X.shape == (self.X.shape[1], 1) else ""
             raise ValueError(
@@ -206,11 +217,13 @@ class Model(Node):
         return _predict(self, data.X, data.task, shards).reshape(data.Y.shape)
 
     @property
+    @in_own_precision
     def rkhs_norm(self) -> Float[Array, ""]:
         """‖f‖, whose square λ multiplies. For a separable kernel it is ‖A^{1/2}V‖₂."""
-        return _rkhs_norm(self)
+        return of_each(_rkhs_norm, self)
 
     @property
+    @in_own_precision
     def singular_values(self) -> Float[Array, " m"]:
         """Those of V, the operator that stacks the tasks' functions, largest first.
 
@@ -218,7 +231,7 @@ class Model(Node):
         """
         if not isinstance(self.kernel, Separable):
             raise ValueError("Only a separable kernel has a V, and so singular values.")
-        return _singular_values(self)
+        return of_each(_singular_values, self)
 
     def _gram(self) -> Gram:
         return build(self.kernel, self.X, layout_of(self.task, len(self.intercept)))

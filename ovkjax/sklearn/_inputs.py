@@ -7,6 +7,8 @@ import numpy as np
 from scipy.sparse import issparse
 from sklearn.utils.validation import check_array, validate_data
 
+from .._base import tables
+from .._data.clocks import as_counts
 from ._tasks import read_labels
 
 FLOATS = [np.float64, np.float32]
@@ -14,14 +16,21 @@ FLOATS = [np.float64, np.float32]
 
 def read_X(estimator: Any, X: Any, *, reset: bool) -> tuple[np.ndarray, np.ndarray | None]:
     """The numeric columns, and each row's task label if there is a task column."""
-    if estimator.task_column is None:
-        return validate_data(estimator, X, reset=reset, dtype=FLOATS), None
     if issparse(X):
         raise TypeError("X is sparse, and dense data is required: pass X.toarray().")
-    frame = hasattr(X, "columns")
+    if reset:
+        estimator._times_in_seconds = True
+    frame, clock = hasattr(X, "columns"), _clock(estimator)
+    if estimator.task_column is None:
+        if not frame:
+            return validate_data(
+                estimator, tables.numbers(X, clock), reset=reset, dtype=FLOATS
+            ), None
+        validate_data(estimator, X, reset=reset, skip_check_array=True)
+        return _floats(estimator, tables.numbers(X, clock)), None
     if not frame:
         # Rows that mix numbers with text would otherwise become text throughout.
-        X = np.asarray(X, None if hasattr(X, "dtype") else object)
+        X = X if np.ma.isMaskedArray(X) else np.asarray(X, None if hasattr(X, "dtype") else object)
     if len(X.shape) != 2 or X.shape[1] < 2:
         raise ValueError(
             f"X must have two dimensions, and an input beside task_column; got shape {X.shape}."
@@ -31,8 +40,22 @@ def read_X(estimator: Any, X: Any, *, reset: bool) -> tuple[np.ndarray, np.ndarr
     place = _position(estimator.task_column, names, X.shape[1])
     columns = getattr(X, "iloc", X)
     inputs = columns[:, [j for j in range(X.shape[1]) if j != place]]
-    inputs = check_array(inputs, dtype=FLOATS, input_name="X", estimator=estimator)
-    return inputs, read_labels(columns[:, place])
+    labels = columns[:, place]
+    if np.ma.is_masked(labels):
+        raise ValueError("task_column has masked values: every row needs a task.")
+    return _floats(estimator, tables.numbers(inputs, clock)), read_labels(labels)
+
+
+def _floats(estimator: Any, X: np.ndarray) -> np.ndarray:
+    return check_array(X, dtype=FLOATS, input_name="X", estimator=estimator)
+
+
+def _clock(estimator: Any) -> tables.Clock:
+    if hasattr(estimator, "_times_in_seconds"):
+        return tables.seconds
+    if hasattr(estimator, "x_mean_"):  # its model holds standardised inputs
+        return as_counts((abs(estimator.x_mean_) + estimator.x_scale_)[None])
+    return as_counts(estimator.model_.X)
 
 
 def _position(column: Any, names: Any, width: int) -> int:
@@ -61,8 +84,7 @@ def require_y(estimator: Any, y: Any) -> None:
 
 def read_y(y: Any, n: int) -> np.ndarray:
     """Numeric targets, (n,) or (n, m), with NaN where one is missing or masked."""
-    if np.ma.is_masked(y):
-        y = y.astype(y.dtype if y.dtype.kind == "f" else float).filled(np.nan)
+    y = y if issparse(y) else tables.numbers(y)
     y = check_array(y, dtype=FLOATS, ensure_2d=False, ensure_all_finite="allow-nan", input_name="y")
     check_length(y, n)
     return y
@@ -85,7 +107,8 @@ def read_weights(sample_weight: Any, n: int) -> np.ndarray:
         return np.ones(n)
     if isinstance(sample_weight, numbers.Real):
         sample_weight = np.full(n, sample_weight)
-    weights = check_array(sample_weight, dtype=float, ensure_2d=False, input_name="sample_weight")
+    weights = tables.numbers(sample_weight)
+    weights = check_array(weights, dtype=float, ensure_2d=False, input_name="sample_weight")
     if weights.shape != (n,):
         raise ValueError(f"sample_weight must have shape ({n},), one a row; got {weights.shape}.")
     if (weights < 0).any():
