@@ -13,12 +13,18 @@ from typing import IO, Any
 
 import numpy as np
 
+from . import streams
+
 FORMAT, VERSION = "ovkjax", 2
 _HEADER = "header.json"
 
 File = str | os.PathLike[str] | IO[bytes]
 Arrays = dict[str, np.ndarray]
 
+_OTHERS = {
+    b"\x80": "it looks like a pickle, which is never opened",
+    b"\x1f\x8b": "if it was saved through gzip.open, load it through gzip.open",
+}
 # zipfile reports a damaged field as whatever following it leads to.
 _DAMAGE = (
     zipfile.BadZipFile,
@@ -51,12 +57,14 @@ def _is_path(file: File, method: str) -> bool:
         return True
     if isinstance(file, io.TextIOBase) or not hasattr(file, method):
         raise ValueError(f"file must be a path or an open binary file; got {type(file).__name__}.")
+    if not getattr(file, {"read": "readable", "write": "writable"}[method], lambda: True)():
+        raise ValueError(f'file is not open to {method}: open it with mode "{method[0]}b".')
     return False
 
 
 def write(file: File, content: dict[str, Any], arrays: Arrays) -> None:
     header = json.dumps({"format": FORMAT, "version": VERSION} | content, indent=1, allow_nan=False)
-    target: Any = _replacing(file) if _is_path(file, "write") else contextlib.nullcontext(file)
+    target: Any = _replacing(file) if _is_path(file, "write") else _sending(file)
     # A bare ZipInfo has a fixed date, so equal models make equal files.
     with target as stream, zipfile.ZipFile(stream, "w") as archive:
         archive.writestr(zipfile.ZipInfo(_HEADER), header)
@@ -64,6 +72,12 @@ def write(file: File, content: dict[str, Any], arrays: Arrays) -> None:
             large = array.nbytes > 2**30
             with archive.open(zipfile.ZipInfo(name), "w", force_zip64=large) as member:
                 np.lib.format.write_array(member, array, allow_pickle=False)
+
+
+@contextlib.contextmanager
+def _sending(stream: Any) -> Iterator[IO[bytes]]:
+    yield (content := io.BytesIO())
+    streams.send(stream, content)
 
 
 @contextlib.contextmanager
@@ -90,11 +104,31 @@ def _replacing(path: Any) -> Iterator[IO[bytes]]:
 
 
 def read(file: File) -> tuple[dict[str, Any], Arrays]:
+    """A stream's next archive. If none starts where it stands, its only one, as for a path."""
     source: Any = file
-    with open(source, "rb") if _is_path(file, "read") else contextlib.nullcontext(source) as stream:
-        if not stream.seekable():
-            return _read(file, io.BytesIO(stream.read()))
-        return _read(file, stream)
+    if _is_path(file, "read"):
+        with open(source, "rb") as stream:
+            return _read(file, _only(file, stream))
+    with _reading(file):
+        seekable = hasattr(source, "seekable") and source.seekable()
+        advanced = seekable and source.tell() > 0
+        content = streams.receive(source)
+    content.seek(0)
+    if advanced and content.read(4) != streams.MEMBER:
+        source.seek(0)
+        content = _only(file, source)
+    return _read(file, content)
+
+
+def _only(file: File, stream: IO[bytes]) -> IO[bytes]:
+    with _reading(file):
+        content, more = streams.receive(stream), stream.read(4) == streams.MEMBER
+    if more:
+        raise ValueError(
+            f"{describe(file)} holds several models. Open it, or seek to its start, and call load "
+            "on the open file once for each, and no more."
+        )
+    return content
 
 
 def _read(file: File, stream: IO[bytes]) -> tuple[dict[str, Any], Arrays]:
@@ -102,8 +136,10 @@ def _read(file: File, stream: IO[bytes]) -> tuple[dict[str, Any], Arrays]:
     start = stream.read(30 + len(_HEADER))
     ours = start[30:] == _HEADER.encode()  # where ZIP puts the first member's name
     foreign = f"{describe(file)} was not written by ovk.save"
-    if not ours and not b"PK\x03\x04".startswith(start[:4]):
-        hint = ": it looks like a pickle, which is never opened" if start[0] == 0x80 else ""
+    if not start:
+        raise damaged(file, "it is empty, or has been read to its end")
+    if not streams.MEMBER.startswith(start[:4]):
+        hint = next((f": {text}" for magic, text in _OTHERS.items() if start.startswith(magic)), "")
         raise ValueError(f"{foreign}{hint}.")
     with _reading(file):
         archive = zipfile.ZipFile(stream)
