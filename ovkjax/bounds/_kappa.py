@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float
 
-from .._base.linalg import sqrt
+from .._base.linalg import magnitude, sqrt
 from .._base.tiles import map_batched
 from .._data.dataset import Dataset
 from .._gram.build import build
@@ -39,15 +39,17 @@ def sample_kappa(kernel: Kernel, data: Dataset) -> Float[Array, ""]:
     gram = build(kernel, X, data._layout)
     w = jnp.ones(m, X.dtype) if data._task_weights is None else data._task_weights
 
-    def squared_norm(block: Array) -> Array:
-        return jnp.sum((w**2 if block.ndim == 1 else jnp.outer(w, w)) * block**2)
+    def norm(block: Array) -> Array:
+        block = block * (w if block.ndim == 1 else jnp.outer(jnp.sqrt(w), jnp.sqrt(w)))
+        unit = magnitude(block)
+        return unit * sqrt(jnp.sum((block / unit) ** 2))
 
     def at(row: Array) -> Array:
         entries = row * m + jnp.arange(m)
-        return squared_norm(gram.submatrix(entries, entries))
+        return norm(gram.submatrix(entries, entries))
 
     if gram.structure.kronecker:
         K, B = gram.parts()
-        return jnp.max(jnp.where(used, K.diagonal(), 0)) * sqrt(squared_norm(B.values))
-    squares = map_batched(at, jnp.arange(len(X)), max(2**16 // m**2, 1))
-    return sqrt(jnp.max(jnp.where(used, squares, 0)))
+        return jnp.max(jnp.where(used, K.diagonal(), 0)) * norm(B.values)
+    norms = map_batched(at, jnp.arange(len(X)), max(2**16 // m**2, 1))
+    return jnp.max(jnp.where(used, norms, 0))

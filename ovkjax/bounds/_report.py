@@ -10,7 +10,7 @@ from jax import Array
 from jaxtyping import Float
 
 from .._base import checks
-from .._base.linalg import sqrt
+from .._base.linalg import magnitude, sqrt
 from .._base.pytree import Node
 
 # A label, a value and a remark.
@@ -55,7 +55,8 @@ class Estimate(Report):
 
     @classmethod
     def _of(cls, draws: Float[Array, "*L draws"]) -> "Estimate":
-        return cls(draws.mean(-1), sqrt(jnp.var(draws, -1, ddof=1) / draws.shape[-1]))
+        unit = magnitude(jnp.where(jnp.isfinite(draws), draws, 0))
+        return cls(draws.mean(-1), unit * sqrt(jnp.var(draws / unit, -1, ddof=1) / draws.shape[-1]))
 
     def _rows(self) -> Iterator[Row]:
         yield "value", self.value, ""

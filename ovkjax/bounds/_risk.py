@@ -84,14 +84,18 @@ class _Theorem(Node):
 
     def samples_needed(self, lam: Array, N: Array) -> Array:
         """(29). The proof's constants fall short at small N, so 1 stands for its √(2/C)."""
-        return self.C * self.kappa * jnp.maximum(N, 1) / (2 * lam)
+        return self.kappa / lam * (self.C / 2 * jnp.maximum(N, 1))
 
     def terms(self, lam: Array, N: Array, A: Array | None = None, B: Array | None = None) -> Array:
         """(28). The proof's last line drops a factor of 3, which N ≥ 1 and (29) make up for."""
-        A = lam**self.c * self.R**2 if A is None else A
-        B = lam ** (self.c - 1) * self.R**2 if B is None else B
-        ratio, noise = self.kappa / (self.n * lam), self.M / self.n
-        second = ratio * self.kappa * B / self.n
+        # A tiny kernel has a huge R, so only their products may be squared.
+        A = (lam ** (self.c / 2) * self.R) ** 2 if A is None else A
+        if B is None:
+            scaled = (jnp.sqrt(self.kappa) * lam ** ((self.c - 1) / 2) * self.R) ** 2
+        else:
+            scaled = self.kappa * B
+        ratio, noise = self.kappa / lam / self.n, self.M / self.n
+        second = ratio * scaled / self.n
         return self.C * jnp.stack([A, second, ratio * A, ratio * noise, noise * jnp.maximum(N, 1)])
 
     @program
@@ -101,7 +105,7 @@ class _Theorem(Node):
         needed = jnp.ceil(checks.poison(self.samples_needed(lam, N), valid))
         value, enough = terms.sum(), self.n >= needed
         guaranteed = enough & jnp.isfinite(value) & (not self.sampled)
-        vacuous = ~(value < self.kappa**self.c * self.R**2)
+        vacuous = ~(value < (self.kappa ** (self.c / 2) * self.R) ** 2)
         return ExcessRisk(
             value, terms, lam, N, self.kappa, needed, enough, guaranteed, vacuous, self.sampled
         )

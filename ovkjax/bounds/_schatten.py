@@ -47,7 +47,8 @@ class RankBound(Report):
 
 def read_exponent(q: Any, *, proved: bool = True) -> float:
     """t, from a concrete q."""
-    if checks.is_traced(q) or checks.read(q, "q").ndim or not 1 <= q <= 2:
+    checks.fixed(q, "q")
+    if checks.read(q, "q").ndim or not 1 <= q <= 2:
         raise ValueError(f"q must be a concrete number from 1 to 2; got {q!r}.")
     if abs(q - 4 / 3) < 1e-7:
         return 0.5
@@ -69,9 +70,10 @@ def power_norm(values: Float[Array, " r"], t: Any) -> Float[Array, ""]:
 
 class _Squared(ScalarKernel):
     base: ScalarKernel
+    unit: Array
 
     def _block(self, a: Rows, b: Rows) -> Array:
-        return self.base._block(a, b) ** 2
+        return (self.base._block(a, b) / self.unit) ** 2
 
 
 def frobenius(sample: Sample) -> tuple[Float[Array, ""], Float[Array, ""]]:
@@ -83,8 +85,9 @@ def frobenius(sample: Sample) -> tuple[Float[Array, ""], Float[Array, ""]]:
     if (moments := second_moments(K, u, tasks)) is not None:
         whole, blocks = jnp.sum(moments.sum(0) ** 2), jnp.sum(moments**2)
     else:
-        U = tasks.scatter(u)
-        product = KernelMatrix(_Squared(K.kernel), K.rows).matmul(U)
+        size = magnitude(K.diagonal())  # and so might the squares of a small kernel
+        U = tasks.scatter(u * size)
+        product = KernelMatrix(_Squared(K.kernel, size), K.rows).matmul(U)
         whole, blocks = jnp.sum(U.sum(1) * product.sum(1)), jnp.sum(U * product)
     return unit * sqrt(whole), unit * sqrt(jnp.sum((traces / unit) ** 2) + blocks)
 
