@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import scipy.linalg
 from reference import assert_close, dense_evidence, make, rbf
 
 import ovkjax as ovk
@@ -151,3 +152,38 @@ def test_float32_with_little_noise_and_crowded_centers():
         np.testing.assert_allclose(value, expected, atol=10 * rounding)
         np.testing.assert_allclose(slope, its, atol=100 * rounding)
     assert np.isnan(ours(np.log([1.5, 1e-11]).astype(np.float32))[0])
+
+
+@pytest.mark.parametrize(
+    ("layout", "output", "intercept"),
+    [("complete", "full", "shared"), ("masked", "diagonal", True), ("per-task", "full", False)],
+)
+def test_a_sum_of_kernels(layout, output, intercept):
+    case = make(layout).but(lam=LAMS)
+    used, data = entries(case), case.data()
+    _, _, W, shift, levels = case.system(intercept)
+    E, y, noise = np.tile(levels, (24, 1))[used], case.Y.ravel()[used], shift[used] / W[used]
+    T = scipy.linalg.null_space(E.T) if E.size else np.eye(len(y))
+
+    def terms(scales, B):
+        outputs = OUTPUTS[output](B), ovk.OutputKernel.from_diagonal(np.array([1.0, 0.0, 0.3]))
+        return list(zip(scales, outputs, strict=True))
+
+    def ours(scales, B, Z):
+        kernel = sum(ovk.Separable(ovk.RBF(s), out) for s, out in terms(scales, B))
+        return bound(kernel, data, LAMS, Z, intercept)
+
+    def dense(scales, B, Z):
+        Q = lost = 0
+        for s, out in terms(scales, B):
+            K = rbf(case.X, Z, s)
+            K = K @ jnp.linalg.solve(rbf(Z, Z, s), K.T)
+            Q += jnp.kron(K, out.matrix)[used][:, used]
+            lost += jnp.kron(1 - K.diagonal(), out.matrix.diagonal())[used]
+        M, N = T.T @ (Q + np.diag(noise)) @ T, T.shape[1]
+        log_det = jnp.linalg.slogdet(M)[1] + np.linalg.slogdet(E.T @ E)[1]
+        quadratic = y @ T @ jnp.linalg.solve(M, T.T @ y)
+        return (jnp.log(quadratic / N) + (log_det + jnp.sum(lost / noise)) / N) / 2
+
+    point = np.array([1.3, 0.5]), case.B, case.new
+    assert_close(*(jax.jit(jax.value_and_grad(f, (0, 1, 2)))(*point) for f in (ours, dense)), 1e-8)

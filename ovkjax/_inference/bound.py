@@ -84,7 +84,7 @@ class _Sparse(Node):
         entries, weights = problem.on_entries(shift), problem.weights
         mass = problem.gram.layout.total(entries.scale)
         d = jnp.sqrt(jnp.where(mass == 0, epsilon(mass) ** 2 * jnp.max(mass), mass))
-        terms = (problem.gram,)
+        terms = problem.gram.summands()
         outputs = tuple(_scaled(term.parts()[1], d) for term in terms)
         maps = tuple(term.features() for term in terms)
         return cls(entries, Whitened.of(maps, weights, problem.intercept.per_task), outputs, d)
