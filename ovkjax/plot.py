@@ -36,6 +36,7 @@ __all__ = ["bound_terms", "convergence", "history", "lam_path", "spectrum", "tas
 _FAILED: dict[str, Any] = {"marker": "x", "color": "C3", "ls": "", "label": "did not converge"}
 _GUIDE: dict[str, Any] = {"color": "0.35", "ls": "--", "lw": 1}
 _LEGEND: dict[str, Any] = {"framealpha": 0.9, "edgecolor": "none"}
+_LITERAL: dict[str, Any] = {"parse_math": False, "usetex": False}
 _BATCH = "This is a batch: draw jax.tree.map(lambda a: a[i], batch) for one i."
 # Beyond these numbers of tasks, text would overlap.
 _MOST_VALUES, _MOST_LABELS = 8, 30
@@ -55,10 +56,11 @@ def lam_path(path: Path, *, names: Sequence[Any] | None = None, ax: Axes | None 
     lams, labels = np.asarray(path.lams)[order], _names(names, m)
     ax = _axes(ax)
     mean = ax.plot(lams, path.errors[order], ".-", label="all tasks", zorder=3)[0]
+    shown = {_legend_label(name): name for name in labels}
     if names is not None or path.lam.ndim:
         mean.set_color("black")
         for t, errors in enumerate(path.task_errors[order].T):
-            label = labels[t] if m <= _MOST_VALUES else None
+            label = _legend_label(labels[t]) if m <= _MOST_VALUES else None
             line = ax.plot(lams, errors, lw=1, label=label)[0]
             if path.lam.ndim:
                 chosen = lams == path.lam[t]
@@ -68,7 +70,10 @@ def lam_path(path: Path, *, names: Sequence[Any] | None = None, ax: Axes | None 
     if len(failed := np.asarray(path.lams)[~path.info.converged]):
         ax.plot(failed, np.full(len(failed), 0.96), transform=ax.get_xaxis_transform(), **_FAILED)
     ax.set(xscale="log", xlabel="λ", ylabel="held-out error")
-    ax.legend(title="best λ is at an edge" if path.at_edge else None, **_LEGEND)
+    legend = ax.legend(title="best λ is at an edge" if path.at_edge else None, **_LEGEND)
+    for text in legend.get_texts():
+        if text.get_text() in shown:
+            text.set(text=shown[text.get_text()], **_LITERAL)
     return ax
 
 
@@ -90,10 +95,8 @@ def task_correlation(
     output = output.output if isinstance(output, Separable) else output
     message = "kernel must be an OutputKernel, or one Separable kernel such as kernel.terms[0]"
     output = _read(output, OutputKernel, message)
-    try:
-        output._form._check_structure()
-    except ValueError as error:
-        raise ValueError(_BATCH) from error
+    if output._form.batch:
+        raise ValueError(_BATCH)
     B = np.asarray(output.matrix, float)
     m, size = len(B), np.sqrt(np.where(B.diagonal() > 0, B.diagonal(), np.nan))
     correlation, labels = B / size[:, None] / size[None], _names(names, m)
@@ -102,8 +105,9 @@ def task_correlation(
     ax.figure.colorbar(image, ax=ax, label="task correlation", ticks=[-1, 0, 1])
     ticks = range(0, m, 1 if m <= _MOST_LABELS else -(-m // 10))
     shown = [labels[t] for t in ticks]
-    ax.set_xticks(ticks, shown, rotation=90 if len(shown) * max(map(len, shown)) > 24 else 0)
-    ax.set_yticks(ticks, shown)
+    rotation = 90 if len(shown) * max(map(len, shown)) > 24 else 0
+    ax.set_xticks(ticks, shown, rotation=rotation, **_LITERAL)
+    ax.set_yticks(ticks, shown, **_LITERAL)
     ax.set_facecolor("0.7")
     for s, t in np.argwhere(np.isfinite(correlation)) if m <= _MOST_VALUES else ():
         color = "white" if abs(correlation[s, t]) > 0.6 else "black"
@@ -244,6 +248,11 @@ def _names(names: Sequence[Any] | None, m: int) -> list[str]:
     if names is not None and (isinstance(names, str) or len(names) != m):
         raise ValueError(f"names must hold a name for each of the {m} tasks; got {names!r}.")
     return [str(name) for name in (range(m) if names is None else names)]
+
+
+def _legend_label(name: str) -> str:
+    """Matplotlib reads text between dollars as a formula, and hides what starts with "_"."""
+    return (" " if name[:1] in ("", "_") else "") + name.replace("$", r"\$")
 
 
 def _axes(ax: Axes | None) -> Axes:

@@ -148,3 +148,17 @@ def test_models_on_new_figures():
 def test_bad_arguments(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+@pytest.mark.parametrize("names", [["a_$ / b_$", "_x"], [r"\$5 $\frac$", ""]])
+def test_names_stay_text(ax, names):
+    legend = plot.lam_path(PATH, names=names, ax=ax).get_legend().get_texts()[1:3]
+    other = plot.task_correlation(
+        KERNEL, names=names, ax=ax.figure.add_subplot(ax.get_subplotspec())
+    )
+    ax.figure.savefig(io.BytesIO(), dpi=20)
+    for texts in legend, other.get_xticklabels(), other.get_yticklabels():
+        assert [(text.get_text(), text.get_parse_math()) for text in texts] == [
+            (name, False) for name in names
+        ]
+    assert len(ax.legend().get_texts()) == 5  # a legend of the user's own must draw too

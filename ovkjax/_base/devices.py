@@ -13,6 +13,8 @@ import jax
 import numpy as np
 from jax.typing import DTypeLike
 
+from . import checks
+
 GIB = 2**30
 # The share of the memory that one array and its copies may claim before it is refused.
 _USABLE = 0.7
@@ -112,6 +114,7 @@ def current(*trees: Any) -> Device:
 
 
 def read_memory(memory: Any) -> int | None:
+    checks.fixed(memory, "memory")
     if memory is not None and not (isinstance(memory, numbers.Real) and float(memory) >= 0):
         raise ValueError(f"memory must be a number of bytes; got {memory!r}.")
     return None if memory is None else int(min(float(memory), 2**62))

@@ -25,11 +25,18 @@ _programs: list[Any] = []
 _operations, _traces = 0, 0
 # A program's result is traced if, and only if, another program is being traced.
 _nothing = jax.jit(lambda: False)
+with jax.ensure_compile_time_eval():
+    _OUTERMOST = jax.extend.core.get_opaque_trace_state()
+
+
+def _transformed() -> bool:
+    """Under an eager `grad` or `vmap`, a user's function may close over a tracer unseen."""
+    return bool(jax.extend.core.get_opaque_trace_state() != _OUTERMOST)
 
 
 def is_eager(*trees: Any) -> bool:
     """Whether a call on these would run at once, and give concrete results."""
-    return not is_traced(trees) and not is_traced(_nothing())
+    return not is_traced(trees) and not _transformed()
 
 
 def program(
@@ -59,7 +66,7 @@ def program(
         device = devices.current(arguments)
         on_cpu = device.platform == "cpu" and not nested
         # JAX takes compiler options only for the outermost program.
-        jitted = compiled(on_cpu and not is_traced(arguments, keywords))
+        jitted = compiled(on_cpu and is_eager(arguments, keywords))
         with devices.assume(device):
             result = jitted(*arguments, **keywords)
             if on_cpu and _traces > before:

@@ -11,17 +11,19 @@ from jaxtyping import Bool, Float
 
 from .._base import checks
 from .._base.devices import budget, current, read_memory, require_room
-from .._base.programs import program
+from .._base.programs import is_eager, program
 from .._base.pytree import Node, cast
 from .._base.sharding import WHOLE, Shards
 from .._data.dataset import Dataset
 from .._data.layouts import Layout, PerTask
 from .._kernels.blocks import BlockKernel
+from .._kernels.closures import with_closures
 from .._kernels.operator import Kernel, Separable
 from .._kernels.task_matrix import TaskMatrix
 from .blocks import BlockGram
 from .matrix import KernelMatrix
 from .operators import Gram, PerTaskGram, SeparableGram, SumGram
+from .semidefinite import sample_conditions
 
 
 def build(
@@ -35,9 +37,10 @@ def build(
 
 def _term(kernel: Kernel, X: Array, layout: Layout, memory: int, shards: Shards) -> Gram:
     if isinstance(kernel, BlockKernel):
-        return BlockGram.build(layout, kernel, X, memory, shards)
+        return BlockGram.build(layout, with_closures(kernel, X), X, memory, shards)
     assert isinstance(kernel, Separable)
-    K = KernelMatrix(kernel.input, kernel.input._embed(X), shards)
+    k = with_closures(kernel.input, X)
+    K = KernelMatrix(k, k._embed(X), shards)
     return separable(layout, K, kernel.output._resolve(X.dtype), memory)
 
 
@@ -64,11 +67,14 @@ def check_pair(kernel: Any, data: Any) -> None:
         raise ValueError(f"kernel has {m} tasks, but data has {data.num_tasks}.{hint}")
     checks.require(kernel._conditions())
     checks.require(kernel._input_conditions(data.X))
+    if is_eager(kernel, data.X):
+        checks.require(sample_conditions(kernel, data.X))
 
 
 def pair_conditions(kernel: Kernel, data: Dataset) -> Iterator[checks.Condition]:
     yield from kernel._conditions()
     yield from data._conditions()
+    yield from sample_conditions(kernel, data.X)
 
 
 class GramOperator(Node):

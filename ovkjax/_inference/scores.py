@@ -7,12 +7,14 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float
 
+from .._base import checks
 from .._base.linalg import divide
 from .._base.pytree import Node, take
 from .._base.tiles import length, map_batched
 from .._data.dataset import Dataset
 from .._data.layouts import Layout
 from .._data.splits import Splits
+from .._gram.semidefinite import whole_conditions
 from .._kernels.operator import Kernel
 from .._ridge.arguments import Settings
 from .._ridge.fit import prepare
@@ -90,7 +92,10 @@ def check_exact(settings: Settings, what: str) -> None:
 
 def pose_exactly(kernel: Kernel, data: Dataset, shift: Array, settings: Settings) -> Problem:
     settings = settings._replace(solver=Direct())
-    return settings.pose(settings.gram(kernel, data), data._weights, shift, purpose="inverse")
+    gram, weights = settings.gram(kernel, data), data._weights
+    if conditions := list(whole_conditions(kernel, gram, weights, shift)):
+        weights = weights._replace(rows=checks.poison(weights.rows, conditions))
+    return settings.pose(gram, weights, shift, purpose="inverse")
 
 
 def loo_score(problem: Problem, y: Array, shift: Array) -> Score:

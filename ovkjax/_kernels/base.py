@@ -20,10 +20,16 @@ class Parametric(Node):
     The second check catches what an optimiser or a transformation put in the leaves.
     """
 
+    # Whether a user's function or table gives its values, which may then be no kernel's.
+    _supplied = False
+
     def __post_init__(self) -> None:
         for name, domain, value in self._parameters():
             if domain != "tree":
                 vars(self)[name] = checks.read_floats(value, name)
+        for field in fields_of(self):
+            if field.metadata.get("static"):
+                checks.fixed(getattr(self, field.name), field.name)
         self._check_structure()
         checks.require(self._own_conditions())
 

@@ -50,7 +50,7 @@ class CustomMatrix(BlockKernel):
         function: `function(x, z)`, or `function(params, x, z)` if there are `params`: an (m, m)
             matrix from two rows of shape (d,), in JAX. A new function object means a new
             compilation.
-        params: a pytree of arrays. Put here, not in a closure, whatever you differentiate.
+        params: a pytree of arrays. `tune` moves these, and `save` stores them.
 
     Example:
         >>> kernel = ovk.CustomMatrix(lambda x, z: jnp.outer(x, z) + jnp.eye(2))
@@ -60,6 +60,7 @@ class CustomMatrix(BlockKernel):
 
     function: Callable[..., Any] = static()
     params: Any = parameter("tree", default=None)
+    _supplied = True
 
     def _check_structure(self) -> None:
         check_function(self.function, "function")

@@ -12,6 +12,7 @@ from .._base.linalg import full_precision
 from .._base.pytree import parameter, static
 from .base import Parameter, check_square, symmetric
 from .scalar import Rows, ScalarKernel, check_scalar_kernel
+from .supplied import explaining
 
 
 def check_function(value: Any, name: str) -> None:
@@ -25,7 +26,7 @@ def pairwise(function: Callable[..., Any], params: Any, a: Array, b: Array) -> A
     def one(x: Array, z: Array) -> Array:
         return jnp.asarray(function(x, z) if params is None else function(params, x, z), a.dtype)
 
-    with full_precision():
+    with full_precision(), explaining("The kernel's function"):
         return jax.vmap(jax.vmap(one, (None, 0)), (0, None))(a, b)
 
 
@@ -35,7 +36,7 @@ class Custom(ScalarKernel):
     Args:
         function: `function(x, z)`, or `function(params, x, z)` if there are `params`: a scalar
             from two rows of shape (d,), in JAX. A new function object means a new compilation.
-        params: a pytree of arrays. Put here, not in a closure, whatever you differentiate.
+        params: a pytree of arrays. `tune` moves these, and `save` stores them.
 
     Example:
         >>> laplace = ovk.Custom(lambda g, x, z: jnp.exp(-g * jnp.abs(x - z).sum()), 0.5)
@@ -45,6 +46,7 @@ class Custom(ScalarKernel):
 
     function: Callable[..., Any] = static()
     params: Any = parameter("tree", default=None)
+    _supplied = True
 
     def _check_structure(self) -> None:
         check_function(self.function, "function")
@@ -80,7 +82,7 @@ class Features(ScalarKernel):
         check_function(self.apply, "apply")
 
     def _embed(self, X: Array) -> Rows:
-        with full_precision():
+        with full_precision(), explaining("The feature map"):
             features = jnp.asarray(self.apply(self.params, X), X.dtype)
         if features.ndim not in (1, 2) or len(features) != len(X):
             raise ValueError(
@@ -108,6 +110,7 @@ class Precomputed(ScalarKernel):
     """
 
     matrix: Parameter
+    _supplied = True
 
     def __post_init__(self) -> None:
         vars(self)["matrix"] = checks.read_floats(self.matrix, "matrix")

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jaxtyping import Float
 
@@ -19,9 +20,22 @@ from .scalar import ScalarKernel, check_scalar_kernel
 class Form(Parametric):
     """One way to parametrise B."""
 
+    # How many axes the first parameter has, outside a batch.
+    _axes = 2
+
     @property
     def size(self) -> int:
-        return len(next(self._parameters())[2])
+        return int(next(self._parameters())[2].shape[-self._axes])
+
+    @property
+    def batch(self) -> tuple[int, ...]:
+        """The leading axes that `vmap` has added."""
+        shape = next((np.shape(value) for _, _, value in self._parameters()), ())
+        return shape[: len(shape) - self._axes]
+
+    def _conditions(self) -> Iterator[checks.Condition]:
+        yield not self.batch, "This is a batch of kernels: call it under jax.vmap, or index it."
+        yield from super()._conditions()
 
     def values(self) -> Array:
         """B, or its diagonal."""
@@ -45,6 +59,7 @@ class Identity(Form):
 
 class Diagonal(Form):
     diagonal: Parameter = parameter("nonnegative")
+    _axes = 1
 
     def _check_structure(self) -> None:
         if self.diagonal.ndim != 1 or self.diagonal.size == 0:
@@ -121,6 +136,7 @@ class Mean(Form):
     m: int = static()
     c: Parameter = parameter("nonnegative")
     eta: Parameter = parameter("positive")
+    _axes = 0
 
     def _check_structure(self) -> None:
         check_scalar(self.c, "c")
@@ -157,7 +173,11 @@ class Sampled(Form):
 
     @property
     def size(self) -> int:
-        return len(self.grid)
+        return self.grid.shape[-2]
+
+    @property
+    def batch(self) -> tuple[int, ...]:
+        return self.grid.shape[:-2]
 
     def towards(self, grid: Float[Array, "g p"]) -> Float[Array, "m g"]:
         return self.kernel._block(self.kernel._embed(self.grid), self.kernel._embed(grid))

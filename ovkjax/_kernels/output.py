@@ -115,12 +115,16 @@ class OutputKernel(Parametric):
 
     @property
     def matrix(self) -> Float[Array, "m m"]:
-        """B."""
+        """B. That of a batch of models has the batch's axes first."""
+        if self._form.batch:
+            return jax.vmap(lambda one: one.matrix)(self)
         return self._resolve(self._dtype).dense()
 
     @property
     def coupling(self) -> Float[Array, "m m"]:
         """A = B⁻¹. A singular B has none: that is a `ValueError`, or NaN when traced."""
+        if self._form.batch:
+            return jax.vmap(lambda one: one.coupling)(self)
         require_square(self.num_tasks, self._dtype)
         given = cast(self._form, self._dtype).inverse()
         if given is not None:

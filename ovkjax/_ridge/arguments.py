@@ -62,6 +62,7 @@ def read_settings(
 ) -> Settings:
     """Check the arguments that every entry point shares."""
     check_pair(kernel, data)
+    checks.fixed(intercept, "intercept")
     if not isinstance(loss, str) or loss not in ("squared", *MARGINS):
         raise ValueError(f'loss must be "squared", "hinge" or "logistic"; got {loss!r}.')
     solver, intercept, key = read_solver(solver), read_intercept(intercept), checks.read_key(key)

@@ -107,6 +107,8 @@ def sweep(
         ((7,), False)
     """
     settings = read_settings(kernel, data, solver, intercept, loss, key)
+    checks.fixed(per_task, "per_task")
+    checks.fixed(refit, "refit")
     lams = read_lams(lams, data, "lams")
     if lams.ndim != 1 or len(lams) == 0:
         raise ValueError(f"lams must be a grid of shape (L,); got {lams.shape}.")
@@ -183,7 +185,7 @@ def _sweep(
     if per_task:
         n = checks.poison(n, _independence(kernel, settings, goal))
     if splits is None:
-        problem = pose_exactly(kernel, data, n, settings)
+        problem = pose_exactly(kernel, data, n * lams.min(), settings)
         score = map_batched(
             lambda lam: loo_score(problem, data.Y, shift_of(n, lam)), lams, problem.route.batch
         )

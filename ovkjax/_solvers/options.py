@@ -137,6 +137,8 @@ class Nystrom(Solver):
             points, count = None, checks.count(centers, "centers")
         else:
             points = checks.read_floats(centers, "centers")
+            if points.ndim == 0:
+                checks.fixed(points, "centers")
             if points.ndim not in (1, 2) or points.size == 0:
                 raise ValueError(f"centers must be a count or of shape (M, d); got {points.shape}.")
             checks.require([checks.finite(points, "centers")])

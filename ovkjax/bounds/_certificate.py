@@ -11,9 +11,16 @@ from jax import Array, lax
 from jaxtyping import Bool, Float
 
 from .._base import checks
+from .._base.devices import require_room
 from .._base.linalg import divide, sqrt
 from .._base.programs import program
+from .._base.pytree import cast
 from .._data.dataset import Dataset
+from .._gram.matrix import KernelMatrix
+from .._gram.semidefinite import NOT_A_KERNEL, is_semidefinite
+from .._kernels.operator import Separable
+from .._kernels.supplied import is_supplied
+from .._ridge.holding import warn_if_rounded
 from .._ridge.model import Model
 from . import _norms as norms
 from ._arguments import probability, read_scalar
@@ -81,7 +88,8 @@ def certify(
     Theorem 1 over 128 fixed radii and the Schatten classes q = 2, 4/3 and 1, with a union bound.
 
     Args:
-        model: with a separable kernel and no intercept.
+        model: with a separable kernel and no intercept. A kernel of your own is checked for being
+            positive semidefinite on all the rows, which takes n³/3 operations.
         data: independent rows, usually those it was trained on, with labels ±1 and one task each.
         kernel_candidates: how many input kernels, listed beforehand, were compared on these rows.
             No number covers a kernel tuned by gradient, or inputs standardised, on these rows:
@@ -107,11 +115,37 @@ def certify(
     checks.require(_conditions(model, data))
     if data.task is not None and not checks.is_traced(data):
         checks.require([(not _copied_across_tasks(data), _SHARED)])
+    checks.fixed(fixed_coupling, "fixed_coupling")
     if not isinstance(fixed_coupling, bool):
         raise ValueError(f"fixed_coupling must be True or False; got {fixed_coupling!r}.")
     candidates = checks.count(kernel_candidates, "kernel_candidates")
     delta = read_scalar(delta, "delta", probability, data.X.dtype)
-    return _certify(model, data, math.log(candidates), delta, fixed_coupling)
+    warn_if_rounded(model)
+    valid = _is_kernel(model, data)
+    checks.require([(valid, NOT_A_KERNEL)])
+    return _certify(model, data, valid, math.log(candidates), delta, fixed_coupling)
+
+
+def _is_kernel(model: Model, data: Dataset) -> Any:
+    """Whether a supplied kernel is semidefinite on all the rows, the model's too. If it is not, the
+    model has no norm, and coin flips can be certified."""
+    assert isinstance(model.kernel, Separable)
+    if not is_supplied(model.kernel.input):
+        return True
+    own = model.X is data.X or (
+        not checks.is_traced(model.X, data.X) and np.array_equal(model.X, data.X)
+    )
+    rows = (data.X,) if own else (data.X, model.X)
+    n, remedy = sum(map(len, rows)), "Certify on fewer rows, or with a kernel of the library's."
+    require_room("The Gram matrix, which must be checked,", (n, n), data.X.dtype, 3, remedy)
+    return _is_semidefinite(model.kernel, rows)
+
+
+@program
+def _is_semidefinite(kernel: Separable, rows: tuple[Array, ...]) -> Array:
+    X = jnp.concatenate(rows, dtype=rows[0].dtype)
+    k, X = lax.stop_gradient((cast(kernel.input, X.dtype), X))
+    return is_semidefinite(KernelMatrix(k, k._embed(X)).dense())
 
 
 def _conditions(model: Model, data: Dataset) -> Iterator[checks.Condition]:
@@ -171,11 +205,16 @@ def _margins(model: Model, data: Dataset, sample: Sample) -> tuple[Array, Array]
 
 @partial(program, static_argnames="fixed_coupling")
 def _certify(
-    model: Model, data: Dataset, log_candidates: float, delta: Array, fixed_coupling: bool
+    model: Model,
+    data: Dataset,
+    valid: Any,
+    log_candidates: float,
+    delta: Array,
+    fixed_coupling: bool,
 ) -> Certificate:
     m, dtype = data.num_tasks, data.X.dtype
     sample, radii = Sample.of(model.kernel, data), jnp.asarray(RADII, dtype)
-    w = checks.poison(sample.w, _conditions(model, data))
+    w = checks.poison(sample.w, [*_conditions(model, data), (valid, NOT_A_KERNEL)])
     sizes, squares = (v.astype(dtype) for v in _classes(model, sample, fixed_coupling))
     margins, least = _margins(model, data, sample)
 

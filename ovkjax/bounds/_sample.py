@@ -61,8 +61,9 @@ def used_entries(data: Dataset) -> Array:
 def check_sample(kernel: Any, data: Any, *, sharp: Any = True, separable: str = "") -> None:
     """Raise unless Theorem 2 applies. `separable` names what needs a separable kernel."""
     check_pair(kernel, data)
+    checks.fixed(sharp, "sharp")
     if not isinstance(sharp, bool):
-        raise ValueError(f"sharp must be True or False, and not traced; got {sharp!r}.")
+        raise ValueError(f"sharp must be True or False; got {sharp!r}.")
     if (separable or not sharp) and not isinstance(kernel, Separable):
         raise ValueError(
             f"{separable or 'sharp=False'} needs one Separable kernel, whose tasks share a "

@@ -1,0 +1,41 @@
+"""Tracers that a user's function closes over, made into parameters.
+
+The solvers' derivative rules see only a kernel's leaves. `Features` needs none of this, since it is
+applied before any solve.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax import Array
+from jaxtyping import Float
+
+from .._base import checks
+from .._base.pytree import assemble
+from .blocks import BlockKernel, CustomMatrix
+from .custom import Custom
+from .supplied import parts
+
+
+def with_closures(kernel: Any, X: Float[Array, "n d"]) -> Any:
+    """The same scalar or block kernel, for rows like X's, with all that it uses as leaves."""
+    if not any(isinstance(part, Custom | CustomMatrix) for part in parts(kernel)):
+        return kernel
+    blocks = isinstance(kernel, BlockKernel)
+
+    def pair(kernel: Any, x: Array, z: Array) -> Array:
+        if blocks:
+            return kernel._blocks(x[None], z[None])[0, :, 0]
+        return kernel._block(kernel._embed(x[None]), kernel._embed(z[None]))[0, 0]
+
+    row = jax.ShapeDtypeStruct(X.shape[1:], X.dtype)
+    traced = jax.make_jaxpr(pair)(kernel, row, row)
+    if not checks.is_traced(traced.consts):
+        return kernel
+    fields = {"function": _replay(traced.jaxpr), "params": (traced.consts, jax.tree.leaves(kernel))}
+    return assemble(CustomMatrix if blocks else Custom, fields)
+
+
+def _replay(jaxpr: Any) -> Callable[..., Array]:
+    return lambda params, x, z: jax.core.eval_jaxpr(jaxpr, params[0], *params[1], x, z)[0]
