@@ -138,7 +138,7 @@ def _read(file: File, stream: IO[bytes]) -> tuple[dict[str, Any], Arrays]:
     foreign = f"{describe(file)} was not written by ovk.save"
     if not start:
         raise damaged(file, "it is empty, or has been read to its end")
-    if not streams.MEMBER.startswith(start[:4]):
+    if not ours and not streams.MEMBER.startswith(start[:4]):
         hint = next((f": {text}" for magic, text in _OTHERS.items() if start.startswith(magic)), "")
         raise ValueError(f"{foreign}{hint}.")
     with _reading(file):

@@ -29,7 +29,7 @@ def send(stream: IO[bytes], content: io.BytesIO) -> None:
 
 
 def receive(stream: IO[bytes]) -> io.BytesIO:
-    """The next archive, and not a byte more. Of anything else, its first four bytes."""
+    """The next archive, and not a byte more. Of anything else, enough to tell what it is."""
     content = io.BytesIO()
 
     def copy(size: float) -> None:
@@ -43,6 +43,7 @@ def receive(stream: IO[bytes]) -> io.BytesIO:
         return content.read()
 
     if (kind := take(4)) != MEMBER:
+        copy(64)
         return content
     try:
         while kind == MEMBER:
