@@ -107,6 +107,7 @@ def test_a_function_that_closes_over_a_tracer(name, solver):
 @pytest.mark.parametrize(
     "solver", [None, ovk.CG(), ovk.Nystrom(CASE.X)], ids=["direct", "cg", "nystrom"]
 )
+@pytest.mark.filterwarnings("ignore:The best λ is at an edge")
 def test_a_healthy_run_under_debug_nans(solver):
     case = make("masked")
     data = ovk.dataset(case.X, np.where(case.mask, case.Y, np.nan), weights=case.w)
