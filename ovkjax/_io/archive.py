@@ -120,7 +120,7 @@ def read(file: File) -> tuple[dict[str, Any], Arrays]:
     return _read(file, content)
 
 
-def _only(file: File, stream: IO[bytes]) -> IO[bytes]:
+def _only(file: File, stream: IO[bytes]) -> io.BytesIO:
     with _reading(file):
         content, more = streams.receive(stream), stream.read(4) == streams.MEMBER
     if more:
