@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 from peers import gram
+from sklearn.metrics import r2_score
 
 
 def same(*names: str, tol: float) -> Callable[..., str]:
@@ -57,6 +58,13 @@ def against_float64(d: Any, ours: dict[str, Any], theirs: dict[str, Any]) -> str
 def lower_error(d: Any, ours: dict[str, Any], theirs: dict[str, Any]) -> str:
     assert ours["error"] <= theirs["error"], f"test errors {ours['error']} and {theirs['error']}"
     return f"test errors {ours['error']:.3f} and {theirs['error']:.3f}"
+
+
+def higher_r2(d: Any, ours: dict[str, Any], theirs: dict[str, Any]) -> str:
+    own, other = (r2_score(d.new_Y, side["predicted"]) for side in (ours, theirs))
+    remark = f"mean test R² {own:.4f} and {other:.4f}"
+    assert own >= other, remark
+    return remark
 
 
 def right_rows(d: Any, ours: dict[str, Any], theirs: dict[str, Any]) -> str:

@@ -98,6 +98,18 @@ def winds() -> Data:
     return Data(X=X[~test], Y=Y[~test], new=X[test], new_Y=Y[test], scale=1.0, lam=1e-6)
 
 
+def banded(*widths: int) -> Data:
+    """Each of 100 outputs has its own mix of the bands, and as much noise as signal. Every band's
+    kernel has a diagonal near one, so himalaya's default `alpha` of 1 is the true one."""
+    rng, ends = np.random.default_rng(0), np.cumsum(widths)
+    X = rng.standard_normal((3000, ends[-1])) / np.repeat(np.sqrt(widths), widths)
+    mixes = np.repeat(rng.dirichlet(np.full(len(widths), 0.5), 100).T, widths, 0)
+    Y = X @ (np.sqrt(mixes) * rng.standard_normal(mixes.shape)) + rng.standard_normal((3000, 100))
+    X, Y = X.astype(np.float32), Y.astype(np.float32)
+    bands = [slice(int(end - width), int(end)) for end, width in zip(ends, widths, strict=True)]
+    return Data(X=X[:1000], Y=Y[:1000], new=X[1000:], new_Y=Y[1000:], bands=bands)
+
+
 def synthetic(n: int, m: int, d: int) -> Data:
     rng = np.random.default_rng(0)
     X = rng.standard_normal((n, d), np.float32)

@@ -126,6 +126,17 @@ def winds_fit(d: Any) -> Call:
     return call
 
 
+def banded_ridge(d: Any) -> Call:
+    def call() -> dict[str, Any]:
+        mix = ovk.OutputKernel.from_diagonal(np.ones(d.Y.shape[1]))
+        kernel = sum(ovk.Separable(ovk.Columns(ovk.Linear(), band), mix) for band in d.bands)
+        tuned = ovk.tune(kernel, ovk.dataset(d.X, d.Y), progress=False)
+        assert tuned.converged
+        return {"predicted": tuned.model.predict(d.new), "iterations": tuned.steps}
+
+    return call
+
+
 def fifty_fits(d: Any) -> Call:
     """Every size compiles its own programs. Half of the fits have missing outputs."""
 

@@ -91,6 +91,24 @@ def himalaya_sweep(d: Any) -> Call:
     return call
 
 
+def himalaya_banded(d: Any) -> Call:
+    """At its defaults: a random search over 100 mixes, by five folds."""
+    from himalaya.backend import set_backend
+    from himalaya.kernel_ridge import MultipleKernelRidgeCV
+
+    backend = set_backend("torch_cuda" if d.cuda else "numpy")
+
+    def kernels(X: np.ndarray) -> np.ndarray:
+        return np.stack([X[:, band] @ d.X[:, band].T for band in d.bands])
+
+    def call() -> dict[str, Any]:
+        quiet = {"progress_bar": False}
+        ridge = MultipleKernelRidgeCV("precomputed", solver_params=quiet, random_state=0)
+        return {"predicted": backend.to_numpy(ridge.fit(kernels(d.X), d.Y).predict(kernels(d.new)))}
+
+    return call
+
+
 def _torch(d: Any, *names: str) -> list[Any]:
     import torch
 

@@ -8,6 +8,7 @@ from typing import Any
 import data
 from checks import (
     against_float64,
+    higher_r2,
     lower_error,
     members,
     residuals,
@@ -36,6 +37,7 @@ def jitted(n: int, peers: dict[str, str], **batch: Any) -> Workload:
 
 CHOLESKY = {"JAX Cholesky": "plain.cholesky"}
 BOTH_FACTORS = CHOLESKY | {"JAX eigh": "plain.eigh"}
+BANDED = {"ovkjax": "ours.banded_ridge", "himalaya": "peers.himalaya_banded"}
 COMPLETE = {"complete batch": "ours.jitted_complete"}
 
 
@@ -92,6 +94,8 @@ WORKLOADS = {
         {"ovkjax": "ours.winds_fit", "Nystroem + Ridge": "peers.nystroem_ridge"},
         lower_error,
     ),
+    "banded-narrow": Workload(partial(data.banded, 100, 100, 50), BANDED, higher_r2),
+    "banded-wide": Workload(partial(data.banded, 1000, 1000, 500), BANDED, higher_r2),
     "tiled-product": Workload(
         partial(data.synthetic, 32_768, 64, 21),
         {"ovkjax": "ours.tiled_product", "jnp.matmul": "ours.large_matmul"},
