@@ -74,17 +74,24 @@ def test_the_fit_and_leave_one_out(layout, kind, intercept):
     assert_close(error, squares.sum() / weights.sum())
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("kind", ["narrow", "wide"])
-@pytest.mark.parametrize("objective", ["loo", "holdout", "curvature"])
-def test_other_derivatives(kind, objective):
-    case = banded("masked", kind)
+@pytest.mark.parametrize(
+    ("objective", "layout", "kind", "intercept"),
+    [
+        ("loo", "masked", "narrow", True),
+        *(slow("loo", *case) for case in [("masked", "wide", True), ("per-task", "narrow", True)]),
+        *(slow("loo", "complete", kind, "shared") for kind in ("narrow", "wide")),
+        *(slow("holdout", "masked", kind, True) for kind in ("narrow", "wide")),
+        *(slow("curvature", "masked", kind, True) for kind in ("narrow", "wide")),
+    ],
+)
+def test_other_derivatives(objective, layout, kind, intercept):
+    case = banded(layout, kind)
 
     def value(x, name=objective):
         if name == "curvature":
             return jax.grad(value)(x, "evidence")
         c = case.but(lengthscale=1.3 + x, Bs=(MIXES[0] + x, MIXES[1]), lam=LAM * jnp.exp(LAM * x))
-        return getattr(ovk.objectives, name)(c.kernel(), case.data(), c.lam, intercept=True)
+        return getattr(ovk.objectives, name)(c.kernel(), case.data(), c.lam, intercept=intercept)
 
     both = jax.jit(jax.value_and_grad(value))
     assert_close(both(0.0)[1], (both(1e-5)[0] - both(-1e-5)[0]) / 2e-5, 1e-6)

@@ -53,7 +53,8 @@ class Factors(Node):
     def map(self, function: Callable[..., Any], *items: Any) -> Any:
         """`function(U, own, *items)` for each task, where UᵀU is its matrix."""
         tasks = self.upper, self.own, *items
-        return map_batched(partial(self._one, function), tasks, self.together)
+        one = jax.checkpoint(partial(self._one, function), prevent_cse=False)
+        return map_batched(one, tasks, self.together)
 
     def map_and_sum(self, function: Callable[..., Any]) -> tuple[Any, Any]:
         """The same for a function with two results. The first is stacked, and the second summed."""

@@ -18,14 +18,15 @@ from jax import Array, lax
 from jaxtyping import Bool, Float
 
 from ..._base import lapack
+from ..._base.autodiff import deviation
 from ..._base.linalg import divide, epsilon, mm
-from ..._base.pytree import static
+from ..._base.pytree import static, take
 from ..._gram.operators import Gram
 from ..intercept import Intercept
 from ..route import Route
 from ..system import DualSystem, Factor
 from .each import Factors, Matrices, inverse_of, plus_identity
-from .inverse import ExactInverse
+from .inverse import ExactInverse, covariance_change, noise_change, row_products
 
 
 class Mixed(Factor):
@@ -65,6 +66,10 @@ class MixedInverse(ExactInverse):
     def _first_order(self, system: DualSystem) -> Float[Array, ""]:
         raise NotImplementedError
 
+    def _diagonal_near(self, system: DualSystem) -> Float[Array, "n k"]:
+        """Of H₀ΔH₀."""
+        raise NotImplementedError
+
     @property
     def _copies(self) -> int:
         """How many tasks share each factor."""
@@ -90,6 +95,14 @@ class MixedInverse(ExactInverse):
 
     def trace_with(self, gram: Gram) -> Array:
         return self.first_order(self.system._replace(gram=gram))
+
+    def rows_near(self, system: DualSystem, z: Array) -> Array:
+        own = self._diagonal_near(system) * z
+        if (R := self.border) is None:
+            return own
+        moved = covariance_change(system, R)
+        g = lax.custom_linear_solve(lambda x: x, moved, lambda _, r: self._solve(r), symmetric=True)
+        return own - row_products(R[None], (g - R * jnp.sum(R * moved) / 2)[None], z)
 
     def row_solver(self, used: Bool[Array, "n k"]) -> Callable[[Array], Array]:
         gains = jnp.where(used, divide(1, self._diagonal()), 0)
@@ -170,6 +183,18 @@ class _ByRows(MixedInverse):
         for pull, term in zip(pulls, system.gram.summands(), strict=True):
             total += self._copies * jnp.sum(pull * term.parts()[0].dense())
         return total - jnp.sum(self._on_entries(diagonals) * _log(system.scale))
+
+    def _diagonal_near(self, system: DualSystem) -> Array:
+        held = self.factors.matrices.kernels
+        changes = [deviation(term.parts()[0].dense()) for term in system.gram.summands()]
+
+        def one(U: Array, own: tuple[Array, Array], db: Array, noise: Array) -> Array:
+            (d, b), H = own, self._inverse(U, own[0])
+            dK = reduce(jnp.add, (db[j] * K + b[j] * changes[j] for j, K in enumerate(held)))
+            return jnp.sum(mm(H * d[None], dK) * H * d[None], 1) + mm(H**2, noise)
+
+        moving = deviation(_amplitudes(system.gram)).T, noise_change(system.scale).T
+        return self._on_entries(self.factors.map(one, *take(moving, slice(self.factors.count))))
 
 
 class _Features(Matrices):
@@ -256,3 +281,25 @@ class _ByFeatures(MixedInverse):
         unfitted = count - jnp.sum(traces * self.factors.own[1] ** 2, 1)
         logs = _log(system.weights.dense(layout.width))
         return total + jnp.sum(unfitted * jnp.log(system.shift)) - jnp.sum(self._diagonal() * logs)
+
+    def _diagonal_near(self, system: DualSystem) -> Array:
+        layout, dF = system.layout, deviation(system.gram.stored_features())
+
+        def one(U: Array, own: tuple[Array, Array], db: Array, noise: Array) -> Array:
+            (scale, root), d = own, jnp.sqrt(own[0])[:, None]
+            F = d * self.factors.matrices.deviations(scale) * root[None]
+            Z = lapack.solve_lower(U.T, F.T).T
+            solved = lapack.solve_upper(U.T, Z.T).T  # H₀F
+            if self.system.intercept.per_task:
+                Z = jnp.hstack([Z, divide(d, jnp.linalg.norm(d))])
+            # Now H₀ = I - ZZᵀ.
+            moved = d * dF * root[None]
+            moved -= mm(Z, mm(Z.T, moved))
+            of_kernel = mm(divide(solved, root[None]) ** 2, db) + 2 * jnp.sum(solved * moved, 1)
+            spread = mm(Z, mm(Z.T * noise[None], Z)) - 2 * noise[:, None] * Z
+            return of_kernel + noise + jnp.sum(spread * Z, 1)
+
+        db = deviation(system.gram.outputs().spread(_amplitudes(system.gram)))
+        db = jnp.broadcast_to(db.T, self.factors.own[1].shape)
+        noise = layout.scatter(noise_change(system.scale)).T
+        return layout.gather(self.factors.map(one, db, noise).T)
