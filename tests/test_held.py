@@ -75,6 +75,12 @@ def test_a_batch_of_models():
         assert_close(models.kernel.output.matrix[i], case.B)
 
 
+def test_a_batch_of_data_sets():
+    batch = jax.tree.map(lambda leaf: np.stack([leaf] * 2), CASE.data())
+    with pytest.raises(ValueError, match="batch of data sets"):
+        ovk.fit(CASE.kernel(), batch, 1e-2)
+
+
 def gauss(x, z, s):
     return jnp.exp(-0.5 * jnp.sum((x - z) ** 2) / s**2)
 

@@ -11,7 +11,7 @@ from jaxtyping import Bool, Float
 
 from .._base import checks
 from .._base.devices import budget, current, read_memory, require_room
-from .._base.programs import is_eager, program
+from .._base.programs import program
 from .._base.pytree import Node, cast
 from .._base.sharding import WHOLE, Shards
 from .._data.dataset import Dataset
@@ -61,13 +61,15 @@ def check_pair(kernel: Any, data: Any) -> None:
             "kernel must be operator-valued, such as ovk.Separable(ovk.RBF(1.0), "
             f"ovk.OutputKernel.identity({data.num_tasks})); got {type(kernel).__name__}."
         )
+    if data.X.ndim != 2:
+        raise ValueError("This is a batch of data sets: call it under jax.vmap, or index it.")
     m = kernel._num_tasks(data.X.shape[1])
     if m != data.num_tasks:
         hint = "" if data.task is None else " If the last tasks have no rows, pass num_tasks=."
         raise ValueError(f"kernel has {m} tasks, but data has {data.num_tasks}.{hint}")
     checks.require(kernel._conditions())
     checks.require(kernel._input_conditions(data.X))
-    if is_eager(kernel, data.X):
+    if not checks.is_traced(kernel, data.X):
         checks.require(sample_conditions(kernel, data.X))
 
 

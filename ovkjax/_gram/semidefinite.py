@@ -18,6 +18,7 @@ from .._base.programs import program
 from .._base.pytree import cast
 from .._data.weights import Weights
 from .._kernels.blocks import BlockKernel
+from .._kernels.custom import Precomputed
 from .._kernels.operator import Kernel, Separable
 from .._kernels.supplied import explaining, is_supplied
 from .operators import Gram
@@ -68,9 +69,14 @@ def _on_sample(kernel: Any, X: Any, width: int) -> Bool[Array, ""]:
     # A power of two, so that few sizes are compiled.
     entries = min(max(2 ** (len(X) * width).bit_length() // 8, _FEWEST), _MOST)
     size = max(entries // width, 4)
-    if checks.namespace(X) is np:
-        return _test(kernel, _sample(np, np.asarray(X), size), None)
-    return _test(kernel, X, size)
+    if checks.namespace(X) is not np:
+        return _test(kernel, X, size)
+    rows = _sample(np, np.asarray(X), size)
+    if isinstance(kernel, Precomputed) and checks.namespace(kernel) is np:
+        index = rows[:, 0].astype(int)  # copying the whole table would cost far more than the test
+        kernel = kernel._replace(matrix=np.asarray(kernel.matrix)[np.ix_(index, index)])
+        rows = np.arange(size, dtype=X.dtype)[:, None]
+    return _test(kernel, rows, None)
 
 
 def _sample(xp: Any, X: Any, size: int) -> Any:
