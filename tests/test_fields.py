@@ -100,7 +100,7 @@ class BlockCase(Case):
     def kernel(self):
         return KERNELS[self.name][0](self.lengthscale)
 
-    def between(self, X):
+    def between(self, X, xp=None):
         return dense(KERNELS[self.name][1], X, self.X, self.lengthscale)
 
     def system(self, intercept=False):
