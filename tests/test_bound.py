@@ -14,6 +14,7 @@ from ovkjax._inference.bound import Bound
 from ovkjax._ridge.arguments import read_lam, read_settings
 
 EVALUATE = jax.jit(Bound())
+slow = partial(pytest.param, marks=pytest.mark.slow)
 LAMS = np.array([1e-2, 3e-3, 5e-2])
 OUTPUTS = {
     "full": lambda B: ovk.OutputKernel((B + B.T) / 2),
@@ -50,9 +51,9 @@ def entries(case):
         ("complete", "singular", "shared", 1e-2),
         ("complete", "identity", False, 1e-2),
         ("masked", "singular", True, LAMS),
-        ("masked", "diagonal", "shared", LAMS),
+        slow("masked", "diagonal", "shared", LAMS),
         ("per-task", "full", False, LAMS),
-        ("per-task", "identity", True, 1e-2),
+        slow("per-task", "identity", True, 1e-2),
     ],
 )
 def test_value_and_every_gradient(layout, output, intercept, lam, device):
@@ -103,6 +104,7 @@ def test_it_falls_to_the_exact_objective_as_centers_are_added(layout, intercept)
         assert -1e-11 < values[-1] - exact < 1e-8
 
 
+@pytest.mark.slow
 def test_drawn_centers_are_those_of_the_fit():
     case, key = make("complete"), jax.random.key(3)
     data = ovk.dataset(case.X, case.Y, weights=case.w)
@@ -156,7 +158,11 @@ def test_float32_with_little_noise_and_crowded_centers():
 
 @pytest.mark.parametrize(
     ("layout", "output", "intercept"),
-    [("complete", "full", "shared"), ("masked", "diagonal", True), ("per-task", "full", False)],
+    [
+        slow("complete", "full", "shared"),
+        ("masked", "diagonal", True),
+        slow("per-task", "full", False),
+    ],
 )
 def test_a_sum_of_kernels(layout, output, intercept):
     case = make(layout).but(lam=LAMS)

@@ -93,7 +93,12 @@ CLOSURES = {
 
 
 @pytest.mark.parametrize(
-    ("name", "solver"), [("features", None), ("custom", ovk.CG(memory=0)), ("matrix", None)]
+    ("name", "solver"),
+    [
+        ("features", None),
+        ("custom", ovk.CG(memory=0)),
+        pytest.param("matrix", None, marks=pytest.mark.slow),
+    ],
 )
 def test_a_function_that_closes_over_a_tracer(name, solver):
     data = CASE.data()

@@ -157,6 +157,7 @@ def test_an_old_model_of_other_inputs_has_the_structure_of_a_new_one():
     assert jax.tree.structure(as_released(model, "file")) == jax.tree.structure(model)
 
 
+@pytest.mark.slow
 def test_pandas_is_not_needed():
     code = (
         "import sys, datetime; sys.modules['pandas'] = None; import ovkjax as ovk; "
