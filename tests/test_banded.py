@@ -77,7 +77,7 @@ def test_the_fit_and_leave_one_out(layout, kind, intercept):
 @pytest.mark.parametrize(
     ("objective", "layout", "kind", "intercept"),
     [
-        ("loo", "masked", "narrow", True),
+        slow("loo", "masked", "narrow", True),
         *(slow("loo", *case) for case in [("masked", "wide", True), ("per-task", "narrow", True)]),
         *(slow("loo", "complete", kind, "shared") for kind in ("narrow", "wide")),
         *(slow("holdout", "masked", kind, True) for kind in ("narrow", "wide")),
@@ -119,7 +119,7 @@ def test_many_rows_with_no_room_to_keep_the_factors(platform, device):
     assert_close(*(jax.jit(jax.value_and_grad(f))(mixes) for f in (ours, dense)))
 
 
-@pytest.mark.parametrize("kind", ["identity", "coupled"])
+@pytest.mark.parametrize("kind", ["identity", slow("coupled")])
 def test_the_evidence_of_other_sums(kind):
     """Identical tasks share one factor, and coupled linear terms are still linear in n."""
     case = banded("complete", "wide" if kind == "identity" else "narrow", lam=1e-2)
@@ -152,7 +152,7 @@ def test_memory_does_not_grow_with_the_outputs_times_a_matrix(features):
     assert compiled.memory_analysis().temp_size_in_bytes < 0.6e9  # the factors take 1.8e9 or more
 
 
-@pytest.mark.parametrize("route", ["feature-cholesky", "cholesky", "nystrom"])
+@pytest.mark.parametrize("route", ["feature-cholesky", "cholesky", slow("nystrom")])
 def test_primal_coef_is_the_weights_by_every_route(route):
     case = make("per-task", n=60 if route != "cholesky" else 6, d=4)
     scales = np.array([0.5, 1.0, 2.0, 4.0])

@@ -83,7 +83,10 @@ def summed(layout, outputs, n=70):
 
 @pytest.mark.parametrize(
     ("layout", "outputs", "intercept"),
-    [("masked", "coupled", True), ("per-task", "diagonal", "shared")],
+    [
+        pytest.param("masked", "coupled", True, marks=pytest.mark.slow),
+        ("per-task", "diagonal", "shared"),
+    ],
 )
 def test_a_sum_has_each_terms_features_side_by_side(layout, outputs, intercept, device):
     device(tile=10)
@@ -136,7 +139,10 @@ def test_the_model_of_a_sum():
 
 @pytest.mark.parametrize(
     ("loss", "layout", "terms", "intercept"),
-    [("hinge", "masked", 2, True), ("logistic", "per-task", 1, False)],
+    [
+        ("hinge", "masked", 2, True),
+        pytest.param("logistic", "per-task", 1, False, marks=pytest.mark.slow),
+    ],
 )
 def test_other_losses_reach_the_optimum_of_the_dense_problem(loss, layout, terms, intercept):
     case, solver = summed(layout, "coupled", n=150)

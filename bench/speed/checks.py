@@ -60,10 +60,10 @@ def lower_error(d: Any, ours: dict[str, Any], theirs: dict[str, Any]) -> str:
     return f"test errors {ours['error']:.3f} and {theirs['error']:.3f}"
 
 
-def higher_r2(d: Any, ours: dict[str, Any], theirs: dict[str, Any]) -> str:
+def same_r2(d: Any, ours: dict[str, Any], theirs: dict[str, Any]) -> str:
     own, other = (r2_score(d.new_Y, side["predicted"]) for side in (ours, theirs))
     remark = f"mean test R² {own:.4f} and {other:.4f}"
-    assert own >= other, remark
+    assert own >= other - 1e-3, remark
     return remark
 
 

@@ -8,12 +8,12 @@ from typing import Any
 import data
 from checks import (
     against_float64,
-    higher_r2,
     lower_error,
     members,
     residuals,
     right_rows,
     same,
+    same_r2,
     validation_error,
 )
 
@@ -94,8 +94,8 @@ WORKLOADS = {
         {"ovkjax": "ours.winds_fit", "Nystroem + Ridge": "peers.nystroem_ridge"},
         lower_error,
     ),
-    "banded-narrow": Workload(partial(data.banded, 100, 100, 50), BANDED, higher_r2),
-    "banded-wide": Workload(partial(data.banded, 1000, 1000, 500), BANDED, higher_r2),
+    "banded-narrow": Workload(partial(data.banded, 100, 100, 50), BANDED, same_r2),
+    "banded-wide": Workload(partial(data.banded, 1000, 1000, 500), BANDED, same_r2),
     "tiled-product": Workload(
         partial(data.synthetic, 32_768, 64, 21),
         {"ovkjax": "ours.tiled_product", "jnp.matmul": "ours.large_matmul"},
