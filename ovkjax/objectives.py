@@ -15,7 +15,8 @@ from ._base import checks
 from ._base.programs import program
 from ._data.dataset import Dataset
 from ._data.splits import read_splits
-from ._inference.criteria import Criterion, Evidence, Holdout, LeaveOneOut
+from ._inference.bound import Bound
+from ._inference.criteria import Criterion, Evidence, Holdout, LeaveOneOut, ProbedEvidence
 from ._kernels.operator import Kernel
 from ._ridge.arguments import Settings, read_lam, read_settings, warn_if_failed
 from ._solvers.options import Solver
@@ -24,14 +25,31 @@ __all__ = ["evidence", "holdout", "loo"]
 
 
 def evidence(
-    kernel: Kernel, data: Dataset, lam: Any, *, intercept: bool | Literal["shared"] = False
+    kernel: Kernel,
+    data: Dataset,
+    lam: Any,
+    *,
+    solver: Solver | None = None,
+    intercept: bool | Literal["shared"] = False,
+    key: Array | None = None,
+    probes: int = 16,
 ) -> Float[Array, ""]:
     """½[log(yᵀHy/N) + (log det H⁻¹)/N], with H = (G + nλ/w)⁻¹ on the N observed entries.
 
     Up to a constant it is minus the log marginal likelihood per entry, at the best amplitude, so
     its minimiser does not depend on Y's units. With an intercept it is the restricted likelihood.
     Weights are precisions here: a row of weight 2 is one row with half the noise variance, and a
-    row of weight 0 is absent. It takes a direct solve, and has first derivatives only.
+    row of weight 0 is absent.
+
+    Args:
+        kernel, data, lam, intercept: as in `fit`.
+        solver: by default the value is exact, takes a direct solve, and has second derivatives.
+            `CG()` gives unbiased estimates of the value and of its gradient, at any size and in
+            the memory of a fit. They are separate estimates, so give them to no line search.
+            `Nystrom(centers)` gives an upper bound, at a cost linear in n.
+        key: seeds the probes, the preconditioner and Nyström's centers.
+        probes: how many random vectors `CG` solves beside y. The variance falls as one over this,
+            and with the preconditioner's rank.
 
     Example:
         >>> data = ovk.dataset(np.arange(9.0), np.sin(np.arange(9.0)))
@@ -39,9 +57,10 @@ def evidence(
         >>> bool(jax.grad(lambda lam: ovk.objectives.evidence(kernel, data, lam))(1e-2) > 0)
         True
     """
-    return _value(
-        Evidence(), kernel, data, lam, read_settings(kernel, data, None, intercept, "squared", None)
-    )
+    settings = read_settings(kernel, data, solver, intercept, "squared", key)
+    probed = ProbedEvidence(checks.count(probes, "probes"))
+    criteria = {"cg": probed, "nystrom": Bound()}
+    return _value(criteria.get(settings.options.method, Evidence()), kernel, data, lam, settings)
 
 
 def loo(

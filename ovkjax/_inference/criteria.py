@@ -1,19 +1,26 @@
-"""The three criteria that judge a kernel and a λ."""
+"""The criteria that judge a kernel and a λ."""
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
+from .._base import devices
 from .._base.programs import program
-from .._base.pytree import Node, take
+from .._base.pytree import Node, static, take
 from .._data.dataset import Dataset
 from .._data.splits import Splits
+from .._gram.build import build
 from .._kernels.operator import Kernel, Separable
 from .._ridge.arguments import Settings, shift_of, total_weight
 from .._ridge.fit import fit_checked
 from .._ridge.model import Model
 from .._ridge.problem import Problem
+from .._solvers import limits, policy
 from .._solvers.route import SolveInfo
+from .._solvers.sizes import Sizes
+from .._solvers.system import DualSystem
 from .evidence import negative_log_evidence, noise_terms
+from .information import Worked, centered
+from .probes import estimate, with_gradient
 from .scores import loo_score, over_splits, pose_exactly, refit_scores
 
 
@@ -25,6 +32,22 @@ class Criterion(Node):
         self, kernel: Kernel, data: Dataset, lam: Array, settings: Settings
     ) -> tuple[Array, SolveInfo]:
         raise NotImplementedError
+
+    @property
+    def informed(self) -> bool:
+        """Whether `examine` gives what the average information needs."""
+        return False
+
+    def examine(
+        self, kernel: Kernel, data: Dataset, lam: Array, settings: Settings
+    ) -> tuple[Array, SolveInfo, Worked | None]:
+        return *self(kernel, data, lam, settings), None
+
+    def system(self, kernel: Kernel, data: Dataset, lam: Array, settings: Settings) -> DualSystem:
+        """The system that it solves, storing nothing that a derivative would have to store too."""
+        gram = build(kernel, data.X, data._layout, 0, settings.shards)
+        shift = shift_of(total_weight(kernel, data), lam)
+        return DualSystem.of(gram, data._weights, settings.intercept, shift)
 
     def holding_input(
         self, kernel: Kernel, data: Dataset, lam: Array, settings: Settings
@@ -44,11 +67,21 @@ class _Exact(Criterion):
     def _simplest(self, problem: Problem, y: Array, shift: Array) -> "_Factored":
         return _Factored(self, problem, problem, y, jnp.zeros((), y.dtype))
 
+    def worked(self, problem: Problem, y: Array, shift: Array) -> Worked | None:
+        return None
+
     def __call__(
         self, kernel: Kernel, data: Dataset, lam: Array, settings: Settings
     ) -> tuple[Array, SolveInfo]:
         shift = shift_of(total_weight(kernel, data), lam)
         return self.of(pose_exactly(kernel, data, shift, settings), data.Y, shift)
+
+    def examine(
+        self, kernel: Kernel, data: Dataset, lam: Array, settings: Settings
+    ) -> tuple[Array, SolveInfo, Worked | None]:
+        shift = shift_of(total_weight(kernel, data), lam)
+        posed = pose_exactly(kernel, data, shift, settings), data.Y, shift
+        return *self.of(*posed), self.worked(*lax.stop_gradient(posed))
 
     def holding_input(
         self, kernel: Kernel, data: Dataset, lam: Array, settings: Settings
@@ -66,14 +99,31 @@ class _Factored(Criterion):
     y: Array
     offset: Array
 
+    @property
+    def informed(self) -> bool:
+        return self.criterion.informed
+
+    def _posed(self, kernel: Kernel, data: Dataset, lam: Array) -> tuple[Problem, Array, Array]:
+        assert isinstance(kernel, Separable)
+        shift = shift_of(total_weight(kernel, data), lam)
+        return self.problem.with_output(kernel.output._resolve(shift.dtype), shift), self.y, shift
+
     def __call__(
         self, kernel: Kernel, data: Dataset, lam: Array, settings: Settings
     ) -> tuple[Array, SolveInfo]:
-        assert isinstance(kernel, Separable)
-        shift = shift_of(total_weight(kernel, data), lam)
-        problem = self.problem.with_output(kernel.output._resolve(shift.dtype), shift)
-        value, info = self.criterion.of(problem, self.y, shift)
+        value, info = self.criterion.of(*self._posed(kernel, data, lam))
         return value + self.offset, info
+
+    def examine(
+        self, kernel: Kernel, data: Dataset, lam: Array, settings: Settings
+    ) -> tuple[Array, SolveInfo, Worked | None]:
+        posed = self._posed(kernel, data, lam)
+        value, info = self.criterion.of(*posed)
+        return value + self.offset, info, self.criterion.worked(*lax.stop_gradient(posed))
+
+    def system(self, kernel: Kernel, data: Dataset, lam: Array, settings: Settings) -> DualSystem:
+        problem, _, shift = self._posed(kernel, data, lam)
+        return problem.on_entries(shift)
 
     def model(self, kernel: Kernel, data: Dataset, lam: Array, settings: Settings) -> Model:
         if settings.route(self.whole.gram, self.whole.weights).in_features:  # more accurate
@@ -91,8 +141,17 @@ def _refit(problem: Problem, kernel: Separable, data: Dataset, lam: Array) -> Mo
 class Evidence(_Exact):
     logarithmic = True
 
+    @property
+    def informed(self) -> bool:
+        return True
+
     def of(self, problem: Problem, y: Array, shift: Array) -> tuple[Array, SolveInfo]:
         return negative_log_evidence(problem, y, shift)
+
+    def worked(self, problem: Problem, y: Array, shift: Array) -> Worked:
+        inverse, y = problem.inverse(shift), centered(problem.on_entries(shift), y)[0]
+        coef, zero = problem.solve(y, shift, None, inverse).coef, jnp.zeros((), y.dtype)
+        return Worked(problem, inverse, shift, y, coef, zero, zero, _at_once(problem))
 
     def _simplest(self, problem: Problem, y: Array, shift: Array) -> _Factored:
         reduced, y = problem.reduced(y, shift)
@@ -100,6 +159,45 @@ class Evidence(_Exact):
         return _Factored(
             self, problem, reduced, y, (before - noise_terms(reduced, shift)[1]) / (2 * count)
         )
+
+
+class ProbedEvidence(Criterion):
+    """The estimate by conjugate gradients. With `rough`, solves are only as accurate as comparing
+    kernels needs."""
+
+    probes: int = static()
+    rough: bool = static(default=False)
+
+    logarithmic = True
+
+    @property
+    def informed(self) -> bool:
+        return True
+
+    def __call__(
+        self, kernel: Kernel, data: Dataset, lam: Array, settings: Settings
+    ) -> tuple[Array, SolveInfo]:
+        return self.examine(kernel, data, lam, settings)[:2]
+
+    def examine(
+        self, kernel: Kernel, data: Dataset, lam: Array, settings: Settings
+    ) -> tuple[Array, SolveInfo, Worked]:
+        system = self.system(kernel, data, lam, settings)
+        kernel, held, shift = lax.stop_gradient((kernel, data, system.shift))
+        use = {"purpose": "entries", "solves": self.probes}
+        problem = settings.pose(settings.gram(kernel, held), held._weights, shift, **use)
+        if self.rough and settings.options.tol is None:
+            problem = problem.aiming_at(limits.RANKING)
+        inverse, batch = problem.inverse(shift), _at_once(problem)
+        found = estimate(problem, inverse, held.Y, shift, self.probes, batch)
+        y, variance = centered(problem.on_entries(shift), held.Y)[0], 1 / found.count / self.probes
+        worked = Worked(problem, inverse, shift, y, found.solved[0], found.error, variance, batch)
+        return with_gradient(batch, system, data.Y, found), found.info, worked
+
+
+def _at_once(problem: Problem) -> int:
+    sizes = Sizes.of(problem.gram, problem.weights, problem.intercept)
+    return policy.solves_at_once(sizes, devices.current())
 
 
 class LeaveOneOut(_Exact):

@@ -17,6 +17,7 @@ from jax import Array
 from .._base import loops
 from .._base.linalg import divide, epsilon
 from .._base.pytree import select
+from .quadrature import Quadrature
 from .route import Route, SolveInfo
 from .system import Inverse, System
 
@@ -69,6 +70,27 @@ def solve(
     With `of_solution`, steps also aim at √aim times the solution's norm, which bounds its relative
     error. A derivative needs that: its right-hand side is smooth, so its solution is the smaller.
     """
+    return _solve(system, inverse, route, rhs, start, of_solution, False)[:4]
+
+
+def solve_with_logarithm(
+    system: System, inverse: Inverse, route: Route, rhs: Array
+) -> tuple[Array, Array, SolveInfo, Array, Array]:
+    """z, GLz and how it ended; P⁻¹r for the preconditioner P; and rᵀ log(P⁻¹M) P⁻¹r."""
+    z, product, info, _, quadrature = _solve(system, inverse, route, rhs, None, False, True)
+    near = system.project(inverse(rhs))
+    return z, product, info, near, jnp.sum(quadrature.value * _sums(system)[0](rhs * near))
+
+
+def _solve(
+    system: System,
+    inverse: Inverse,
+    route: Route,
+    rhs: Array,
+    start: Start | None,
+    of_solution: bool,
+    logarithm: bool,
+) -> tuple[Array, Array, SolveInfo, Array, Any]:
     total, spread, squares = _sums(system)
     # Bring each task to unit norm, in two steps so that no square leaves the float range.
     unit = total(jnp.abs(rhs))
@@ -81,9 +103,12 @@ def solve(
         return _Trial(z, product, r, squares(r))
 
     def restart(state: Any) -> Any:
-        old, steps, rounds, failures, _ = state
+        old, steps, rounds, failures, quadrature, _ = state
         if route.max_iter:
-            step, steps = _conjugate_gradients(system, inverse, route, old, steps, of_solution)
+            step, steps, summed = _conjugate_gradients(
+                system, inverse, route, old, steps, of_solution, quadrature
+            )
+            quadrature = select(rounds == 0, summed, quadrature)  # a restart is another Lanczos run
         else:
             step = inverse.after(failures)(old.residual)
         new, first = check(system.project(old.z + step)), rounds == failures
@@ -91,7 +116,7 @@ def solve(
         left = steps < route.max_iter if route.max_iter else rounds < failures + _REFINEMENTS
         again = left & (new.worst > route.tol) & (first | (new.worst < STALLED * old.worst))
         best = select(jnp.where(retry, False, first | (new.worst < old.worst)), new, old)
-        return best, steps, rounds + 1, failures + jnp.int32(retry), again | retry
+        return best, steps, rounds + 1, failures + jnp.int32(retry), quadrature, again | retry
 
     begin, taken = _Trial(jnp.zeros_like(rhs), jnp.zeros_like(rhs), rhs, jnp.ones_like(unit)), 0
     if start is not None and route.max_iter:
@@ -104,9 +129,10 @@ def solve(
         jnp.asarray(taken, jnp.int32),
         jnp.int32(0),
         jnp.int32(0),
+        Quadrature.start(unit) if logarithm else None,
         ~(begin.worst <= route.aim),
     )
-    best, steps, _, failures, _ = loops.while_loop(lambda s: s[-1], restart, state)
+    best, steps, _, failures, quadrature, _ = loops.while_loop(lambda s: s[-1], restart, state)
 
     share = divide(unit, jnp.max(unit)) ** 2
     residual = jnp.sqrt(divide(jnp.sum(share * best.squares), jnp.sum(share))) + system.floor()
@@ -117,13 +143,19 @@ def solve(
         worst = jnp.where(failures > _FORGIVEN, jnp.inf, worst)
     unit = jnp.where(failed, jnp.nan, spread(unit))
     info = SolveInfo(worst <= route.tol, jnp.where(failed, jnp.nan, residual), steps, route.code)
-    return best.z * unit, best.product * unit, info, worst
+    return best.z * unit, best.product * unit, info, worst, quadrature
 
 
 def _conjugate_gradients(
-    system: System, inverse: Inverse, route: Route, start: _Trial, steps: Array, of_solution: bool
-) -> tuple[Array, Array]:
-    """The change to make to the start, and the count of steps."""
+    system: System,
+    inverse: Inverse,
+    route: Route,
+    start: _Trial,
+    steps: Array,
+    of_solution: bool,
+    quadrature: Quadrature | None,
+) -> tuple[Array, Array, Quadrature | None]:
+    """The change to make to the start, the count of steps, and the quadrature after them."""
     total, spread, squares = _sums(system)
 
     def far(z: Array, r: Array) -> Array:
@@ -137,16 +169,19 @@ def _conjugate_gradients(
         return jnp.any(active) & (steps < route.max_iter)
 
     def step(state: Any) -> Any:
-        z, r, p, previous, active, steps = state
+        z, r, p, previous, quadrature, active, steps = state
         s = system.project(inverse(r))
         inner = total(r * s)
-        p = s + spread(jnp.where(active, divide(inner, previous), 0)) * p
+        beta = jnp.where(active, divide(inner, previous), 0)
+        p = s + spread(beta) * p
         q = p + system.lower(system.product(system.lift(p)))
-        length = spread(jnp.where(active, divide(inner, total(p * q)), 0))
-        z, r = z + length * p, system.project(r - length * q)
-        return z, r, p, inner, far(z, r), steps + 1
+        alpha = jnp.where(active, divide(inner, total(p * q)), 0)
+        z, r = z + spread(alpha) * p, system.project(r - spread(alpha) * q)
+        quadrature = quadrature and quadrature.after(alpha, beta, active)
+        return z, r, p, inner, quadrature, far(z, r), steps + 1
 
     zero, norms = jnp.zeros_like(start.z), squares(start.residual)
-    state = zero, start.residual, zero, jnp.zeros_like(norms), norms > route.aim**2, steps
-    z, *_, steps = loops.while_loop(unfinished, step, state)
-    return z, steps
+    active = norms > route.aim**2
+    state = zero, start.residual, zero, jnp.zeros_like(norms), quadrature, active, steps
+    z, *_, quadrature, _, steps = loops.while_loop(unfinished, step, state)
+    return z, steps, quadrature

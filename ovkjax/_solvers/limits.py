@@ -32,10 +32,19 @@ OF = {
 
 # An eigendecomposition costs about as much as this many Cholesky factors.
 EIGEN_COST = 10
-# So does a whole inverse, with its factor, as this many.
+# A whole inverse, with its factor, costs this many.
 INVERSE_COST = 4
 # The centers of a tuning that is too large for passes over K.
 CENTERS = 1024
+# The probes of a tuning. Their noise costs one nat for this many parameters.
+PROBES = 8
+# With more parameters, the average information costs more than the steps of L-BFGS that it saves.
+FEW_PARAMETERS = 256
+# What a tuning rehearses on, so that a step takes a fraction of a second: rows to decompose,
+# entries to factor, and rows for Nyström's bound.
+REHEARSAL, REHEARSAL_ENTRIES, REHEARSAL_BOUND = 1024, 1536, 32_768
+# A task with fewer entries than this knows its noise to no better than a third.
+FEW_ENTRIES = 20
 # An eigendecomposition costs about as much as conjugate gradients on n over this many columns.
 ROWS_A_COLUMN = 6
 # Missing entries border the eigendecomposition, at the cost of their number squared times n. It

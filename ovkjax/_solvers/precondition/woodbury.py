@@ -64,6 +64,31 @@ class Woodbury(Inverse):
         R -= fitted if mask is None else mask * fitted
         return self.basis.back(R / self.floor[None]).reshape(r.shape)
 
+    def log_determinant(self, counts: Float[Array, " m"]) -> Float[Array, ""]:
+        """Of the matrix P that this inverts, given the dimension of each task's unknowns."""
+        counts = counts if len(self.b) == len(counts) else counts.sum(keepdims=True)
+        growth = (self.b / self.floor)[:, None] * self.factor.eigen.values
+        return jnp.sum(counts * jnp.log(self.floor)) + jnp.sum(jnp.log1p(growth))
+
+    @property
+    def root_shapes(self) -> tuple[tuple[int, int], ...]:
+        rank, n = self.factor.F.shape
+        return (n, len(self.b)), (rank, len(self._mixing))
+
+    @property
+    def _mixing(self) -> Array:
+        return jnp.sqrt(self.b)
+
+    def _mix(self, t: Array) -> Float[Array, "r m"]:
+        return t * self._mixing[None]
+
+    def root(self, own: Float[Array, "n m"], shared: Float[Array, "r k"]) -> Float[Array, "n m"]:
+        """A linear map R with RRᵀ = P, before any projection. Where P is near the identity, so
+        is R in its first argument."""
+        low, mask = transposed_product(self.factor.F, self._mix(shared)), self.factor.mask
+        R = self.basis.into(own) * jnp.sqrt(self.floor)[None]
+        return self.basis.back(R + (low if mask is None else mask * low))
+
 
 class CoupledWoodbury(Woodbury):
     """The same for masked tasks, with B taken as diag(b) + WWᵀ, so that its leading directions
@@ -89,6 +114,17 @@ class CoupledWoodbury(Woodbury):
     @property
     def floor(self) -> Array:
         return 1 + (self.b + jnp.sum(self.W**2, 1)) * self.factor.rest
+
+    def log_determinant(self, counts: Array) -> Array:
+        assert self.upper is not None
+        return super().log_determinant(counts) + 2 * jnp.sum(jnp.log(jnp.diagonal(self.upper)))
+
+    @property
+    def _mixing(self) -> Float[Array, "k m"]:
+        return jnp.vstack([jnp.diag(jnp.sqrt(self.b)), self.W.T])
+
+    def _mix(self, t: Array) -> Array:
+        return mm(t, self._mixing)
 
     def _core(self, t: Array) -> Array:
         shared = mm(einsum("mab,bm->am", self.filters, t), self.W).T
