@@ -5,13 +5,13 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from reference import assert_close, make
+from reference import assert_close, dense_evidence, make, rbf
 from scipy.optimize import minimize
 from sklearn.gaussian_process import GaussianProcessRegressor, kernels
 
 import ovkjax as ovk
 
-Output = ovk.OutputKernel
+Output, slow = ovk.OutputKernel, pytest.mark.slow
 PATH = np.array([[0, 1.0, 0], [1, 0, 2], [0, 2, 0]])
 OUTPUTS = {
     "identity": Output.identity(3),
@@ -142,7 +142,7 @@ def test_a_deep_kernel_trains_in_a_loop_of_ones_own():
     [
         ({"objective": "mll"}, "objective must be"),
         ({"cv": 3}, "only to"),
-        ({"solver": ovk.CG()}, "exact factorisation"),
+        ({"objective": "loo", "solver": ovk.CG()}, "exact factorisation"),
         ({"fixed": ["input", "output", "lam"]}, "nothing to tune"),
         ({"fixed": "output", "penalty": ovk.penalties.TraceInverse()}, "no free parameters"),
         ({"optimizer": "adam"}, "optax"),
@@ -154,18 +154,93 @@ def test_bad_arguments(options, message):
         ovk.tune(case.kernel(), case.data(), 1e-2, **options)
 
 
-def test_a_lengthscale_with_no_gradient_is_not_converged():
+def test_a_lengthscale_with_no_gradient_finds_the_same_optimum():
     case = make("complete", n=40, m=1)
     kernel = ovk.Separable(ovk.RBF(1.0), ovk.OutputKernel.identity(1))
 
     def tuned(unit, **options):
         return ovk.tune(kernel, case.but(X=unit * case.X).data(), 1e-2, **options)
 
-    for unit, word in [(1e4, "short"), (1e-6, "long")]:
-        with pytest.warns(ovk.ConvergenceWarning, match=f"so {word} .* spread of"):
-            assert not tuned(unit).converged
+    units = np.array([1e4, 1e-6, 3])
+    batch = jax.vmap(lambda unit: tuned(unit, tol=1e-8))(units)
+    assert batch.converged.all()
+    best = tuned(1, tol=1e-8).kernel.input.lengthscale
+    assert_close(batch.kernel.input.lengthscale / units, np.full(3, best), 1e-5)
     assert tuned(1e4, fixed="lengthscale").converged
-    assert jax.vmap(lambda unit: tuned(unit).converged)(np.array([1e4, 3])).tolist() == [
-        False,
+
+
+@pytest.mark.parametrize(
+    ("objective", "rank"),
+    [("evidence", 1), pytest.param("evidence", 2, marks=slow), pytest.param("loo", 0, marks=slow)],
+)
+def test_derivatives_through_the_optimum_equal_finite_differences(objective, rank):
+    case, rng = make("complete", n=40, m=2), np.random.default_rng(1)
+    signal = np.sin(case.X) if rank != 1 else np.sin(case.X[:, :1] + case.X[:, 1:]) * [[1, -2]]
+    # The noise has no smooth part, which B would take for a second signal.
+    rough = np.linalg.eigh(rbf(case.X, case.X, 1.0))[1][:, :24]
+    case = case.but(Y=signal + 0.1 * rough @ rng.normal(size=(24, 2)), lengthscale=np.ones(2))
+    change = {
+        "X": rng.normal(size=(40, 2)),
+        "Y": rng.normal(size=(40, 2)),
+        "w": rng.normal(size=40),
+    }
+
+    def results(t):
+        moved = case.but(**{name: getattr(case, name) + t * v for name, v in change.items()})
+        kernel = moved.kernel(None if rank else Output.identity(2))
+        lam = None if rank else 1e-2
+        tuned = ovk.tune(kernel, moved.data(), lam, objective=objective, tol=1e-10, intercept=True)
+        B, lengthscale = tuned.kernel.output.matrix, tuned.kernel.input.lengthscale
+        return tuned.model.predict(case.new), lengthscale, B / tuned.lam.mean(), tuned.objective
+
+    along = jax.jit(lambda t: jax.jvp(results, (t,), (1.0,)))
+    found, slopes = along(0.0)
+    spectrum = np.linalg.eigvalsh(found[2])
+    assert (spectrum[0] < 1e-8 * spectrum[1]) == (rank == 1)
+    expected = jax.tree.map(lambda a, b: (a - b) / 2e-5, along(1e-5)[0], along(-1e-5)[0])
+    assert_close(slopes, expected, 1e-4)
+    if rank == 2:
+        assert_close(jax.grad(lambda t: results(t)[0].sum())(0.0), expected[0].sum(), 1e-4)
+
+
+@pytest.mark.parametrize("layout", ["complete", pytest.param("per-task", marks=slow)])
+def test_the_estimated_evidence_ends_near_the_exact_optimum(layout):
+    case = make(layout, n=240).but(lengthscale=np.ones(2))
+    kernel, data = case.kernel(), case.data()
+    exact = ovk.tune(kernel, data, intercept=True)
+    tuned = ovk.tune(kernel, data, intercept=True, solver=ovk.CG(rank=16, memory=0))
+    assert tuned.converged
+    assert tuned.model.info.route.startswith("cg")
+    assert tuned.steps <= 12
+    there = dense_evidence(
+        case.but(
+            lengthscale=tuned.kernel.input.lengthscale, B=tuned.kernel.output.matrix, lam=tuned.lam
+        ),
         True,
-    ]
+        case.mask.ravel(),
+    )
+    assert case.mask.sum() * (there - exact.objective) < 4  # nats, for ten parameters
+    assert abs(tuned.objective - there) < 0.02
+    with pytest.raises(NotImplementedError, match="Direct"):
+        jax.grad(lambda Y: ovk.tune(kernel, case.but(Y=Y).data(), solver=ovk.CG()).lam[0])(case.Y)
+
+
+def test_nystroms_bound_on_all_the_rows_ends_at_the_exact_optimum():
+    case = make("complete", n=40, m=2)
+    kernel, data = case.kernel(Output.identity(2)), case.data()
+    exact = ovk.tune(kernel, data, tol=1e-6)
+    tuned = ovk.tune(kernel, data, tol=1e-6, solver=ovk.Nystrom(case.X))
+    assert tuned.model.info.route == "nystrom"
+    assert_close(tuned.objective, exact.objective, 1e-5)
+    assert_close((tuned.kernel, tuned.lam), (exact.kernel, exact.lam), 1e-2)
+
+
+def test_an_optimizer_that_accumulates_and_a_hunt_for_nans():
+    case = make("complete")
+    optimizer = optax.MultiSteps(optax.adam(0.1), 2)
+    with pytest.warns(ovk.ConvergenceWarning, match="all 20 steps"):
+        tuned = ovk.tune(case.kernel(), case.data(), 1e-2, optimizer=optimizer, max_steps=20)
+    assert_close(tuned.history[0], ovk.objectives.evidence(case.kernel(), case.data(), 1e-2))
+    assert tuned.objective < tuned.history[2]
+    with jax.debug_nans(True):
+        assert ovk.tune(case.kernel(), case.data(), 1e-2).converged

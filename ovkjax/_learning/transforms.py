@@ -1,6 +1,6 @@
 """Maps between a kernel's parameters and free real numbers."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any, TypeVar
 
@@ -18,17 +18,29 @@ K = TypeVar("K", bound=Parametric)
 Free = dict[str, Any]
 
 
+def _fields(node: Parametric, path: str) -> Iterator[tuple[str, str]]:
+    """The fields that may hold other kernels, each with its path."""
+    for field in fields_of(node):
+        if not field.metadata:
+            yield field.name, path if field.name.startswith("_") else f"{path}{field.name}."
+
+
+def children(node: Any, path: str) -> Iterator[tuple[str, Any]]:
+    if isinstance(node, tuple):
+        yield from ((f"{path}{i}.", item) for i, item in enumerate(node))
+    elif isinstance(node, Parametric):
+        yield from ((inner, getattr(node, name)) for name, inner in _fields(node, path))
+
+
 def _map_parameters(function: Callable[[str, str, Any], Any], node: Any, path: str = "") -> Any:
     """Replace each parameter by `function(name, domain, value)`. Names are attribute paths."""
     if isinstance(node, tuple):
-        return tuple(_map_parameters(function, item, f"{path}{i}.") for i, item in enumerate(node))
+        return tuple(_map_parameters(function, item, inner) for inner, item in children(node, path))
     if not isinstance(node, Parametric):
         return node
     changes = {name: function(path + name, kind, value) for name, kind, value in node._parameters()}
-    for field in fields_of(node):
-        if not field.metadata:
-            inner = path if field.name.startswith("_") else f"{path}{field.name}."
-            changes[field.name] = _map_parameters(function, getattr(node, field.name), inner)
+    for name, inner in _fields(node, path):
+        changes[name] = _map_parameters(function, getattr(node, name), inner)
     return node._replace(**changes)
 
 

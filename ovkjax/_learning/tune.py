@@ -6,27 +6,33 @@ from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+import numpy as np
+from jax import Array, lax
 from jaxtyping import Bool, Float, Int
 
-from .._base import checks
-from .._base.autodiff import forbid_derivative
-from .._base.linalg import full_precision
+from .._base import checks, devices
+from .._base.autodiff import forbid_derivative, known_value
 from .._base.programs import program
-from .._base.pytree import Node, cast, static
+from .._base.pytree import Node, cast
 from .._data.dataset import Dataset
 from .._data.splits import read_splits
-from .._inference.criteria import Criterion, Evidence, Holdout, LeaveOneOut
+from .._inference.bound import Bound
+from .._inference.criteria import Criterion, Evidence, Holdout, LeaveOneOut, ProbedEvidence
 from .._inference.scores import check_exact
 from .._kernels.operator import Kernel, Separable
 from .._kernels.output import OutputKernel
 from .._optimize import loop
-from .._optimize.objective import Evaluation, Objective
+from .._optimize.optimum import at_optimum
 from .._ridge.arguments import Settings, read_lam, read_settings, warn_if_failed
 from .._ridge.model import Model
-from .._solvers.options import Solver
-from .plateau import stranded, warn_if_stranded
-from .transforms import Free, free_names, from_free, to_free
+from .._ridge.padding import sizes_of
+from .._solvers import limits, policy
+from .._solvers.options import Nystrom, Solver
+from .._solvers.sizes import Sizes
+from . import stages, verdict
+from .search import Search
+from .starts import with_units
+from .transforms import Free, free_names, to_free
 
 
 class Tuned(Node):
@@ -36,9 +42,10 @@ class Tuned(Node):
         kernel, lam: the best found.
         model: their fit to all the data.
         objective: its value there, as `ovk.objectives` gives it, without any penalty.
-        converged: whether the tolerance was met, and the final solve converged.
+        converged: whether it reached an optimum that explains more than noise does, with no task
+            drowned by another's units, and the final solve converged.
         history: `objective` after each step. Traced, it is padded with NaN to `max_steps`.
-        steps: the number of steps.
+        steps: the number of steps on all the rows.
     """
 
     kernel: Kernel
@@ -53,7 +60,7 @@ class Tuned(Node):
 def tune(
     kernel: Kernel,
     data: Dataset,
-    lam: Any,
+    lam: Any = None,
     *,
     objective: Literal["evidence", "loo", "holdout"] = "evidence",
     cv: Any = None,
@@ -68,46 +75,57 @@ def tune(
     loss: Literal["squared", "hinge", "logistic"] = "squared",
     key: Array | None = None,
 ) -> Tuned:
-    """Minimise one of `ovk.objectives` over the kernel's parameters and λ, to a local optimum.
+    """Minimise one of `ovk.objectives` over the kernel's parameters and λ.
 
-    Only the parameters that the kernel was built from move: `OutputKernel.identity(m)` stays the
-    identity, and `OutputKernel(np.eye(m))` becomes a free matrix. It works under `jit` and
-    `vmap`. The result has no derivative.
+    It needs no good start: a coarse search proposes lengthscales and a noise level, and goes on
+    from the given ones only if they are better. Only the parameters that the kernel was built from
+    move: `OutputKernel.identity(m)` stays the identity, and `OutputKernel(np.eye(m))` becomes a
+    free matrix. Pass `intercept=True` unless the outputs are centred.
 
-    Start with lengthscales near the inputs' spread: one that is far off has no gradient, and is
-    reported as not converged. Standardise outputs that have different units, since a scalar λ
-    gives them one noise level, and pass `intercept=True` unless they are centred.
+    It works under `jit` and `vmap`. The result has first derivatives in the data and in what is
+    held, by implicit differentiation, unless the evidence is estimated or bounded.
 
     Args:
-        kernel: the starting point.
-        data, solver, intercept, loss, key: as in `fit`.
-        lam: the starting λ: a scalar to tune one, or (m,) to tune one for each task.
-        objective: "evidence" and "loo" need a direct solve. "holdout" runs at any n.
+        kernel: its form, and a starting point.
+        data, intercept, loss: as in `fit`.
+        lam: by default each task gets its own λ, but for those of under 20 entries, which follow
+            the others. Or a start: a scalar to tune one λ, or (m,) to tune one for each task.
+        objective: "loo" needs a direct solve. "evidence" and "holdout" run at any n.
+        solver: for the evidence, `Direct()` makes it exact, `CG()` estimates it from random
+            probes, and `Nystrom(centers)` bounds it. The default picks by size, and `model` is a
+            Nyström model if it picks that. Otherwise as in `fit`.
+        key: seeds the probes and the coarse search, and all that it does in `fit`.
         cv: the splits for "holdout", as in `sweep`. The default is five folds.
         fixed: names to hold, as in `unconstrain`, and "lam".
         penalty: a function of an `OutputKernel`, such as `ovk.penalties.TraceInverse()`. Its value
             for each term is added to the evidence, or to the logarithm of the error. Shrinking B
             and λ together would shed any penalty and change no fit, so λ's geometric mean is
             then held.
-        tol: stop once no gradient in the free parameters exceeds this. The default is 1e-4 in
-            float64 and 1e-3 in float32.
-        optimizer: any optax optimiser. The default is L-BFGS.
+        tol: stop once no gradient in the free parameters exceeds this. By default it is 1e-4 in
+            float64 and 1e-3 in float32, and the gain that is left must also be negligible, or else
+            lost in rounding. An estimated evidence stops once the gain is within the probes' noise.
+        optimizer: any optax optimiser. The default takes Newton steps on the average information
+            for the evidence with few parameters and no penalty, and is L-BFGS otherwise.
         max_steps: the most steps. A run that ends short of `tol` keeps its best, and warns.
-        progress: whether a long eager run shows a progress bar.
+        progress: whether a long eager run shows a progress bar, on a terminal or in a notebook.
 
     Example:
         >>> X = np.linspace(0, 6, 40)
         >>> data = ovk.dataset(X, np.sin(X) + np.random.default_rng(0).normal(0, 0.1, 40))
-        >>> kernel = ovk.Separable(ovk.RBF(0.3), ovk.OutputKernel.identity(1))
-        >>> bool(ovk.tune(kernel, data, lam=1e-2).kernel.input.lengthscale > 1)
+        >>> kernel = ovk.Separable(ovk.RBF(1e-3), ovk.OutputKernel.identity(1))
+        >>> bool(ovk.tune(kernel, data).kernel.input.lengthscale > 1)
         True
     """
     settings = read_settings(kernel, data, solver, intercept, loss, key)
-    lam = read_lam(lam, data)
+    dtype, lam_given = data.X.dtype, lam is not None
+    lam = read_lam(lam if lam_given else np.ones(data.num_tasks), data)
+    patience = np.asarray(1 if tol is None else np.inf, dtype)
     if tol is None:
-        tol = 1e-3 if lam.dtype.itemsize == 4 else 1e-4
+        tol = 1e-3 if dtype.itemsize == 4 else 1e-4
     schedule = loop.read_schedule(optimizer, tol, max_steps)
     names = free_names(kernel, fixed, ["lam"])
+    if not lam_given and "lam" not in names:
+        raise ValueError('fixed holds "lam", so lam must be given.')
     if not names:
         raise ValueError("fixed holds every parameter, so there is nothing to tune. Use ovk.fit.")
     if penalty is not None:
@@ -115,79 +133,110 @@ def tune(
             raise ValueError(f"penalty must be a function of an OutputKernel; got {penalty!r}.")
         if not any(".output." in f".{name}" for name in names):
             raise ValueError("penalty acts on the output kernel, which has no free parameters.")
-    criterion = _read_criterion(objective, cv, data, settings)
+    sizes = sizes_of(kernel, data, settings.intercept)
+    kind, criterion, settings = _read_criterion(objective, cv, kernel, data, settings, sizes)
 
-    search = _Search(criterion, kernel, data, lam, settings, penalty, criterion.logarithmic)
-    search, run = _start(search, names, schedule)
-    run = loop.minimize(search, run, schedule, f"Tuning by {objective}" if progress else None)
-    kernel, lam = _decode(search, run.best)
-    flat = stranded(search.kernel, kernel, data, names)
-    model = search.criterion.model(kernel, data, lam, settings)
-    tuned = Tuned(kernel, lam, model, run.at.objective, run.converged, run.past(), run.steps)
-    warn_if_stranded(flat, data)
-    loop.warn_unless_converged(tuned, schedule, "Tuning")
+    given = Search(
+        criterion,
+        kernel,
+        data,
+        lam,
+        settings,
+        pooled=None,
+        levels=lam,
+        stretch=np.ones((), dtype),
+        patience=patience,
+        names=names,
+        penalty=penalty,
+        logarithmic=criterion.logarithmic,
+        curved=False,
+    )
+    count = sum(leaf.size for leaf in jax.tree.leaves(_shapes.eval_shape(given)))
+    given, schedule, course = stages.plan(given, sizes, kind, count, schedule, lam_given)
+    search, divisors = _prepare(given, lam_given, kind)
+    held, traced = _held(search), checks.is_traced(search)
+    ran, run = stages.run(held, schedule, course, f"Tuning by {objective}" if progress else None)
+
+    params, value = run.best, run.at.objective
+    if traced:  # what the run has factored has no derivative
+        ran = search if lam_given else search._replace(lam=ran.lam)
+        params = at_optimum(_gradient, params, ran, run.converged)
+    kernel, lam = _decode(ran, params)
+    model = ran.criterion.model(kernel, data, lam, settings)
+    found = _judge(*_held((ran, params, value, model, data)))
+    if traced or (divisors is not None and np.any(np.asarray(divisors) != 1)):
+        value = _in_own_units(criterion, (kernel, data, lam, settings), value, divisors)
+        run = run._replace(history=run.history + _held(value) - run.at.objective)
+    tuned = Tuned(kernel, lam, model, value, run.converged, run.past(), run.steps)
+    if not checks.is_traced(found) and np.isfinite(run.at.objective) and any(found):
+        verdict.warn(found, lam.ndim == 0)
+    else:
+        loop.warn_unless_converged(_held(tuned), schedule, "Tuning")
     warn_if_failed(model.info, settings)
-    converged = checks.concrete(run.converged) & checks.concrete(model.info.converged)
-    return tuned._replace(converged=jnp.asarray(converged & ~checks.concrete(flat).any()))
+    converged, solved, noise, mixed = map(
+        checks.concrete, (run.converged, model.info.converged, *found)
+    )
+    return tuned._replace(converged=jnp.asarray(converged & solved & ~noise & ~mixed))
 
 
-def _read_criterion(objective: Any, cv: Any, data: Dataset, settings: Settings) -> Criterion:
+def _held(tree: Any) -> Any:
+    return lax.stop_gradient(tree) if checks.is_traced(tree) else tree
+
+
+def _read_criterion(
+    objective: Any, cv: Any, kernel: Kernel, data: Dataset, settings: Settings, sizes: Sizes
+) -> tuple[str, Criterion, Settings]:
+    """The policy's name for how the criterion is computed, the criterion, and its settings."""
     if objective == "holdout":
-        return Holdout(read_splits(5 if cv is None else cv, data))
+        return "direct", Holdout(read_splits(5 if cv is None else cv, data)), settings
     if objective not in ("evidence", "loo"):
         raise ValueError(f'objective must be "evidence", "loo" or "holdout"; got {objective!r}.')
     if cv is not None:
         raise ValueError(f'cv applies only to objective="holdout", not to "{objective}".')
-    check_exact(settings, f'objective="{objective}"')
-    return Evidence() if objective == "evidence" else LeaveOneOut()
+    if objective == "loo" or settings.loss != "squared":
+        check_exact(settings, f'objective="{objective}"')
+        return "direct", LeaveOneOut(), settings
+    separable = all(isinstance(term, Separable) for term in kernel.terms)
+    kind = policy.for_evidence(sizes, settings.options, devices.current(data), separable)
+    if kind == "nystrom" and settings.options.method == "auto":
+        settings = settings._replace(solver=Nystrom(limits.CENTERS))
+    probed = ProbedEvidence(limits.PROBES, rough=True)
+    return kind, {"direct": Evidence(), "cg": probed, "nystrom": Bound()}[kind], settings
 
 
-class _Search(Objective):
-    criterion: Criterion
-    kernel: Kernel
-    data: Dataset
-    lam: Array
-    settings: Settings
-    penalty: Callable[[OutputKernel], Any] | None = static()
-    logarithmic: bool = static()
-
-    def decode(self, params: Free) -> tuple[Kernel, Array]:
-        change = params.get("lam", jnp.zeros_like(self.lam))
-        if self.penalty is not None:
-            change -= change.mean()
-        return from_free(self.kernel, params), self.lam * jnp.exp(change)
-
-    def evaluate(self, params: Free, extra: None) -> Evaluation:
-        def total(params: Free) -> tuple[Array, Any]:
-            kernel, lam = self.decode(params)
-            objective, info = self.criterion(kernel, self.data, lam, self.settings)
-            value = objective if self.logarithmic else jnp.log(objective)
-            for term in kernel.terms:
-                if self.penalty is not None and isinstance(term, Separable):
-                    with full_precision():
-                        value += jnp.asarray(self.penalty(term.output), value.dtype)
-            return value, (objective, info.converged)
-
-        (value, (objective, solved)), grad = jax.value_and_grad(total, has_aux=True)(params)
-        steepest = jnp.max(jnp.concatenate([jnp.abs(g).ravel() for g in jax.tree.leaves(grad)]))
-        return Evaluation(jnp.where(solved, value, jnp.nan), grad, steepest, objective, None)
+@jax.jit
+def _shapes(search: Search) -> Free:
+    return to_free(search.kernel, search.names, 0.1) | {"lam": search.lam}
 
 
-_decode = program(_Search.decode)
+@partial(program, static_argnames=("lam_given", "kind"))
+def _prepare(search: Search, lam_given: bool, kind: str) -> tuple[Search, Array | None]:
+    if kind != "direct":
+        message = (
+            "A kernel that is tuned by an estimate or a bound of the evidence has no derivative. "
+            "Pass solver=ovk.Direct(), or differentiate ovk.objectives instead."
+        )
+        search = forbid_derivative(search, message)
+    return with_units(search._replace(kernel=cast(search.kernel, search.lam.dtype)), lam_given)
 
 
-@partial(program, static_argnames="names")
-def _start(
-    search: _Search, names: tuple[str, ...], schedule: loop.Schedule
-) -> tuple[_Search, loop.Run]:
-    message = "A tuned kernel has no derivative. Differentiate ovk.objectives instead."
-    search = forbid_derivative(search, message)
-    kernel, lam = cast(search.kernel, search.lam.dtype), search.lam
-    params = to_free(kernel, names, nudge=0.1)
-    if "lam" in names:
-        params["lam"] = jnp.zeros_like(lam)
-    criterion = search.criterion
-    if isinstance(kernel, Separable) and not any(name.startswith("input.") for name in names):
-        criterion = criterion.holding_input(kernel, search.data, lam, search.settings)
-    run = loop.start(params, None, schedule, lam.dtype)
-    return search._replace(criterion=criterion, kernel=kernel), run
+def _gradient(params: Free, search: Search) -> Free:
+    return search.gradient(params)
+
+
+def _value(inputs: tuple[Criterion, Any]) -> Array:
+    criterion, arguments = inputs
+    return criterion(*arguments)[0]
+
+
+@program
+def _in_own_units(criterion: Criterion, arguments: Any, value: Array, divisors: Any) -> Array:
+    """The objective of the data as they were given, with its derivative."""
+    inputs = criterion, arguments
+    if divisors is not None:
+        held = lax.stop_gradient(inputs)
+        value = lax.cond(jnp.any(divisors != 1), lambda: _value(held), lambda: value)
+    return known_value(_value, inputs, value)
+
+
+_decode, _judge = program(Search.decode), program(verdict.judge)

@@ -10,19 +10,20 @@ from jax.flatten_util import ravel_pytree
 
 from .._base.linalg import epsilon
 from .._base.pytree import cast, select
-from .objective import Evaluation
+from .objective import Evaluation, Local, Move, lost_in, rounding
 
-
-class Move(NamedTuple):
-    params: Any
-    state: Any
-    stuck: Array
+# How many steps L-BFGS needs before it can tell a small gain from a flat direction.
+_SEASONED = 10
 
 
 class Given(NamedTuple):
     """A user's optax optimiser."""
 
     optimizer: optax.GradientTransformation
+
+    @property
+    def ours(self) -> bool:
+        return False
 
     def init(self, params: Any) -> Any:
         return self.optimizer.init(params)
@@ -44,6 +45,7 @@ class _Search(NamedTuple):
     low: Array
     high: Array
     trials: Array
+    recent: Array  # the greatest of the last few gains
 
 
 class LBFGS(NamedTuple):
@@ -55,18 +57,30 @@ class LBFGS(NamedTuple):
 
     memory_size: int = 20
 
+    @property
+    def ours(self) -> bool:
+        return True
+
     def init(self, params: Any) -> _Search:
         x = ravel_pytree(params)[0]
         zero = jnp.zeros((), x.dtype)
         memory = cast(optax.scale_by_lbfgs(self.memory_size).init(x), x.dtype)
-        return _Search(memory, x, zero + jnp.inf, x * 0, zero, zero, zero, zero, jnp.int32(0))
+        never, none = zero + jnp.inf, jnp.int32(0)
+        return _Search(memory, x, never, jnp.zeros_like(x), zero, zero, zero, zero, none, zero)
+
+    def carry(self, params: Any, old: _Search) -> _Search:
+        """A start on a similar function, with the curvature that this one showed."""
+        return self.init(params)._replace(
+            memory=old.memory._replace(params=ravel_pytree(params)[0])
+        )
 
     def move(self, params: Any, at: Evaluation, old: _Search, value_fn: Any) -> Move:
         x, unravel = ravel_pytree(params)
         grad, finite, first = ravel_pytree(at.grad)[0], at.is_finite(), jnp.isinf(old.value)
-        slope = jnp.sum(grad * old.direction)
+        slope, local = jnp.sum(grad * old.direction), at.local or Local()
         # Near the optimum, differences of values drown in rounding, but slopes still tell.
-        level = (at.value <= old.value + 100 * epsilon(x)) & (slope <= -0.8 * old.slope)
+        change, slopes = at.value - old.value, old.length * (slope + old.slope) / 2
+        level = (change <= 100 * epsilon(x) + 4 * local.error) & (slope <= -0.8 * old.slope)
         lower = finite & ((at.value <= old.value + 1e-4 * old.length * old.slope) | level)
         accept = lower & (first | (slope >= 0.9 * old.slope) | (old.trials >= 8))
 
@@ -79,22 +93,28 @@ class LBFGS(NamedTuple):
         length = jnp.where(memory.count == 1, 0.3 / reach, jnp.minimum(1, 2 / reach))
         zero = jnp.zeros_like(length)
         slope = jnp.sum(grad * direction)
-        fresh = _Search(
-            memory, x, at.value, direction, slope, length, zero, zero + jnp.inf, jnp.int32(0)
-        )
+        recent = jnp.maximum(-slope / 2, old.recent / 2)
+        bracket = zero, zero + jnp.inf, jnp.int32(0)
+        fresh = _Search(memory, x, at.value, direction, slope, length, *bracket, recent)
 
         low, high = select(lower, (old.length, old.high), (old.low, old.length))
         length = jnp.where(jnp.isinf(high), 3 * low, low + 0.4 * (high - low))
         retry = old._replace(length=length, low=low, high=high, trials=old.trials + 1)
+        retry = retry._replace(recent=jnp.maximum(-old.slope / 2, old.recent / 2))
 
         new = select(accept, fresh, retry)
         stuck = (first & ~finite) | (new.trials > 15)
-        return Move(unravel(new.origin + new.length * new.direction), new, stuck)
+        gain, step = -new.slope / 2, old.length * old.direction
+        settled = lost_in(rounding(zero, step, change, slopes, local), new.recent, local)
+        settled |= (new.memory.count >= _SEASONED) & (new.recent < local.variance * len(x))
+        return Move(unravel(new.origin + new.length * new.direction), new, stuck, gain, settled)
 
 
 def read_optimizer(optimizer: Any) -> Given | LBFGS:
     if optimizer is None:
         return LBFGS()
+    if isinstance(optimizer, optax.MultiSteps):
+        optimizer = optimizer.gradient_transformation()
     if not isinstance(optimizer, optax.GradientTransformation):
         raise ValueError(
             f"optimizer must be from optax, such as optax.adam(0.1); got {optimizer!r}."

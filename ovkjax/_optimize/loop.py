@@ -1,5 +1,6 @@
 """Running an optimiser: step by step with a progress bar when eager, in one loop when traced."""
 
+import sys
 from typing import Any, NamedTuple
 
 import jax
@@ -11,7 +12,7 @@ from .._base import checks, loops
 from .._base.linalg import full_precision
 from .._base.programs import program
 from .._base.pytree import Node, select, static
-from .objective import Evaluation, Objective
+from .objective import Evaluation, Local, Objective
 
 
 class Schedule(Node):
@@ -28,7 +29,10 @@ def read_schedule(optimizer: Any, tol: Any, max_steps: Any) -> Schedule:
 
 
 class Run(NamedTuple):
-    """`best` and `at` describe the best parameters so far; `trial` is evaluated next."""
+    """`best` and `at` describe the best parameters so far; `trial` is evaluated next.
+
+    A `rival` is a second start. The second step tries it, and the better of the two goes on.
+    """
 
     best: Any
     at: Evaluation
@@ -38,6 +42,7 @@ class Run(NamedTuple):
     converged: Array
     stuck: Array
     history: Array
+    rival: Any = None
 
     def unfinished(self, schedule: Schedule) -> Any:
         steps, converged, stuck = map(checks.concrete, (self.steps, self.converged, self.stuck))
@@ -46,15 +51,15 @@ class Run(NamedTuple):
     def past(self) -> Array:
         """The history, without its padding if the number of steps is known."""
         if checks.is_traced(self):
-            return self.history
+            return jnp.where(jnp.arange(len(self.history)) < self.steps, self.history, jnp.nan)
         return jax.device_put(np.asarray(self.history)[: int(self.steps)])
 
 
-def start(params: Any, extra: Any, schedule: Schedule, dtype: Any) -> Run:
-    nan, no = jnp.full((), jnp.nan, dtype), jnp.asarray(False)
-    at = Evaluation(nan, jax.tree.map(jnp.zeros_like, params), nan, nan, extra)
-    history = jnp.full(schedule.max_steps, nan)
-    return Run(params, at, params, schedule.method.init(params), jnp.int32(0), no, no, history)
+def start(params: Any, extra: Any, schedule: Schedule, dtype: Any, rival: Any = None) -> Run:
+    never, no = jnp.full((), jnp.inf, dtype), jnp.asarray(False)
+    at = Evaluation(never, jax.tree.map(jnp.zeros_like, params), never, never, extra)
+    history, state = jnp.zeros(schedule.max_steps, dtype), schedule.method.init(params)
+    return Run(params, at, params, state, jnp.int32(0), no, no, history, rival)
 
 
 @program
@@ -79,15 +84,28 @@ def _step(objective: Objective, run: Run, schedule: Schedule) -> Run:
         return there.value, sum(jax.tree.leaves(terms), jnp.zeros_like(there.value))
 
     with full_precision(), jax.numpy_dtype_promotion("standard"):  # optax mixes integer types
-        trial, state, stuck = schedule.method.move(run.trial, at, run.state, lambda p: value(p))
+        move = schedule.method.move(run.trial, at, run.state, lambda p: value(p))
+    local, at = at.local or Local(), at._replace(local=None)
+    close = at.is_finite() & (at.distance <= schedule.tol) & ~(move.gain > local.negligible)
     # A flat place that is worse than the best so far is no optimum.
-    converged = at.is_finite() & (at.distance <= schedule.tol)
-    converged &= ~(at.value > run.at.value + schedule.tol)
-    better = converged | (at.is_finite() & ~(at.value > run.at.value))
+    level = at.is_finite() & (at.value <= run.at.value + schedule.tol + 4 * local.error)
+    better = at.is_finite() & (at.value <= run.at.value) | level & (close | move.settled)
     best, kept = select(better, (run.trial, at), (run.best, run.at))
+    kept = kept._replace(objective=jnp.where(jnp.isinf(kept.value), jnp.nan, kept.objective))
     history = run.history.at[run.steps].set(kept.objective)
-    state = jax.tree.map(lambda new, old: jnp.asarray(new, old.dtype), state, run.state)
-    return Run(best, kept, trial, state, run.steps + 1, converged, stuck, history)
+    going = move.params, _like(move.state, run.state), level & (close | move.settled), move.stuck
+    if run.rival is not None:
+        other, no = select(run.steps == 0, run.rival, best), jnp.asarray(False)
+        afresh = (run.steps == 0) | (run.steps == 1) & ~better
+        going = select(
+            afresh, (other, _like(schedule.method.init(other), run.state), no, no), going
+        )
+    trial, state, converged, stuck = going
+    return Run(best, kept, trial, state, run.steps + 1, converged, stuck, history, run.rival)
+
+
+def _like(state: Any, old: Any) -> Any:
+    return jax.tree.map(lambda new, old: jnp.asarray(new, old.dtype), state, old)
 
 
 def minimize(objective: Objective, run: Run, schedule: Schedule, label: str | None = None) -> Run:
@@ -101,7 +119,9 @@ def minimize(objective: Objective, run: Run, schedule: Schedule, label: str | No
     first = run
     # Most runs end long before max_steps, so a time to go would mislead.
     style = "{desc}: |{bar:20}| step {n} of at most {total} [{elapsed}{postfix}]"
-    options = {"disable": not label, "delay": 2, "leave": False, "bar_format": style}
+    # With None, tqdm draws only on a terminal. A notebook is none, and yet someone is watching.
+    hidden = not label or (False if "ipykernel" in sys.modules else None)
+    options = {"disable": hidden, "delay": 2, "leave": False, "bar_format": style}
     with tqdm(total=schedule.max_steps, desc=label, **options) as bar:
         # The first step is not asked for, so that it compiles while the set-up still runs.
         while run is first or run.unfinished(schedule):

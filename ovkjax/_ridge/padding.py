@@ -37,6 +37,11 @@ def _describe(kernel: Kernel, data: Dataset, intercept: Intercept) -> _Known:
     return _Known(sizes, sum(widths) if all(widths) else 0)
 
 
+def sizes_of(kernel: Kernel, data: Dataset, intercept: Intercept) -> Sizes:
+    """The problem as the policy sees it, without computing anything."""
+    return _describe.eval_shape(kernel, data, intercept).sizes
+
+
 def padded(
     kernel: Kernel, data: Dataset, settings: Settings, lam: Any, folds: int = 0, **use: Any
 ) -> Dataset:

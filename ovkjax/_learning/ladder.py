@@ -1,0 +1,174 @@
+"""A coarse search for the lengthscales' basin, and for the level of the noise.
+
+The evidence is flat where everything is noise, and wherever a lengthscale is far from the inputs'
+spacing, and no gradient leads away from there. So a ladder of lengthscales, from the distance
+between neighbours up to the diameter, is scored on a few small groups of entries. One
+eigendecomposition scores every λ (Rasmussen and Williams, 2006, section 5.4.1).
+"""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.flatten_util import ravel_pytree
+from jaxtyping import Bool, Float
+
+from .._base import lapack, loops
+from .._base.linalg import divide, magnitude, mm
+from .._base.pytree import select
+from .._data.dataset import Dataset
+from .._data.layouts import PerTask
+from .._gram.build import build
+from .._kernels.base import Parametric
+from .._kernels.forms import Sampled
+from .._kernels.operator import Kernel
+from .._kernels.scalar import ScalarKernel
+from .._kernels.stationary import RBF, Periodic, Radial
+from .subsets import ANCHORS, groups_of_entries
+from .transforms import Free, children, from_free
+
+# Entries in a group. Its eigendecomposition takes a few milliseconds.
+_GROUP = 256
+# Rungs for all inputs together; and for each alone, if there are no more than `_FEW_INPUTS`.
+_RUNGS, _RUNGS_EACH, _FEW_INPUTS = 14, 5, 8
+# The variances of the noise that are tried, over the kernel's. Float32 resolves the least.
+_RATIOS = np.geomspace(1e-4, 10, 21)
+# Nats that a candidate pays for each factor of e from the inputs' spread, which settles ties.
+_TOLL = 0.3
+# A lengthscale of this many spreads still has a gradient.
+_LONGEST = 10
+# A periodic kernel's lengthscale has no unit. Below this its functions are mere spikes.
+_SHORTEST_PERIODIC = 0.05
+
+
+class Lengthscale(NamedTuple):
+    name: str
+    owner: Any
+    inputs: Float[Array, "e d"]  # as its kernel sees them
+    live: Bool[Array, " e"]
+
+
+def lengthscales(
+    node: Any, names: tuple[str, ...], X: Array, live: Array, path: str = ""
+) -> Iterator[Lengthscale]:
+    """Those that are free."""
+    if isinstance(node, Parametric) and f"{path}lengthscale" in names:
+        yield Lengthscale(f"{path}lengthscale", node, X, live)
+    if isinstance(node, Sampled):
+        X, live = node.grid, jnp.ones(len(node.grid), bool)
+    elif isinstance(node, ScalarKernel) and "base" in vars(node):
+        X = node._replace(base=RBF())._embed(X)
+    for inner, child in children(node, path):
+        yield from lengthscales(child, names, X, live, inner)
+
+
+def _spacing(X: Float[Array, "e d"], live: Array) -> Float[Array, ""]:
+    """A short one among the distances from a row to the nearest that differs, at most one."""
+    squares = lax.map(lambda x: jnp.sum((X - x[None]) ** 2, 1), X[:_GROUP])
+    nearest = jnp.min(jnp.where((squares > 0) & live[None], squares, 1), 1, initial=1)
+    nearest = jnp.sort(jnp.where(live[:_GROUP], nearest, 1))
+    return jnp.sqrt(nearest[jnp.sum(live[:_GROUP]) // 4])
+
+
+def _rungs(scale: Lengthscale) -> tuple[Array, Float[Array, "r ..."]]:
+    """The logarithm of the lengthscale that spans the inputs, and of the ones to try."""
+    given, X, live = jnp.log(scale.owner.lengthscale), scale.inputs, scale.live[:, None]
+    radial, d, unit = isinstance(scale.owner, Radial), X.shape[1], magnitude(X)
+    X = (X - radial * X[:1]) / unit
+    squares = jnp.var(X, 0, where=live) if radial else jnp.mean(X**2, 0, where=live)
+    squares = d * squares if given.size > 1 else jnp.sum(squares, keepdims=True)
+    spread = jnp.sqrt(jnp.where(squares > 0, squares, 1))
+    natural = jnp.where(squares > 0, jnp.log(unit * spread), given.ravel())
+    if isinstance(scale.owner, Periodic):
+        natural, low = jnp.zeros_like(natural), jnp.asarray(_SHORTEST_PERIODIC, X.dtype)
+    elif radial:
+        X /= spread[None]
+        low = _spacing(X, scale.live)
+    else:  # of an inner product, where it is only an amplitude
+        return natural.reshape(given.shape), natural.reshape(1, *given.shape)
+    rungs = [natural[None] + jnp.linspace(np.log(2), jnp.log(low), _RUNGS, dtype=X.dtype)[:, None]]
+    if radial and 1 < given.size <= _FEW_INPUTS:
+        lows = jnp.log(lax.map(lambda x: _spacing(x[:, None], scale.live), X.T))
+        steps = jnp.linspace(0.3, 0.9, _RUNGS_EACH, dtype=X.dtype)[:, None, None]
+        rungs.append(natural[None] + (steps * jnp.diag(lows)[None]).reshape(-1, d))
+    return natural.reshape(given.shape), jnp.concatenate(rungs).reshape(-1, *given.shape)
+
+
+class Found(NamedTuple):
+    """The logarithms of the best lengthscales, and of the longest that have a gradient; and the
+    noise's variance over the kernel's."""
+
+    best: Free
+    longest: Free
+    ratio: Float[Array, ""]
+
+
+def climb(kernel: Kernel, data: Dataset, y: Array, names: tuple[str, ...], key: Array) -> Found:
+    """`y` holds the targets, without their intercept and in a unit that the tasks share."""
+    count = min(-(-data._weights.observed(y.shape[1]) // _GROUP), ANCHORS)
+    rows, columns, live = groups_of_entries(data, count, _GROUP, key)
+    weights = jnp.where(live, data._entry_weights[rows, columns], 0)
+    tasks = columns if data.task is None else data.task[rows]
+    groups = data.X[rows], tasks, weights, y[rows, columns] / magnitude(y)
+    seen = data.X[rows.ravel()], live.ravel()
+
+    given, natural, rungs = {}, {}, {}
+    for scale in lengthscales(kernel, names, *seen):
+        natural[scale.name], rungs[scale.name] = _rungs(scale)
+        given[scale.name] = jnp.log(scale.owner.lengthscale)
+    longest = {name: value + np.log(_LONGEST).item() for name, value in natural.items()}
+    start, unravel = ravel_pytree(jax.tree.map(jnp.minimum, given, longest))
+
+    def score(point: Array) -> tuple[Array, Array]:
+        trial = unravel(point)
+        values, ratios = lax.map(lambda g: _score(from_free(kernel, trial), data, *g), groups)
+        toll = sum(jnp.abs(trial[name] - natural[name]).mean() for name in trial)
+        return values.sum() + _TOLL * toll, jnp.exp(jnp.log(ratios).mean())
+
+    def attempt(best: tuple[Array, Array, Array], change: tuple[Array, Array]) -> Any:
+        point = jnp.where(*change, best[0])
+        value, ratio = score(point)
+        return select(value < best[1], (point, value, ratio), best)
+
+    never = jnp.full((), jnp.inf, y.dtype)
+    first = start.astype(y.dtype), never, jnp.ones_like(never)
+    best, _, ratio = loops.fold(attempt, first, _changes(rungs, first[0]))
+    return Found(unravel(best.astype(start.dtype)), longest, ratio)
+
+
+def _changes(rungs: Free, start: Array) -> tuple[Bool[Array, "c p"], Float[Array, "c p"]]:
+    """Which parameters each attempt sets, and to what: first none, then all together, and then
+    each kernel's alone. Together they are a rung apart, so that equal terms can come to differ."""
+    tables = [rungs[name].reshape(len(rungs[name]), -1) for name in sorted(rungs)]
+    masks, values, first = [np.zeros((1, len(start)), bool)], [start[None]], 0
+    if sum(len(table) > 1 for table in tables) > 1:
+        steps = [np.minimum(np.arange(_RUNGS) + i % 3, _RUNGS - 1) for i in range(len(tables))]
+        values.append(jnp.hstack([t[s % len(t)] for t, s in zip(tables, steps, strict=True)]))
+        masks.append(np.ones(values[-1].shape, bool))
+    for table in tables:
+        sides = [(0, 0), (first, len(start) - first - table.shape[1])]
+        masks.append(np.pad(np.ones(table.shape, bool), sides))
+        values.append(jnp.pad(table, sides))
+        first += table.shape[1]
+    return jnp.asarray(np.vstack(masks)), jnp.vstack(values)
+
+
+def _score(
+    kernel: Kernel, data: Dataset, X: Array, tasks: Array, weights: Array, y: Array
+) -> tuple[Array, Array]:
+    """Minus one group's log evidence at its best ratio, and that ratio. Each task's kernel is
+    brought to size one."""
+    layout, entries = PerTask(data.num_tasks, tasks), jnp.arange(len(X))
+    G, live = build(kernel, X, layout).submatrix(entries, entries), (weights > 0).astype(y.dtype)
+    sizes = divide(layout.total((weights * jnp.diagonal(G))[:, None]), layout.total(live[:, None]))
+    root = jnp.sqrt(divide(weights, layout.spread(sizes)[:, 0]))
+    values, vectors = lapack.psd_eigh(root[:, None] * G * root[None])
+    squares = mm(jnp.sqrt(weights / magnitude(weights)) * y, vectors) ** 2
+    ratios = jnp.asarray(_RATIOS, y.dtype)
+    growth = values[None] / ratios[:, None]
+    quadratic = jnp.sum(squares[None] / (1 + growth), 1) + jnp.finfo(y.dtype).tiny
+    scores = (live.sum() * jnp.log(quadratic) + jnp.log1p(growth).sum(1)) / 2
+    return scores.min(), ratios[scores.argmin()]

@@ -1,0 +1,91 @@
+"""The course of a tuning: its starts, a rehearsal on a part of large data, and all the rows."""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+
+from .._base import devices
+from .._base.programs import program
+from .._inference.criteria import Evidence
+from .._kernels.operator import Separable
+from .._optimize import loop
+from .._optimize.newton import Newton
+from .._solvers import policy
+from .._solvers.options import Solver
+from .._solvers.sizes import Sizes
+from .search import Search
+from .starts import starts
+from .subsets import some_rows
+from .transforms import Free
+
+# A rehearsal stops this much sooner. Parameters that its few rows leave open would run far off.
+_HASTE = 10
+
+
+class Course(NamedTuple):
+    """`rows` is the size of the rehearsal, or zero for none. It is `exact`, or by the same
+    criterion as the search."""
+
+    rows: int
+    exact: bool
+    lam_given: bool
+
+
+def plan(
+    search: Search, sizes: Sizes, kind: str, count: int, schedule: loop.Schedule, lam_given: bool
+) -> tuple[Search, loop.Schedule, Course]:
+    """`kind` is the policy's name for the evidence, and `count` the number of parameters."""
+    ours, device = schedule.method.ours, devices.current(search.data)
+    evidence = ours and search.logarithmic
+    informed = evidence and search.criterion.informed and search.penalty is None
+    if informed and policy.informs(sizes, count, device):
+        search, schedule = search._replace(curved=True), schedule._replace(method=Newton())
+    rows = policy.rehearsal(sizes, kind) if evidence else 0
+    return search, schedule, Course(rows, kind != "nystrom", lam_given)
+
+
+def run(
+    search: Search, schedule: loop.Schedule, course: Course, label: str | None
+) -> tuple[Search, loop.Run]:
+    """The search as it was run on all the rows, and how that ended."""
+    search, first, run = _begin(search, schedule, course)
+    if not course.rows:
+        return first, loop.minimize(first, run, schedule, label)
+    run = loop.minimize(first, run, schedule, label and f"{label}, on {course.rows:,} rows")
+    search, run = _go_on(search, run, schedule)
+    return search, loop.minimize(search, run, schedule, label)
+
+
+@partial(program, static_argnames="course")
+def _begin(search: Search, schedule: loop.Schedule, course: Course) -> Any:
+    search, params, rival = starts(search, course.lam_given)
+    run = loop.start(params, None, schedule, search.lam.dtype, rival)
+    if not course.rows:
+        return search, _holding_input(search, params), run
+    settings, whole = search.settings, search.data
+    data = some_rows(whole, course.rows, settings.key, uniform=not course.exact)
+    patience = _HASTE * jnp.minimum(search.patience, 1)
+    first = search._replace(
+        data=data, stretch=whole.weights.sum() / data.weights.sum(), patience=patience
+    )
+    if course.exact:
+        settings = settings._replace(solver=Solver())
+        first = first._replace(criterion=Evidence(), settings=settings)
+    return search, _holding_input(first, params), run
+
+
+@program
+def _go_on(search: Search, run: loop.Run, schedule: loop.Schedule) -> tuple[Search, loop.Run]:
+    fresh = loop.start(run.best, None, schedule, search.lam.dtype)
+    state = schedule.method.carry(run.best, run.state)
+    return _holding_input(search, run.best), fresh._replace(state=state)
+
+
+def _holding_input(search: Search, params: Free) -> Search:
+    """If only B and λ move, K is factored once."""
+    if not isinstance(search.kernel, Separable) or any(n.startswith("input.") for n in params):
+        return search
+    kernel, lam = search.decode(params)
+    arguments = kernel, search.data, lam * search.stretch, search.settings
+    return search._replace(criterion=search.criterion.holding_input(*arguments))
