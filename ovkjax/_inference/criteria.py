@@ -148,6 +148,14 @@ class Evidence(_Exact):
     def of(self, problem: Problem, y: Array, shift: Array) -> tuple[Array, SolveInfo]:
         return negative_log_evidence(problem, y, shift)
 
+    def examine(
+        self, kernel: Kernel, data: Dataset, lam: Array, settings: Settings
+    ) -> tuple[Array, SolveInfo, Worked]:
+        shift = shift_of(total_weight(kernel, data), lam)
+        posed = pose_exactly(kernel, data, shift, settings), data.Y, shift
+        worked = self.worked(*lax.stop_gradient(posed))
+        return *negative_log_evidence(*posed, worked.inverse), worked
+
     def worked(self, problem: Problem, y: Array, shift: Array) -> Worked:
         inverse, y = problem.inverse(shift), centered(problem.on_entries(shift), y)[0]
         coef, zero = problem.solve(y, shift, None, inverse).coef, jnp.zeros((), y.dtype)

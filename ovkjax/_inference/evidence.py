@@ -23,7 +23,7 @@ from .._solvers.system import DualSystem
 
 
 def negative_log_evidence(
-    problem: Problem, y: Float[Array, "n k"], shift: Array
+    problem: Problem, y: Float[Array, "n k"], shift: Array, inverse: Any = None
 ) -> tuple[Float[Array, ""], SolveInfo]:
     """½[log(yᵀHy/N) + (log det)/N]. The problem must be posed exactly.
 
@@ -33,7 +33,7 @@ def negative_log_evidence(
     # N jumps as a weight leaves zero, so there is no derivative there: the entry stays absent.
     weights = jax.tree.map(lambda w: jnp.where(w > 0, w, 0), problem.weights)
     problem = problem._replace(weights=weights)
-    system, inverse = problem.on_entries(shift), problem.inverse(shift)
+    system, inverse = problem.on_entries(shift), inverse or problem.inverse(shift)
     scale = system.scale
     y = system.center(jnp.where(scale > 0, y, 0))
     unit = magnitude(jnp.where(scale > 0, y, 0))

@@ -114,11 +114,15 @@ class Search(Objective):
         if worked is not None:
             local = local._replace(error=worked.error, variance=worked.variance)
         if self.curved:
-            information = worked.information(partial(self._changes, params, worked.batch))
-            bend = self._bend(params, grad, in_outputs)
-            local = local._replace(information=information, bend=bend)
+            local = self._curvature(local, params, grad, in_outputs, worked)
         value = jnp.where(solved, value, jnp.nan)
         return Evaluation(value, grad, steepest, objective, None, local)
+
+    def _curvature(
+        self, local: Local, params: Free, grad: Free, in_outputs: dict[int, Array], worked: Any
+    ) -> Local:
+        information = worked.information(partial(self._changes, params, worked.batch))
+        return local._replace(information=information, bend=self._bend(params, grad, in_outputs))
 
     def _outputs(self, params: Free) -> dict[int, Array]:
         """B, or its diagonal, for each term in which it is free."""

@@ -3,10 +3,12 @@
 from functools import partial
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 
 from .._base import devices
 from .._base.programs import program
+from .._base.pytree import assemble
 from .._inference.criteria import Evidence
 from .._kernels.operator import Separable
 from .._optimize import loop
@@ -14,6 +16,7 @@ from .._optimize.newton import Newton
 from .._solvers import policy
 from .._solvers.options import Solver
 from .._solvers.sizes import Sizes
+from .by_task import TaskSearch, own_names
 from .search import Search
 from .starts import starts
 from .subsets import some_rows
@@ -33,14 +36,19 @@ class Course(NamedTuple):
 
 
 def plan(
-    search: Search, sizes: Sizes, kind: str, count: int, schedule: loop.Schedule, lam_given: bool
+    search: Search, sizes: Sizes, kind: str, params: Free, schedule: loop.Schedule, lam_given: bool
 ) -> tuple[Search, loop.Schedule, Course]:
-    """`kind` is the policy's name for the evidence, and `count` the number of parameters."""
+    """`kind` is the policy's name for the evidence, and `params` has the parameters' shapes."""
     ours, device = schedule.method.ours, devices.current(search.data)
+    count = sum(leaf.size for leaf in jax.tree.leaves(params))
     evidence = ours and search.logarithmic
     informed = evidence and search.criterion.informed and search.penalty is None
     if informed and policy.informs(sizes, count, device):
         search, schedule = search._replace(curved=True), schedule._replace(method=Newton())
+    own = sum(params[name].size for name in own_names(params))
+    if informed and kind == "direct" and policy.informs_by_task(sizes, own, count - own, device):
+        search = assemble(TaskSearch, vars(search) | {"curved": True})
+        schedule = schedule._replace(method=Newton())
     rows = policy.rehearsal(sizes, kind) if evidence else 0
     return search, schedule, Course(rows, kind != "nystrom", lam_given)
 

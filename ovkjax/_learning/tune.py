@@ -151,8 +151,8 @@ def tune(
         logarithmic=criterion.logarithmic,
         curved=False,
     )
-    count = sum(leaf.size for leaf in jax.tree.leaves(_shapes.eval_shape(given)))
-    given, schedule, course = stages.plan(given, sizes, kind, count, schedule, lam_given)
+    shapes = _shapes.eval_shape(given)
+    given, schedule, course = stages.plan(given, sizes, kind, shapes, schedule, lam_given)
     search, divisors = _prepare(given, lam_given, kind)
     held, traced = _held(search), checks.is_traced(search)
     ran, run = stages.run(held, schedule, course, f"Tuning by {objective}" if progress else None)

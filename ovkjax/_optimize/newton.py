@@ -7,6 +7,7 @@ optimization", sections 6.1 and 18.3).
 
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.flatten_util import ravel_pytree
@@ -92,7 +93,10 @@ class Newton(NamedTuple):
 
 def _direction(grad: Array, local: Local, pairs: Array) -> tuple[Array, Array]:
     """Newton's step, and about how many parameters the information determines."""
-    assert local.information is not None and local.bend is not None
+    assert local.information is not None
+    assert local.bend is not None
+    if local.information.ndim == 3:
+        return _by_blocks(grad, local, pairs)
     H = local.information + local.bend
 
     def corrected(H: Array, pair: Array) -> Array:
@@ -110,3 +114,18 @@ def _direction(grad: Array, local: Local, pairs: Array) -> tuple[Array, Array]:
     vectors *= unit[:, None]
     inverse = mm(vectors / (values + max(100 * epsilon(H), _RIDGE))[None], vectors.T)
     return -mm(inverse, grad), jnp.sum(inverse * local.information)
+
+
+def _by_blocks(grad: Array, local: Local, pairs: Array) -> tuple[Array, Array]:
+    """For m problems in one, whose parameters are interleaved. Each has a step of its own."""
+
+    def one(grad: Array, information: Array, bend: Array, pairs: Array) -> tuple[Array, Array]:
+        step, freedom = _direction(grad, Local(information=information, bend=bend), pairs)
+        return step * _LONGEST / jnp.maximum(jnp.max(jnp.abs(step)), _LONGEST), freedom
+
+    assert local.information is not None
+    assert local.bend is not None
+    shape = -1, len(local.information)
+    blocks = grad.reshape(shape), local.information, local.bend, pairs.reshape(_PAIRS, 2, *shape)
+    steps, freedom = jax.vmap(one, (1, 0, 0, 3), (1, 0))(*blocks)
+    return steps.ravel(), freedom.sum()

@@ -18,15 +18,16 @@ class Local(NamedTuple):
         rounding: a generous bound on what rounding does to the value.
         error: the standard error of the value, if that is random.
         variance: the gradient's covariance is about this times `information`.
-        information, bend: two positive semidefinite parts of a stand-in for the Hessian.
+        information, bend: two positive semidefinite parts of a stand-in for the Hessian. They may
+            be stacks of m blocks, of which block t is for every m-th parameter from t on.
     """
 
     negligible: Any = jnp.inf
     rounding: Any = 0.0
     error: Any = 0.0
     variance: Any = 0.0
-    information: Float[Array, "p p"] | None = None
-    bend: Float[Array, "p p"] | None = None
+    information: Float[Array, "*m p p"] | None = None
+    bend: Float[Array, "*m p p"] | None = None
 
 
 class Evaluation(NamedTuple):

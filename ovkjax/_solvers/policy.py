@@ -85,6 +85,14 @@ def informs(sizes: Sizes, parameters: int, device: Device) -> bool:
     return parameters <= limits.FEW_PARAMETERS and held <= device.budget
 
 
+def informs_by_task(sizes: Sizes, own: int, shared: int, device: Device) -> bool:
+    """Whether to find the information of independent tasks' `own` parameters all at once."""
+    apart = sizes.structure.independent and not sizes.intercept.couples and own > 0
+    needed = sizes.structure.terms > 1 or not informs(sizes, own + shared, device)
+    fits = not shared or (own + shared <= limits.MOST_RANK and informs(sizes, shared, device))
+    return apart and needed and fits and sizes.tasks > limits.FEW_TASKS
+
+
 def rehearsal(sizes: Sizes, evidence: str) -> int:
     """On how many rows to tune first, or zero for none: by the bound if that is the evidence, and
     otherwise exactly."""
