@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from reference import LAYOUTS, assert_close, dense_evidence, dense_loo, linear, make, rbf
+from reference import KERNELS, LAYOUTS, assert_close, dense_evidence, dense_loo, linear, make, rbf
 
 import ovkjax as ovk
 from ovkjax._optimize import optimum
@@ -134,6 +134,47 @@ def test_leave_one_outs_slope_at_every_gap_between_eigenvalues(diagonal):
         X = twins + gap * np.random.default_rng(0).normal(size=twins.shape)
         arrays = {"X": X, "B": np.eye(3) + 0.3 + gap * case.B, "lam": case.lam}
         assert_close(*(slope(arrays, direction(arrays)) for slope in slopes), 1e-8)
+
+
+@slow
+@pytest.mark.parametrize("objective", ["evidence", "loo"])
+@pytest.mark.parametrize(
+    ("layout", "intercept", "route"),
+    [("complete", "shared", "each-cholesky"), ("masked", True, "each-thin")],
+)
+def test_curvature_where_each_task_has_its_own_mix(objective, layout, intercept, route, device):
+    device(tile=16)  # so that the solves go in several batches
+    k = linear if route == "each-thin" else rbf
+    case = make(layout, n=40).but(k=k)
+
+    def kernel(p):
+        outputs = map(ovk.OutputKernel.from_diagonal, (p[:3], p[3:6]))
+        return ovk.Separable(KERNELS[k](p[6]), next(outputs)) + case.kernel(next(outputs))
+
+    def value(p):
+        return getattr(ovk.objectives, objective)(kernel(p), case.data(), p[7], intercept=intercept)
+
+    p = np.array([1, 0.5, 2, 0.3, 0.1, 1, 0.7, 1e-2])
+    path = ovk.sweep(kernel(p), case.data(), [1e-2], cv="loo", intercept=intercept, refit=False)
+    assert path.info.route == route
+    v, slope = direction({"p": p})["p"] * p, jax.jit(jax.value_and_grad(value))
+    (up, slope_up), (down, slope_down) = slope(p + 1e-5 * v), slope(p - 1e-5 * v)
+    assert_close(slope(p)[1] @ v, (up - down) / 2e-5)
+    assert_close(jax.jit(forward_over_reverse(value))(p, v), (slope_up - slope_down) / 2e-5, 1e-6)
+
+
+@slow
+@pytest.mark.parametrize("objective", [ovk.objectives.evidence, ovk.objectives.loo])
+@pytest.mark.parametrize(("layout", "k"), [("few-missing", rbf), ("per-task", linear)])
+def test_curvature_of_a_batch(objective, layout, k):
+    case, lams = make(layout, n=15).but(k=k), np.array([1e-2, 0.1])
+
+    def total(t):
+        kernel = case.but(lengthscale=t).kernel()
+        return jax.vmap(lambda lam: objective(kernel, case.data(), t * lam))(lams).sum()
+
+    values = [total(1 + step) for step in (-1e-3, 0, 1e-3)]
+    assert_close(jax.jit(jax.hessian(total))(1.0), np.diff(values, 2)[0] / 1e-6, 1e-4)
 
 
 def nearest(A):

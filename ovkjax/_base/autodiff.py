@@ -15,26 +15,26 @@ T = TypeVar("T")
 Leaves = dict[int, Any]  # by their positions in a flattened tree
 
 
-def moving_part(
-    function: Callable[[Any], T], primal: Any, tangent: Any
-) -> tuple[Callable[[Leaves], T], Leaves, Leaves]:
-    """`function` of only the leaves whose tangent is no symbolic zero, those, and their tangents.
-
-    A derivative in λ alone then never differentiates the kernel.
-    """
-    leaves = jax.tree.leaves(primal)
-    moving = {
+def moving_leaves(tangent: Any) -> Leaves:
+    """The leaves of a rule's tangent that are not symbolic zeros."""
+    return {
         i: dot
         for i, dot in enumerate(jax.tree.leaves(tangent))
         if not isinstance(dot, SymbolicZero) and dot.dtype != jax.dtypes.float0
     }
-    return lambda new: function(with_leaves(primal, new)), {i: leaves[i] for i in moving}, moving
 
 
 def tangent_of(function: Callable[[Any], T], primal: Any, tangent: Any) -> T:
-    """The JVP of `function`, skipping the leaves whose tangent is a symbolic zero."""
-    restricted, values, tangents = moving_part(function, primal, tangent)
-    return jax.jvp(restricted, (values,), (tangents,))[1]
+    """The JVP of `function`, skipping the leaves whose tangent is a symbolic zero.
+
+    A derivative in λ alone then never differentiates the kernel.
+    """
+    leaves, moving = jax.tree.leaves(primal), moving_leaves(tangent)
+
+    def restricted(values: Leaves) -> T:
+        return function(with_leaves(primal, values))
+
+    return jax.jvp(restricted, ({i: leaves[i] for i in moving},), (moving,))[1]
 
 
 def known_value(function: Callable[[Any], T], inputs: Any, value: T, refusal: str = "") -> T:
@@ -60,7 +60,16 @@ _known.defjvp(_known_jvp, symbolic_zeros=True)
 
 def deviation(x: Array) -> Array:
     """x - stop_gradient(x), for which x itself is never computed."""
-    return known_value(lambda x: x, x, jnp.zeros_like(x))
+    # XLA drops this use of x, but `vmap` sees it, and batches the value as it does the tangent.
+    return known_value(lambda x: x, x, jnp.where(False, x, 0))
+
+
+def nan_unless(trusted: Array, solution: Array, source: Array) -> Array:
+    """A derivative has no status to report, so one from a failed solve is NaN.
+
+    A source of zero gives zero, so that a result that is not used spoils no gradient.
+    """
+    return jnp.where(jnp.all(source == 0), 0, jnp.where(trusted, solution, jnp.nan))
 
 
 def zero_tangent(tree: T) -> T:

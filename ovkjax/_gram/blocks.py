@@ -60,6 +60,9 @@ class BlockGram(Gram):
         height = strip_height(self.layout.count**2)
         return self.layout.gather(map_blocks(self.kernel._diagonal, self.X, height))
 
+    def coordinates(self) -> Array:
+        return (self.X - self.X[:1]).astype(jnp.float32)
+
     def submatrix(self, i: Int[Array, " a"] | None, j: Int[Array, " b"]) -> Float[Array, "a b"]:
         if self.values is not None:
             return self.values[:, j] if i is None else self.values[i][:, j]

@@ -5,10 +5,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
-from .._base import lapack
-from .._base.linalg import divide, einsum, epsilon, mm
+from .._base.linalg import divide, einsum, mm
 from .._base.pytree import Node
 from .._base.segments import lookup, segment_sum
 from .._base.tiles import strip_height, sum_blocks
@@ -28,25 +27,16 @@ class Moments(Node):
             return mm(self.covariance[0], V)
         return einsum("mab,bm->am", self.covariance, V)
 
+    def held(self) -> "Moments":
+        """These moments, with products that read no rows."""
+        return Moments(self.mass, self.mean, self.covariance)
+
     def second(self, centered: bool) -> Float[Array, "#m p p"]:
         """ΦᵀWΦ over the mass, about each task's mean or about zero."""
         if centered:
             return self.covariance
         mean = self.mean.T if len(self.covariance) > 1 else self.mean.mean(1)[None]
         return self.covariance + mean[:, :, None] * mean[:, None, :]
-
-    def undetermined(self, centered: bool) -> Float[Array, " #m"]:
-        """For each task, the greatest variance of a feature that its rows tie to the others."""
-        second = self.second(centered)
-        if len(second) == 1:  # what no task's rows show, new rows are unlikely to show either
-            return jnp.zeros(1, second.dtype)
-        variance, jitter = jnp.diagonal(second, axis1=1, axis2=2), len(self.mean) * epsilon(second)
-        unit = divide(1, jnp.sqrt(variance))
-        lift = jitter * jnp.eye(len(self.mean), dtype=second.dtype)[None]
-        cholesky = jax.vmap(lapack.cholesky)(unit[:, :, None] * second * unit[:, None] + lift)
-        free = jnp.diagonal(cholesky, axis1=1, axis2=2) ** 2 > 100 * jitter
-        tied = jnp.max(jnp.where(free, 0, variance), 1)
-        return jnp.where(self.mass > 0, tied, jnp.max(variance))  # no rows determine nothing
 
 
 class FeatureMap(Node):
@@ -66,6 +56,14 @@ class FeatureMap(Node):
     def contract(self, C: Float[Array, "n k"], mean: Array | None = None) -> Float[Array, "p m"]:
         """ΦᵀC. If each task's C sums to zero, the features' `mean` may be taken out first."""
         raise NotImplementedError
+
+    def at(self, index: Int[Array, " a"]) -> Float[Array, "a p"]:
+        """Some rows of Φ."""
+        raise NotImplementedError
+
+    def excess(self, V: Float[Array, "p m"]) -> Float[Array, "p m"] | None:
+        """If ‖V‖² overstates the function's squared norm, half the gradient of the difference."""
+        return None
 
     def moments(self, weights: Weights, need_mean: bool, key: Array, apart: bool) -> Moments:
         """A map that only estimates the covariance does so for each task if `apart`."""
@@ -90,6 +88,9 @@ class StoredFeatures(FeatureMap):
 
     def expand(self, V: Array) -> Array:
         return self.layout.expand(self.values, V)
+
+    def at(self, index: Array) -> Array:
+        return self.values[index]
 
     def contract(self, C: Array, mean: Array | None = None) -> Array:
         # The mean adds nothing, but its rounding would be divided by λ.

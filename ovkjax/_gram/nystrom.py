@@ -99,6 +99,14 @@ class _Streamed(FeatureMap):
         """The weights on the centers of the functions ΦV."""
         return self._by_term(lapack.solve_upper, V)
 
+    def at(self, index: Array) -> Array:
+        Ks = _tiles(self._columns, take(self._rows, index))
+        return self._by_term(lapack.solve_lower, jnp.hstack(Ks).T).T
+
+    def excess(self, V: Array) -> Array:
+        lifts = jnp.repeat(jnp.stack([part.lift for part in self._maps]), len(self.support))
+        return lifts[:, None] * self._by_term(lapack.solve_lower, self.on_centers(V))
+
     def represent(self, C: Array, Z: Array, V: Array) -> tuple[Array, Array]:
         return self.on_centers(Z), self.on_centers(V)
 
@@ -170,6 +178,7 @@ class NystromFeatures(_Streamed):
     points: Float[Array, "p d"]
     centers: Rows
     cholesky: Float[Array, "p p"]
+    lift: Float[Array, ""]
 
     @classmethod
     def of(cls, layout: Layout, K: KernelMatrix, points: Array) -> "NystromFeatures":
@@ -180,7 +189,7 @@ class NystromFeatures(_Streamed):
         size += 4 * len(inner) ** 0.5 * jnp.max(jnp.diagonal(inner))
         lift = 2 * epsilon(inner) * jnp.where(size == 0, 1, size)
         cholesky = lapack.cholesky(inner + lift * jnp.eye(len(inner), dtype=inner.dtype))
-        return cls(layout, K, points, centers, cholesky)
+        return cls(layout, K, points, centers, cholesky, lift)
 
     @property
     def _maps(self) -> tuple["NystromFeatures", ...]:
@@ -224,9 +233,6 @@ class _StreamedMoments(Moments):
 
         operands = self.features.on_centers(V), jnp.sum(self.mean * V, 0)
         return self.features.one_pass(deviations, operands, self.shares)
-
-    def undetermined(self, centered: bool) -> Float[Array, " #m"]:
-        return jnp.zeros(1, self.mean.dtype)  # a sample cannot tell
 
 
 class NystromGram(SeparableGram):

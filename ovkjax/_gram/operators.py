@@ -85,6 +85,10 @@ class Gram(Node):
     def diagonal(self) -> Float[Array, "n k"]:
         raise NotImplementedError
 
+    def coordinates(self) -> Float[Array, "n q"]:
+        """A point for each row, which lies close to those that the kernel ties it to."""
+        raise NotImplementedError
+
     def submatrix(self, i: Int[Array, " a"] | None, j: Int[Array, " b"]) -> Float[Array, "a b"]:
         """The columns j, at the entries i or at all."""
         raise NotImplementedError
@@ -129,6 +133,9 @@ class SeparableGram(Gram):
 
     def diagonal(self) -> Array:
         return self.input.diagonal()[:, None] * self.layout.spread(self.output.diagonal())
+
+    def coordinates(self) -> Array:
+        return self.input.kernel._coordinates(self.input.rows)
 
     def submatrix(self, i: Array | None, j: Array) -> Array:
         rows, tasks = self.layout.locate(j)
@@ -231,6 +238,9 @@ class SumGram(Gram):
 
     def diagonal(self) -> Array:
         return self._sum(lambda term: term.diagonal())
+
+    def coordinates(self) -> Array:
+        return jnp.hstack([term.coordinates() for term in self.terms])
 
     def submatrix(self, i: Array | None, j: Array) -> Array:
         return self._sum(lambda term: term.submatrix(i, j))

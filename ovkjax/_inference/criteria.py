@@ -21,7 +21,7 @@ from .._solvers.system import DualSystem
 from .evidence import negative_log_evidence, noise_terms
 from .information import Worked, centered
 from .probes import estimate, with_gradient
-from .scores import loo_score, over_splits, pose_exactly, refit_scores
+from .scores import loo_score, over_splits, pose_exactly, refit_scores, within_precision
 
 
 class Criterion(Node):
@@ -74,7 +74,10 @@ class _Exact(Criterion):
         self, kernel: Kernel, data: Dataset, lam: Array, settings: Settings
     ) -> tuple[Array, SolveInfo]:
         shift = shift_of(total_weight(kernel, data), lam)
-        return self.of(pose_exactly(kernel, data, shift, settings), data.Y, shift)
+        problem = pose_exactly(kernel, data, shift, settings)
+        value, info = self.of(problem, data.Y, shift)
+        # A search, which calls `examine`, is still served by a gradient that is a few percent off.
+        return within_precision(value, problem, shift), info
 
     def examine(
         self, kernel: Kernel, data: Dataset, lam: Array, settings: Settings
@@ -192,7 +195,7 @@ class ProbedEvidence(Criterion):
     ) -> tuple[Array, SolveInfo, Worked]:
         system = self.system(kernel, data, lam, settings)
         kernel, held, shift = lax.stop_gradient((kernel, data, system.shift))
-        use = {"purpose": "entries", "solves": self.probes}
+        use = {"purpose": "entries", "solves": self.probes, "local": True}
         problem = settings.pose(settings.gram(kernel, held), held._weights, shift, **use)
         if self.rough and settings.options.tol is None:
             problem = problem.aiming_at(limits.RANKING)
@@ -201,6 +204,9 @@ class ProbedEvidence(Criterion):
         y, variance = centered(problem.on_entries(shift), held.Y)[0], 1 / found.count / self.probes
         worked = Worked(problem, inverse, shift, y, found.solved[0], found.error, variance, batch)
         return with_gradient(batch, system, data.Y, found), found.info, worked
+
+    def model(self, kernel: Kernel, data: Dataset, lam: Array, settings: Settings) -> Model:
+        return fit_checked(kernel, data, lam, settings, local=True)
 
 
 def _at_once(problem: Problem) -> int:

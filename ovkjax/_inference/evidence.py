@@ -5,7 +5,7 @@ its best value. With an intercept it is Patterson and Thompson's (1971) restrict
 It has first and second derivatives, none of which differentiates a factorisation.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,13 +13,17 @@ from jax import Array, lax
 from jaxtyping import Float
 
 from .._base import loops
-from .._base.autodiff import Leaves, known_value, moving_part, tangent_of
+from .._base.autodiff import Leaves, known_value, moving_leaves
 from .._base.linalg import divide, magnitude
 from .._base.pytree import with_leaves
 from .._ridge.problem import Problem
-from .._solvers.exact.inverse import ExactInverse, noise_of
+from .._solvers.exact.inverse import noise_of
 from .._solvers.route import SolveInfo
 from .._solvers.system import DualSystem
+
+# The most working matrices that XLA was found to hold for a gradient and for a second derivative
+# in one direction, beside the factor and the stored kernel. LAPACK's workspace is among them.
+_COPIES, _COPIES_TWICE = 6.5, 20
 
 
 def negative_log_evidence(
@@ -40,10 +44,8 @@ def negative_log_evidence(
     solution = lax.stop_gradient(problem).solve(
         *lax.stop_gradient((y / unit, shift)), None, inverse
     )
-    count, _ = noise_terms(problem, shift)
-    quadratic = _quadratic(problem, shift, y / unit, solution.coef, inverse)
-    log_det = _log_determinant(system, inverse)
-    return jnp.log(unit) + (jnp.log(quadratic / count) + log_det / count) / 2, solution.info
+    inputs = _Inputs(problem, shift, y / unit, solution.coef, inverse)
+    return jnp.log(unit) + _evidence(inputs), solution.info
 
 
 def noise_terms(problem: Problem, shift: Array) -> tuple[Array, Array]:
@@ -51,73 +53,66 @@ def noise_terms(problem: Problem, shift: Array) -> tuple[Array, Array]:
     return noise_of(problem.on_entries(shift))
 
 
-def _log(x: Array) -> Array:
-    return jnp.log(jnp.where(x == 0, 1, x))
+class _Inputs(NamedTuple):
+    problem: Problem
+    shift: Array
+    y: Array
+    coef: Array  # c = Hy, which like the inverse comes without a derivative
+    inverse: Any
+
+    @property
+    def system(self) -> DualSystem:
+        return self.problem.on_entries(self.shift)
+
+    def solve(self) -> Array:
+        return self.problem.solve(self.y, self.shift, None, self.inverse).coef
 
 
 @jax.custom_jvp
-def _quadratic(problem: Problem, shift: Array, y: Array, c: Array, inverse: Any) -> Array:
-    """yᵀHy, from c = Hy."""
-    return jnp.sum(y * c)
+def _evidence(inputs: _Inputs) -> Array:
+    count, noise = noise_of(inputs.system)
+    quadratic, log_det = jnp.sum(inputs.y * inputs.coef), inputs.inverse.log_determinant()
+    return (jnp.log(quadratic / count) + (log_det + noise) / count) / 2
 
 
-def _coef(inputs: Any) -> Array:
-    problem, shift, y, inverse = inputs
-    return problem.solve(y, shift, None, inverse).coef
+def _gradient(inputs: _Inputs, moving: tuple[int, ...], *, twice: bool) -> Leaves:
+    """In the leaves at these positions. It has a derivative of its own only if `twice`."""
+    c = known_value(_Inputs.solve, inputs, inputs.coef) if twice else inputs.coef
+    misfit, count = divide(c, inputs.system.scale), noise_of(inputs.system)[0]
 
-
-def _quadratic_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
-    # For the covariance C = G + 1/scale, yᵀHy is the greatest 2yᵀc - cᵀCc, so c may be held. Only a
-    # second derivative needs another solve.
-    problem, shift, y, c, inverse = primals
-    c = known_value(_coef, (problem, shift, y, inverse), c)
-    misfit = divide(c, problem.on_entries(shift).scale)
-
-    def held(inputs: tuple[Problem, Array, Array]) -> Array:
-        problem, shift, y = inputs
-        logs = _log(problem.on_entries(shift).scale)
-        return jnp.sum(c * (2 * y - problem.gram.matvec(c) + misfit * logs))
-
-    return _quadratic(*primals), tangent_of(held, primals[:3], tangents[:3])
-
-
-_quadratic.defjvp(_quadratic_jvp, symbolic_zeros=True)
-
-
-@jax.custom_jvp
-def _log_determinant(system: DualSystem, inverse: ExactInverse) -> Array:
-    """Of the covariance C, on the subspace in which coefficients lie."""
-    return inverse.log_determinant() + noise_of(system)[1]
-
-
-def _first_order(inputs: tuple[DualSystem, ExactInverse]) -> Array:
-    system, inverse = inputs
-    return inverse.first_order(system)
-
-
-def _log_determinant_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
-    # The gradient is a value of its own, so that it can have a rule of its own.
-    fixed = lax.stop_gradient(primals)
-    first_order, values, changes = moving_part(_first_order, fixed, tangents)
-    moving = tuple(values)
-
-    def second_order(inputs: Any) -> Leaves:
-        leaves = jax.tree.leaves(inputs)
-
-        def expansion(values: Leaves) -> Array:
-            system, inverse = with_leaves(inputs, values)
-            return inverse.log_determinant_near(system)
-
-        return jax.grad(expansion)(loops.vary({i: leaves[i] for i in moving}, like=inputs))
+    # For the covariance C = G + 1/scale, yᵀHy is the greatest 2yᵀc - cᵀCc, so c may be held.
+    def near(values: Leaves) -> Array:
+        moved = with_leaves(inputs, values)
+        system, inverse = moved.system, inputs.inverse
+        logs = jnp.log(jnp.where(system.scale == 0, 1, system.scale))
+        quadratic = jnp.sum(c * (2 * moved.y - system.product(c) + misfit * logs))
+        log_det = inverse.log_determinant_near(system) if twice else inverse.first_order(system)
+        return (quadratic / jnp.sum(inputs.y * c) + log_det / count) / 2
 
     # Inside `shard_map`, the gradient in a value that all devices share would be their sum.
-    gradient = jax.grad(first_order)(loops.vary(values, like=fixed))
-    gradient = known_value(
-        second_order, primals, gradient, "The evidence has no third derivatives."
+    leaves = jax.tree.leaves(inputs)
+    return jax.grad(near)(loops.vary({i: leaves[i] for i in moving}, like=inputs))
+
+
+def _evidence_jvp(primals: tuple[_Inputs], tangents: tuple[_Inputs]) -> tuple[Array, Array]:
+    (inputs,), (tangent,) = primals, tangents
+    changes = moving_leaves(tangent)
+    moving, whole = (
+        tuple(changes),
+        inputs.inverse.moves_whole(tangent.problem.gram, tangent.problem.weights.rows),
     )
-    terms = (jnp.sum(gradient[i] * changes[i]) for i in moving)
-    value = _log_determinant(*primals)
-    return value, sum(terms, jnp.zeros_like(value))
+    inputs.inverse.require_room("The evidence's gradient", inputs.problem.gram, whole * _COPIES)
+
+    def twice(inputs: _Inputs) -> Leaves:
+        what = "The evidence's second derivative"
+        inputs.inverse.require_room(what, inputs.problem.gram, whole * _COPIES_TWICE)
+        return _gradient(inputs, moving, twice=True)
+
+    # The gradient is a value of its own, so that it can have a rule of its own.
+    gradient = _gradient(lax.stop_gradient(inputs), moving, twice=False)
+    gradient = known_value(twice, inputs, gradient, "The evidence has no third derivatives.")
+    value = _evidence(inputs)
+    return value, sum((jnp.sum(gradient[i] * changes[i]) for i in moving), jnp.zeros_like(value))
 
 
-_log_determinant.defjvp(_log_determinant_jvp, symbolic_zeros=True)
+_evidence.defjvp(_evidence_jvp, symbolic_zeros=True)

@@ -58,7 +58,7 @@ class Worked(Node):
         v = changes(lambda moved: moved.product(c) + divide(c, moved.scale))
         v -= einsum("pnk,nk->p", v, c)[:, None, None] * y[None] / jnp.sum(y * c)
         route = policy.loosened(self.problem.route, _AIM)
-        route = replace(route, max_iter=min(route.max_iter, _MOST_PASSES))
+        route = replace(route, max_iter=min(route.max_iter, _MOST_PASSES), by_task=False)
 
         def solve(v: Array) -> tuple[Array, Array]:
             z, product, *_ = cg.solve(system, self.inverse, route, system.lower(v))

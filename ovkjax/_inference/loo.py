@@ -13,17 +13,24 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Bool, Float
 
-from .._base.autodiff import Leaves, moving_part, tangent_of
+from .._base import devices
+from .._base.autodiff import Leaves, known_value, moving_leaves, tangent_of
 from .._base.linalg import divide, epsilon
 from .._base.pytree import with_leaves
 from .._base.tiles import map_batched
 from .._ridge.problem import Problem
+from .._solvers import limits
 from .._solvers.exact.inverse import noise_change
 from .._solvers.route import SolveInfo
 
 # The factor holds too little of a row whose weight is below this many eps of the greatest, to give
 # the derivative in that weight.
 _SLIGHT = 100
+# The most working matrices that XLA was found to hold, beside the factor and the stored kernel: for
+# a gradient, for one that may take n solves, and for a second derivative in one direction.
+_COPIES, _COPIES_OF_SOLVES, _COPIES_TWICE = 8, 12, 24
+# Fewer solves at once than this make slow products.
+_LEAST_BATCH = 64
 
 
 def leave_one_out(
@@ -69,7 +76,9 @@ def _by_solves(inputs: tuple[Problem, Array], v: Array, inverse: Any, used: Arra
         y = jnp.where((rows == i)[:, None] & coupled, v, 0)
         return _residuals(problem, y, shift, inverse)[0][i]
 
-    return jnp.where(coupled, map_batched(one, rows, max(problem.route.batch // 4, 64)), v)
+    room = devices.budget() // (4 * limits.VECTORS * v.size * v.itemsize)
+    batch = max(problem.route.batch // 4, min(_LEAST_BATCH, room))
+    return jnp.where(coupled, map_batched(one, rows, batch), v)
 
 
 def _by_factor(inputs: tuple[Problem, Array], v: Array, r: Array, inverse: Any, used: Array) -> Any:
@@ -85,8 +94,19 @@ def _unfit_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
     left_out, inputs = _unfit(*primals), primals[:2]
     (*fixed, r, inverse, used), v = lax.stop_gradient((primals, left_out))
     solve = _block_solver(fixed[0], fixed[1], inverse, used)
-    restricted, values, changes = moving_part(lambda inputs: inputs, inputs, tangents[:2])
-    _, weights, _ = moving_part(lambda w: w, fixed[0].weights, tangents[0].weights)
+    changes, leaves = moving_leaves(tangents[:2]), jax.tree.leaves(inputs)
+    values = {i: leaves[i] for i in changes}
+    weights = [jax.tree.leaves(fixed[0].weights)[i] for i in moving_leaves(tangents[0].weights)]
+    whole = inverse.moves_whole(tangents[0].gram, tangents[0].weights.rows)
+    copies = _COPIES_OF_SOLVES if weights else _COPIES
+    inverse.require_room("Leave-one-out's gradient", fixed[0].gram, whole * copies, rows=True)
+
+    def guarded(values: Leaves) -> Leaves:
+        what = "Leave-one-out's second derivative"
+        inverse.require_room(what, fixed[0].gram, whole * _COPIES_TWICE, rows=True)
+        return values
+
+    values = known_value(guarded, values, values)
 
     def blocks_change(changes: Leaves) -> Array:
         def by(function: Callable[..., Array], *more: Array) -> Array:
@@ -97,14 +117,14 @@ def _unfit_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
 
         if not weights:
             return by(_by_factor, r)
-        slight = [w.min() < _SLIGHT * epsilon(w) * w.max() for w in weights.values()]
+        slight = [w.min() < _SLIGHT * epsilon(w) * w.max() for w in weights]
         return lax.cond(jnp.stack(slight).any(), lambda: by(_by_solves), lambda: by(_by_factor, r))
 
     # The tangent solves Rᵢᵢ·dv + dRᵢᵢ·v = dr. With the inputs' tangents as more unknowns, it comes
     # from the factor, while higher derivatives see only the equation, which is smooth.
     def equation(unknown: tuple[Array, Leaves]) -> tuple[Array, Leaves]:
         def blocks(v: Array, values: Leaves) -> Array:
-            return _by_solves(restricted(values), v, inverse, used)
+            return _by_solves(with_leaves(inputs, values), v, inverse, used)
 
         return jax.jvp(blocks, (left_out, values), unknown)[1], unknown[1]
 

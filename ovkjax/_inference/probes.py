@@ -7,7 +7,7 @@ the mean of zᵀlog(P⁻¹M)P⁻¹z, so that P is a control variate and only wha
 process hyperparameter optimization"). For the covariance C, tr(H·dC) is the mean of (Hz)ᵀdC(P⁻¹z).
 """
 
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import jax
@@ -15,12 +15,14 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float
 
+from .._base import lapack
 from .._base.autodiff import forbid_derivative, tangent_of
-from .._base.linalg import divide
+from .._base.linalg import divide, einsum
 from .._base.pytree import Node
 from .._base.tiles import map_batched
 from .._ridge.problem import Problem
 from .._solvers import cg
+from .._solvers.precondition.neighbors import Better, Neighbors
 from .._solvers.precondition.woodbury import Woodbury
 from .._solvers.route import SolveInfo, worst_of
 from .._solvers.system import DualSystem
@@ -66,29 +68,56 @@ def estimate(
     return Estimate(value, error, worst_of(infos), unit, count, solved, near, squares)
 
 
-def _draw(system: DualSystem, P: Woodbury, probes: int, key: Array) -> tuple[Array, Array]:
-    """Probes in the subspace of solutions, and the log-determinant of their covariance there.
+def _draw(system: DualSystem, P: Any, probes: int, key: Array) -> tuple[Array, Array]:
+    """Probes in the subspace of solutions, and the log-determinant of their covariance there."""
+    if isinstance(P, Better):
+        of_near, of_low = (partial(f, system, probes, key) for f in (_of_neighbors, _of_low_rank))
+        return lax.cond(P.local, lambda: of_near(P.near), lambda: of_low(P.low))
+    return _of_low_rank(system, probes, key, P)
 
-    They are made of random signs, which leave no variance where the system is diagonal.
-    """
-    shape, dtype = system.root.shape, system.root.dtype
-    keys, shapes = jax.random.split(key), P.root_shapes
+
+def _of_low_rank(system: DualSystem, probes: int, key: Array, P: Woodbury) -> tuple[Array, Array]:
+    """It has a constant for each task built in, and knows nothing of a shared one."""
+    counts = system.layout.total((system.root > 0).astype(system.root.dtype))
+    log_det = P.log_determinant(jnp.maximum(counts - system.intercept.per_task, 0))
+    drawn, lost = _conditioned(system, probes, key, P.root, P.root_shapes, system.intercept.couples)
+    return drawn, log_det - lost
+
+
+def _of_neighbors(system: DualSystem, probes: int, key: Array, P: Neighbors) -> tuple[Array, Array]:
+    shapes = (system.root.shape,)
+    drawn, lost = _conditioned(system, probes, key, P.root, shapes, system.intercept.fitted)
+    return drawn, P.log_determinant() - lost
+
+
+def _conditioned(
+    system: DualSystem, probes: int, key: Array, root: Any, shapes: Any, constrained: bool
+) -> tuple[Array, Array]:
+    """Draws of `root`, given Eᵀz = 0 for the intercept's directions E if `constrained`, and the
+    log-determinant of Eᵀz's covariance. Random signs leave no variance where M is diagonal."""
+    shape, dtype, layout = system.root.shape, system.root.dtype, system.layout
+
+    def shaped(*parts: Array) -> Array:
+        return root(*parts).reshape(shape)
+
     signs = [
         jax.random.rademacher(k, (probes, *s), jnp.int8).astype(dtype)
-        for k, s in zip(keys, shapes, strict=True)
+        for k, s in zip(jax.random.split(key, len(shapes)), shapes, strict=True)
     ]
-    counts = system.layout.total((system.root > 0).astype(dtype))
-    log_det = P.log_determinant(jnp.maximum(counts - system.intercept.per_task, 0))
-    if system.intercept.couples:
-        # P knows nothing of the one constraint eᵀz = 0, so condition the probes on it.
-        e = system.root / jnp.linalg.norm(system.root)
-        along = jax.linear_transpose(P.root, *(s[0] for s in signs))(e.reshape(shapes[0]))
-        variance = sum(jnp.sum(a**2) for a in along)
-        share = sum(jnp.sum(s * a[None], (1, 2)) for s, a in zip(signs, along, strict=True))
-        share = jnp.reshape(share / variance, (-1, 1, 1))
-        signs = [s - share * a[None] for s, a in zip(signs, along, strict=True)]
-        log_det -= jnp.log(variance)
-    return jax.vmap(lambda *s: system.project(P.root(*s).reshape(shape)))(*signs), log_det
+    lost = jnp.zeros((), dtype)
+    if constrained:
+        served = system.intercept.columns(jnp.arange(layout.count), layout.count).astype(dtype)
+        E = jax.vmap(lambda tasks: system.root * layout.spread(tasks))(served.T)
+        E = divide(E, jnp.sqrt(jnp.sum(E**2, (1, 2), keepdims=True)))
+        along = jax.vmap(jax.vjp(shaped, *(s[0] for s in signs))[1])(E)
+        inner = partial(einsum, "gab,hab->gh")
+        covariance = reduce(jnp.add, map(inner, along, along))
+        absent = (jnp.diagonal(covariance) == 0).astype(dtype)
+        L = lapack.cholesky(covariance + jnp.diag(absent))
+        shares = lapack.cho_solve(L, reduce(jnp.add, map(inner, along, signs)))
+        signs = [s - einsum("gp,gab->pab", shares, a) for s, a in zip(signs, along, strict=True)]
+        lost = 2 * jnp.sum(jnp.log(jnp.diagonal(L)))
+    return jax.vmap(lambda *s: system.project(shaped(*s)))(*signs), lost
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))

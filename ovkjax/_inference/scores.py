@@ -1,6 +1,7 @@
 """Held-out errors over a grid of λ."""
 
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -8,6 +9,7 @@ from jax import Array, lax
 from jaxtyping import Float
 
 from .._base import checks
+from .._base.autodiff import known_value
 from .._base.linalg import divide
 from .._base.pytree import Node, take
 from .._base.tiles import length, map_batched
@@ -25,6 +27,9 @@ from .._solvers.route import SolveInfo, worst_of
 from ..losses import pointwise
 from .loo import leave_one_out
 from .smoother import by_smoother, smoother_losses
+
+# The relative error beyond which a gradient is NaN.
+_MOST_ROUNDING = 0.02
 
 
 class Score(Node):
@@ -51,7 +56,9 @@ class Score(Node):
 
 
 def _mean(losses: Array, weights: Array, converged: Array) -> Array:
-    return jnp.where(converged & (weights > 0), divide(losses, weights), jnp.nan)
+    # A sum lets the failed solve's NaN through to the gradient, which `where` would make zero.
+    failed = jnp.where(converged & (weights > 0), 0, jnp.nan).astype(losses.dtype)
+    return divide(losses, weights) + failed
 
 
 def over_splits(score: Callable[[Dataset, Dataset], Score], splits: Splits, data: Dataset) -> Score:
@@ -96,6 +103,18 @@ def pose_exactly(kernel: Kernel, data: Dataset, shift: Array, settings: Settings
     if conditions := list(whole_conditions(kernel, gram, weights, shift)):
         weights = weights._replace(rows=checks.poison(weights.rows, conditions))
     return settings.pose(gram, weights, shift, purpose="inverse")
+
+
+def within_precision(value: Array, problem: Problem, shift: Array) -> Array:
+    """The value, with a derivative of NaN if rounding in the factorisation would spoil that."""
+
+    def marked(inputs: tuple[Array, Any]) -> Array:
+        value, inverse = inputs
+        return value * jnp.where(inverse.rounding() > _MOST_ROUNDING, jnp.nan, 1).astype(
+            value.dtype
+        )
+
+    return known_value(marked, (value, problem.inverse(shift)), value)
 
 
 def loo_score(problem: Problem, y: Array, shift: Array) -> Score:

@@ -84,6 +84,9 @@ class Columns(ScalarKernel):
     def _diagonal(self, a: Rows) -> Array:
         return self.base._diagonal(a)
 
+    def _coordinates(self, a: Rows) -> Array:
+        return self.base._coordinates(a)
+
     def _features(self, a: Rows) -> Array | None:
         return self.base._features(a)
 

@@ -75,6 +75,11 @@ class ScalarKernel(Parametric):
 
         return jax.vmap(one)(a)
 
+    def _coordinates(self, a: Rows) -> Float[Array, "a q"]:
+        """Points that lie close where the kernel is large. They only guide a preconditioner."""
+        leaves = [leaf.reshape(len(leaf), -1) for leaf in jax.tree.leaves(a)]
+        return jnp.hstack(leaves, dtype=jnp.float32)
+
     def _features(self, a: Rows) -> Float[Array, "a p"] | None:
         """Φ with K = ΦΦᵀ, if the kernel has finitely many features."""
         return None
@@ -120,6 +125,9 @@ class _Pair(ScalarKernel):
 
     def _embed(self, X: Array) -> Rows:
         return self.left._embed(X), self.right._embed(X)
+
+    def _coordinates(self, a: Rows) -> Array:
+        return jnp.hstack([self.left._coordinates(a[0]), self.right._coordinates(a[1])])
 
     def _check_hessian(self) -> None:
         self.left._check_hessian()
@@ -174,6 +182,9 @@ class Scaled(ScalarKernel):
 
     def _block(self, a: Rows, b: Rows) -> Array:
         return self.scale * self.base._block(a, b)
+
+    def _coordinates(self, a: Rows) -> Array:
+        return self.base._coordinates(a)
 
     def _check_hessian(self) -> None:
         self.base._check_hessian()

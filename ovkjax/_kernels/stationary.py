@@ -37,6 +37,9 @@ class Radial(ScalarKernel):
         per_input(self.lengthscale, a, "lengthscale")  # raises for a wrong shape
         return jnp.ones(len(a), a.dtype)
 
+    def _coordinates(self, a: Rows) -> Array:
+        return super()._coordinates((a - a[:1]) / per_input(self.lengthscale, a, "lengthscale"))
+
     def _slopes(self, r2: Array) -> tuple[Array, Array]:
         """-2 times the profile's first derivative in r², and 4 times its second."""
         raise NotImplementedError

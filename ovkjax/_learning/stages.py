@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from .._base import devices
 from .._base.programs import program
-from .._base.pytree import assemble
+from .._base.pytree import assemble, select
 from .._inference.criteria import Evidence
 from .._kernels.operator import Separable
 from .._optimize import loop
@@ -24,6 +24,9 @@ from .transforms import Free
 
 # A rehearsal stops this much sooner. Parameters that its few rows leave open would run far off.
 _HASTE = 10
+# Patches are worth a rehearsal of their own in data of this many times their rows. They set the
+# start if they gain this much for each entry, which a kernel of the right form does not allow.
+_DENSE, _PATCH_GAIN = 8, 0.1
 
 
 class Course(NamedTuple):
@@ -61,6 +64,10 @@ def run(
     if not course.rows:
         return first, loop.minimize(first, run, schedule, label)
     run = loop.minimize(first, run, schedule, label and f"{label}, on {course.rows:,} rows")
+    if course.exact and len(search.data.X) >= _DENSE * course.rows:
+        second, dense = _on_patches(search, run, schedule, course)
+        dense = loop.minimize(second, dense, schedule, label and f"{label}, on dense patches")
+        run = _either(run, dense)
     search, run = _go_on(search, run, schedule)
     return search, loop.minimize(search, run, schedule, label)
 
@@ -71,16 +78,34 @@ def _begin(search: Search, schedule: loop.Schedule, course: Course) -> Any:
     run = loop.start(params, None, schedule, search.lam.dtype, rival)
     if not course.rows:
         return search, _holding_input(search, params), run
+    first = _on_part(search, course, "graded" if course.exact else "uniform")
+    return search, _holding_input(first, params), run
+
+
+def _on_part(search: Search, course: Course, how: Any) -> Search:
     settings, whole = search.settings, search.data
-    data = some_rows(whole, course.rows, settings.key, uniform=not course.exact)
+    data = some_rows(whole, course.rows, settings.key, how)
     patience = _HASTE * jnp.minimum(search.patience, 1)
-    first = search._replace(
+    part = search._replace(
         data=data, stretch=whole.weights.sum() / data.weights.sum(), patience=patience
     )
     if course.exact:
-        settings = settings._replace(solver=Solver())
-        first = first._replace(criterion=Evidence(), settings=settings)
-    return search, _holding_input(first, params), run
+        return part._replace(criterion=Evidence(), settings=settings._replace(solver=Solver()))
+    return part
+
+
+@partial(program, static_argnames="course")
+def _on_patches(search: Search, run: loop.Run, schedule: loop.Schedule, course: Course) -> Any:
+    # With the same fields as the first run, it shares that one's program.
+    fresh = loop.start(run.best, None, schedule, search.lam.dtype)
+    if run.rival is not None:
+        fresh = fresh._replace(rival=run.best)
+    return _holding_input(_on_part(search, course, "patches"), run.best), fresh
+
+
+@program
+def _either(sparse: loop.Run, dense: loop.Run) -> loop.Run:
+    return select(dense.history[0] - dense.at.objective > _PATCH_GAIN, dense, sparse)
 
 
 @program

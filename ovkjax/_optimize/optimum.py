@@ -20,7 +20,7 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import Float
 
 from .._base import lapack, loops
-from .._base.autodiff import forbid_derivative, tangent_of
+from .._base.autodiff import forbid_derivative, nan_unless, tangent_of
 from .._base.linalg import divide, epsilon, magnitude, mm, symmetrize
 from .._base.pytree import select
 
@@ -75,7 +75,7 @@ def _at_optimum_jvp(gradient: Any, primals: Any, tangents: Any) -> Any:
     def solve(_: Any, b: Vector) -> Vector:
         aim = epsilon(b) ** 0.6
         x, solved = _least_norm(hessian, b, jnp.linalg.norm(left) / size, aim)
-        return x * jnp.where(solved & converged, 1, jnp.nan).astype(x.dtype)
+        return nan_unless(solved & converged, x, b)
 
     pull = tangent_of(partial(slope, point), inputs, tangents[1])
     # No derivative of this solve is taken, so it need not know its matrix.

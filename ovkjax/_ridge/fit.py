@@ -1,19 +1,23 @@
 """Fitting."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any, Literal
 
-from jax import Array
+from jax import Array, lax
 
-from .._base.programs import program
+from .._base.programs import is_eager, program
 from .._data.dataset import Dataset
 from .._kernels.operator import Kernel
+from .._solvers import limits
 from .._solvers.options import Solver
+from .._solvers.precondition.neighbors import wanted
 from .arguments import Settings, read_lam, read_settings, shift_of, total_weight, warn_if_failed
 from .classifier import Classifier
 from .model import Model
 from .padding import padded
+from .problem import Problem
 
 
 def fit(
@@ -56,14 +60,41 @@ def fit(
     return model
 
 
-def fit_checked(kernel: Kernel, data: Dataset, lam: Array, settings: Settings) -> Model:
+def fit_checked(
+    kernel: Kernel, data: Dataset, lam: Array, settings: Settings, local: bool = False
+) -> Model:
+    """A traced fit is prepared for a short kernel only if `local`, since that takes memory."""
     rows = padded(kernel, data, settings, lam, uniform=not lam.ndim)
-    return _fit(kernel, rows, lam, settings)._without_padding(data, rows)
+    large = len(rows.X) >= limits.NEIGHBOR_ROWS and settings.options.method in ("auto", "cg")
+    eager = is_eager(kernel, data, lam, settings)
+    if not (large and settings.loss == "squared" and (eager or local)):
+        return _fit(kernel, rows, lam, settings)._without_padding(data, rows)
+    problem, short = _pose(kernel, rows, lam, settings)
+    if eager and not short:
+        problem = problem._replace(route=replace(problem.route, neighbors=0))
+    return _finish(problem, kernel, rows, lam)._without_padding(data, rows)
 
 
 @program
 def _fit(kernel: Kernel, data: Dataset, lam: Array, settings: Settings) -> Model:
     return prepare(kernel, data, total_weight(kernel, data), lam[None], settings)[0](lam)
+
+
+@program
+def _pose(kernel: Kernel, data: Dataset, lam: Array, settings: Settings) -> tuple[Problem, Any]:
+    """The problem, and whether its low-rank preconditioner leaves too much."""
+    shift = shift_of(total_weight(kernel, data), lam)
+    problem = settings.pose(settings.gram(kernel, data), data._weights, shift, local=True)
+    if not problem.route.neighbors:
+        return problem, False
+    low: Any = problem.factor.inverse(lax.stop_gradient(problem.system(shift)))
+    return problem, wanted(low)
+
+
+@program
+def _finish(problem: Problem, kernel: Kernel, data: Dataset, lam: Array) -> Model:
+    shift = shift_of(total_weight(kernel, data), lam)
+    return Model._of(kernel, data, lam, problem.solve(data.Y, shift))
 
 
 def prepare(

@@ -26,6 +26,8 @@ from .._solvers.factors import factor_for
 from .._solvers.feature_system import FeatureSystem
 from .._solvers.intercept import Intercept
 from .._solvers.krylov import KrylovBasis, lanczos
+from .._solvers.precondition.neighbors import better
+from .._solvers.refine import refine
 from .._solvers.route import Route, SolveInfo, worst_of
 from .._solvers.subspace import Subspace, grow
 from .._solvers.system import DualSystem, Factor, Inverse, System
@@ -98,7 +100,9 @@ class Problem(Node):
         return self.on_entries(shift)
 
     def inverse(self, shift: Array) -> Inverse:
-        return self.factor.inverse(lax.stop_gradient(self.system(shift)))
+        system: Any = lax.stop_gradient(self.system(shift))
+        inverse: Any = self.factor.inverse(system)
+        return better(system, inverse, self.route.neighbors) if self.route.neighbors else inverse
 
     def with_basis(self, y: Float[Array, "n k"], shifts: Float[Array, " l"]) -> Self:
         """Add the basis that starts every solve for these targets, if the route has one."""
@@ -196,10 +200,15 @@ class FeatureProblem(Problem):
         moment = features.contract(entries.relative().weigh(y), mean)
         guess = None if start is None else Start(start)
         V, product, info = implicit.solve(system, moment, inverse, self.route, guess)
+        Z = moment - product
+        if self.route.by_task:
+            better, accurate = refine(system, entries, features, inverse, self.route, y, V, Z)
+            V += lax.stop_gradient(better - V)
+            info = info._replace(converged=info.converged & accurate)
         # The moments know each task's mean fitted value, so a streamed map needs no further pass:
         # it makes no use of `values`, and XLA drops them.
         level = entries.mean(y - entries.layout.spread(jnp.sum(self.moments.mean * V, 0)))
-        values, Z = features.expand(V), moment - product
+        values = features.expand(V)
         Z += lax.stop_gradient(system.misfit(V, Z) - Z)
         solution = Solution(entries.weigh(y - values), level, values, V, info)
         return solution.through(features, Z / system.shift) if self.represented else solution

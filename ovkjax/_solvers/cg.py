@@ -3,7 +3,8 @@
 With an approximate inverse this is the preconditioned conjugate gradient method (Hestenes and
 Stiefel, 1952). Its running residual drifts from the true one, so it restarts from the true residual
 for as long as that helps. With an exact inverse the same restarts are iterative refinement.
-Independent tasks take their own step lengths, and must each converge.
+Independent tasks take their own step lengths, and must each converge. So must coupled ones, each on
+its own scale, where the route says so.
 """
 
 from collections.abc import Callable
@@ -19,7 +20,8 @@ from .._base.linalg import divide, epsilon
 from .._base.pytree import select
 from .quadrature import Quadrature
 from .route import Route, SolveInfo
-from .system import Inverse, System
+from .scales import Yardstick
+from .system import DualSystem, Inverse, System
 
 # A restart that leaves more than this share of the residual has met the rounding of the products.
 STALLED = 0.7
@@ -54,6 +56,22 @@ def _sums(system: System) -> tuple[Callable[[Array], Array], ...]:
     groups = system.groups()
     total, spread = (jnp.sum, jnp.asarray) if groups is None else (groups.total, groups.spread)
     return total, spread, lambda r: total(r * r * system.metric())
+
+
+def _gauge(system: System, route: Route, rhs: Array) -> Callable[..., Array]:
+    """From a residual, and GLz if that is known, to what each independent task is judged by."""
+    squares = _sums(system)[2]
+    if not (route.by_task and isinstance(system, DualSystem)):
+        return lambda r, product=None: squares(r)
+    yardstick = Yardstick.of(system, rhs)
+
+    def gauge(r: Array, product: Array | None = None) -> Array:
+        if system.groups() is not None:
+            return jnp.maximum(squares(r), yardstick.squares(r))
+        own = yardstick if product is None else yardstick.beside(product)
+        return jnp.maximum(squares(r), own.squares(r).max())
+
+    return gauge
 
 
 @partial(jax.jit, static_argnames="of_solution")
@@ -97,16 +115,18 @@ def _solve(
     unit *= jnp.sqrt(squares(divide(rhs, spread(unit))))
     rhs = system.project(divide(rhs, spread(unit)))
 
+    gauge = _gauge(system, route, rhs)
+
     def check(z: Array, product: Array | None = None) -> _Trial:
         product = system.product(system.lift(z)) if product is None else product
         r = system.project(rhs - z - system.lower(product))
-        return _Trial(z, product, r, squares(r))
+        return _Trial(z, product, r, gauge(r, product))
 
     def restart(state: Any) -> Any:
         old, steps, rounds, failures, quadrature, _ = state
         if route.max_iter:
             step, steps, summed = _conjugate_gradients(
-                system, inverse, route, old, steps, of_solution, quadrature
+                system, inverse, route, gauge, old, steps, of_solution, quadrature
             )
             quadrature = select(rounds == 0, summed, quadrature)  # a restart is another Lanczos run
         else:
@@ -135,10 +155,10 @@ def _solve(
     best, steps, _, failures, quadrature, _ = loops.while_loop(lambda s: s[-1], restart, state)
 
     share = divide(unit, jnp.max(unit)) ** 2
-    residual = jnp.sqrt(divide(jnp.sum(share * best.squares), jnp.sum(share))) + system.floor()
+    residual = jnp.sqrt(divide(jnp.sum(share * squares(best.residual)), jnp.sum(share)))
     # A maximum may skip a NaN on some devices; a sum does not.
     failed = ~jnp.isfinite(residual + jnp.sum(best.squares))
-    worst = jnp.where(failed, jnp.nan, best.worst + system.floor())
+    worst = jnp.where(failed, jnp.nan, best.worst)
     if inverse.retries:
         worst = jnp.where(failures > _FORGIVEN, jnp.inf, worst)
     unit = jnp.where(failed, jnp.nan, spread(unit))
@@ -150,6 +170,7 @@ def _conjugate_gradients(
     system: System,
     inverse: Inverse,
     route: Route,
+    gauge: Callable[[Array], Array],
     start: _Trial,
     steps: Array,
     of_solution: bool,
@@ -160,7 +181,7 @@ def _conjugate_gradients(
 
     def far(z: Array, r: Array) -> Array:
         if not of_solution:
-            return squares(r) > route.aim**2
+            return gauge(r) > route.aim**2
         goal = jnp.maximum(route.aim * squares(start.z + z), epsilon(r) ** 2)
         return squares(r) > jnp.minimum(goal, route.aim**2)
 
@@ -180,7 +201,7 @@ def _conjugate_gradients(
         quadrature = quadrature and quadrature.after(alpha, beta, active)
         return z, r, p, inner, quadrature, far(z, r), steps + 1
 
-    zero, norms = jnp.zeros_like(start.z), squares(start.residual)
+    zero, norms = jnp.zeros_like(start.z), gauge(start.residual)
     active = norms > route.aim**2
     state = zero, start.residual, zero, jnp.zeros_like(norms), quadrature, active, steps
     z, *_, quadrature, _, steps = loops.while_loop(unfinished, step, state)

@@ -6,17 +6,13 @@ again, with B in the place of Ω. It is smaller, and at small λ far better cond
 of kernels has its terms' features side by side, and each term's B acts on its own rows of V.
 """
 
-from functools import reduce
-from typing import Any
-
 import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Bool, Float
 
-from .._base.linalg import epsilon, mm
 from .._data.layouts import Layout, Shared
 from .._gram.features import Moments
-from .._kernels.task_matrix import Basis, Blocks
+from .._kernels.task_matrix import Blocks
 from .intercept import Intercept
 from .system import NEGLIGIBLE, System, ratios
 
@@ -36,7 +32,6 @@ class FeatureSystem(System):
     basis: Blocks
     d: Float[Array, " m"]
     variance: Float[Array, "p #m"]
-    undetermined: Float[Array, " #m"]
 
     @classmethod
     def of(
@@ -49,7 +44,7 @@ class FeatureSystem(System):
         variance = jnp.diagonal(moments.second(intercept.per_task), axis1=1, axis2=2).T
         if not output.is_diagonal:
             variance = variance.mean(1, keepdims=True)
-        return cls(*given, b / shift, basis, d, variance, moments.undetermined(intercept.per_task))
+        return cls(*given, b / shift, basis, d, variance)
 
     @property
     def b(self) -> Float[Array, "#p m"]:
@@ -95,20 +90,3 @@ class FeatureSystem(System):
         # the others' residuals, and one that is all but zero does not count for much.
         strength = self.b * self.variance
         return (strength + NEGLIGIBLE) / (1 + strength) / (1 + strength)
-
-    def floor(self) -> Any:
-        terms = self.spectra, self.basis.parts, self.basis.split(self.variance)
-        return reduce(jnp.maximum, map(self._floor, *terms))
-
-    def _floor(self, b: Float[Array, " m"], basis: Basis, variance: Array) -> Array:
-        # A direction is fitted to the extent bv/(1 + bv). At small λ, rounding can switch on one
-        # whose b is zero, or whose v is: a task with too few rows has such. The estimates are
-        # worst cases, and a small part of them is typical.
-        eps, Q = epsilon(b), basis.vectors
-        if Q is None:
-            return 0.03 * eps * jnp.max(b * self.undetermined)
-        noise = eps * jnp.max(b)
-        least = jnp.maximum(b - 2 * noise, 0)[None]
-        of_b = jnp.max(noise * variance / (1 + least * variance) ** 2)
-        own = 1 / mm(Q**2, 1 / jnp.maximum(b, jnp.finfo(Q.dtype).tiny))  # given the others
-        return 0.1 * of_b + 0.03 * eps * jnp.max(own * self.undetermined)

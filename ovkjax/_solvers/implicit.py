@@ -5,17 +5,23 @@ costs one more solve, and no step of the solver is differentiated (Blondel and o
 "Efficient and modular implicit differentiation").
 """
 
+from dataclasses import replace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._base.autodiff import tangent_of, zero_tangent
-from .._base.linalg import epsilon
-from . import cg, small
+from .._base import loops
+from .._base.autodiff import nan_unless, tangent_of, zero_tangent
+from .._base.linalg import divide
+from . import cg, limits, small
 from .route import Route, SolveInfo
 from .system import Inverse, System
+
+# In float32, a derivative's direct solve is refined once if its relative error may exceed the
+# first. Beyond the second, gradients were found to be off by over 2%, and the derivative is NaN.
+_EXACT_ENOUGH, _MOST_ERROR = 1e-3, 0.1
 
 
 def solve(
@@ -45,10 +51,37 @@ def _solve(
     return system.lift(z), product, tuple(status)
 
 
-def _trusted(value: Array, worst: Array, route: Route) -> Array:
-    """A derivative has no status to report, so one from a failed solve is NaN."""
-    limit = max(10 * route.tol, 1e-3 if epsilon(worst) > 1e-10 else 1e-6)
-    return value * jnp.where(worst <= min(limit, 0.1), 1, jnp.nan).astype(value.dtype)
+def _derivatives_solve(system: System, inverse: Inverse | None, route: Route, rhs: Array) -> Any:
+    """z, GLz, and whether to trust them. A derivative needs z itself, and not only a good fit."""
+    route = replace(route, by_task=False)
+    limit = min(max(10 * route.tol, _usual_tol(rhs)), 0.1)
+    if route.max_iter or rhs.itemsize > 4:
+        z, product, _, worst = _symmetric(system, inverse, route, rhs, of_solution=True)
+        return z, product, worst <= limit
+    groups = system.groups()
+    total = jnp.sum if groups is None else groups.total
+
+    def refine(state: Any) -> Any:
+        z, product, residual, solved, _, rounds = state
+        step, moved, _, worst = _symmetric(system, inverse, route, residual, of_solution=True)
+        z, product = z + step, product + moved
+        residual = system.project(rhs - z - system.lower(product))
+        # M ⪰ I, so the residual bounds the error. The last step estimates it.
+        error = jnp.minimum(total(jnp.abs(residual)), total(jnp.abs(step)))
+        error = jnp.max(divide(error, total(jnp.abs(z))))
+        return z, product, residual, solved | ((worst <= limit) & (rounds == 0)), error, rounds + 1
+
+    zero, one = jnp.zeros_like(rhs), jnp.ones((), rhs.dtype)
+    z, product, _, solved, error, _ = loops.while_loop(
+        lambda state: (state[-2] > _EXACT_ENOUGH) & (state[-1] < 2),
+        refine,
+        (zero, zero, rhs, jnp.asarray(False), one, jnp.int32(0)),
+    )
+    return z, product, solved & (error <= _MOST_ERROR)
+
+
+def _usual_tol(like: Array) -> float:
+    return limits.TOLERANCES[like.itemsize][1]
 
 
 def _solve_jvp(primals: Any, tangents: Any) -> Any:
@@ -64,8 +97,7 @@ def _solve_jvp(primals: Any, tangents: Any) -> Any:
     b = tangent_of(lambda s: s.weigh(misfit), system, tangents[0])
     v = tangent_of(lambda v: v, y, tangents[1]) - moved
 
-    def careful(rhs: Array) -> Any:
-        return _symmetric(fixed, inverse, route, rhs, of_solution=True)
+    solved = lax.stop_gradient(status[1]) <= min(max(route.tol, _usual_tol(x)), 0.1)
 
     def matvec(unknown: Array) -> Array:
         dx, v = unknown
@@ -73,17 +105,17 @@ def _solve_jvp(primals: Any, tangents: Any) -> Any:
 
     def forward(_: Any, sources: Array) -> Array:
         (a, rest), v = fixed.split(sources[0]), sources[1]
-        z, _, _, worst = careful(a + fixed.lower(v - fixed.product(rest)))
-        return _trusted(jnp.stack([rest + fixed.lift(z), v]), worst, route)
+        rhs = a + fixed.lower(v - fixed.product(rest))
+        z, _, good = _derivatives_solve(fixed, inverse, route, rhs)
+        return nan_unless(solved & good, jnp.stack([rest + fixed.lift(z), v]), sources)
 
     def backward(_: Any, cotangents: Array) -> Array:
         g, h = cotangents
-        z, product, _, worst = careful(fixed.lower(g))
+        z, product, good = _derivatives_solve(fixed, inverse, route, fixed.lower(g))
         (u,) = jax.linear_transpose(fixed.split, g)((z, g - product))
-        return _trusted(jnp.stack([u, h + fixed.lift(z)]), worst, route)
+        return nan_unless(solved & good, jnp.stack([u, h + fixed.lift(z)]), cotangents)
 
-    sources = _trusted(jnp.stack([b, v]), lax.stop_gradient(status[1]), route)
-    dx, _ = lax.custom_linear_solve(matvec, sources, forward, backward)
+    dx, _ = lax.custom_linear_solve(matvec, jnp.stack([b, v]), forward, backward)
     return result, (dx, moved + system.product(dx), zero_tangent(status))
 
 

@@ -73,6 +73,9 @@ MOST_RANK = 2048
 RANK_STEP = 32
 # A preconditioner or a basis may take this many bytes, even where K is allowed none.
 LEAST_ROOM = 2**28
+# Where a low rank fails, blocks of at most this many rows are regressed on this many neighbours.
+# Half as many took five times the passes. Below these rows, passes are cheap enough without.
+BLOCK, NEIGHBORS, NEIGHBOR_ROWS = 160, 512, 8192
 # A preconditioned solve takes about this many products for each of its columns.
 PRODUCTS = 5
 # The most dimensions of a subspace, and the most that one pass adds. The solutions of a grid over

@@ -18,7 +18,7 @@ def choose(sizes: Sizes, options: Options, device: Device) -> Route:
     """The route for a problem, or a `ValueError` if the one that is demanded cannot fit."""
     name = _name(sizes, options, device)
     aim, tol = limits.TOLERANCES[sizes.itemsize]
-    route = Route(name, aim, tol)
+    route = Route(name, aim, tol, by_task=not sizes.uneven and sizes.purpose != "entries")
     if name in ("cg", "cg-joint", "feature-cg", "nystrom"):
         route = replace(route, max_iter=options.max_iter)
     if options.tol is not None:
@@ -283,6 +283,11 @@ def _precondition(route: Route, sizes: Sizes, options: Options, device: Device) 
         order = min(int((limits.COUPLING_PASSES * n * n * m) ** (1 / 3)), limits.MOST_RANK)
         route = replace(route, directions=min(order // min(rank, n), m - 1))
 
+    held = (limits.NEIGHBORS + 2 * limits.BLOCK) * n * m * sizes.itemsize
+    large = n >= limits.NEIGHBOR_ROWS and sizes.devices == 1 and not sizes.structure.features
+    constants = sizes.tasks * sizes.intercept.per_task  # each conditions the evidence's probes
+    if sizes.local and large and held <= device.budget and constants <= limits.RANK_STEP:
+        route = replace(route, neighbors=limits.NEIGHBORS)
     return _basis(route, sizes, options, device, shared_room)
 
 

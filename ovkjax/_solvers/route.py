@@ -38,8 +38,11 @@ class Route:
     Attributes:
         name: one of `NAMES`.
         aim, tol: steps aim at one relative residual, and the true residual must reach the other.
+        by_task: whether every task must also reach them on the scale of its own targets.
         max_iter: the most steps of conjugate gradients, or zero if the inverse is exact.
         rank: of the preconditioner.
+        neighbors: how many each block of rows has, in a preconditioner that replaces that one
+            where the kernel is short.
         directions: how many of B's leading directions couple masked tasks in the preconditioner.
         basis: the most vectors in a Krylov basis that all λ and B share, or zero for none.
         subspace, pass_width: the most dimensions of a preconditioned subspace that all λ share,
@@ -72,6 +75,8 @@ class Route:
     factored: str = ""
     kept: bool = False
     together: int = 1
+    by_task: bool = False
+    neighbors: int = 0
 
     @property
     def in_features(self) -> bool:
@@ -86,7 +91,8 @@ class SolveInfo(Node):
     """How a solve ended.
 
     Attributes:
-        converged: whether it met its tolerance. Independent tasks must each meet it.
+        converged: whether it met its tolerance. Every task must also meet it on the scale of its
+            own targets.
         residual: ‖y - f - nλc‖/‖y‖ over the observed entries, from a real product with the
             solution. The norms are weighted, and an intercept's mean is taken out of y. A solve
             in feature space reports the residual of its normal equations, and a classifier that

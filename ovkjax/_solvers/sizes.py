@@ -17,6 +17,7 @@ class Sizes(NamedTuple):
         missing, observed: bounds on the entries that a mask removes, and leaves.
         uniform: whether all tasks have one λ and one weight.
         uneven: whether the weights span many orders, as in a step of Newton's method.
+        local: whether the kernel may be too short for a low rank, and it is worth compiling for.
         solves: about how many systems will share the route's factor.
         columns: how many columns they have in all, if their targets are the same.
         held_out: the rows on which the fit is to be scored, if every output is smoothed alike.
@@ -39,6 +40,7 @@ class Sizes(NamedTuple):
     held_out: int = 0
     purpose: Literal["fit", "ranking", "entries", "inverse"] = "fit"
     uneven: bool = False
+    local: bool = False
 
     @classmethod
     def of(cls, gram: Gram, weights: Weights, intercept: Intercept) -> "Sizes":

@@ -72,10 +72,6 @@ class System(Node):
         """Weights for the squared norm of a residual."""
         return 1
 
-    def floor(self) -> Any:
-        """What the rounding of L itself adds to a relative residual, unseen by any product."""
-        return 0
-
 
 def ratios(shift: Float[Array, " *m"]) -> Array:
     """The shifts over the least of them. A single one gives a constant, which `vmap` shares."""

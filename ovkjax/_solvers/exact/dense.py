@@ -15,7 +15,7 @@ from jaxtyping import Bool, Float, Int
 from ..._base import lapack
 from ..._base.autodiff import deviation
 from ..._base.devices import require_room
-from ..._base.linalg import divide, einsum, mm, symmetrize
+from ..._base.linalg import divide, einsum, epsilon, mm, symmetrize
 from ..._gram.operators import Gram
 from ..route import Route
 from ..system import DualSystem, Factor
@@ -75,12 +75,19 @@ class CholeskyInverse(ExactInverse):
     def log_determinant(self) -> Array:
         return 2 * jnp.sum(jnp.log(jnp.diagonal(self.cholesky)))
 
+    def _whole(self) -> Float[Array, "e e"]:
+        """H."""
+        half = self._half()
+        return mm(half.T, half)
+
     def diagonal(self) -> Array:
-        return self._scatter(jnp.sum(self._half() ** 2, 0))
+        return self._scatter(jnp.diagonal(self._whole()))
 
     def trace_with(self, gram: Gram) -> Array:
-        half = self._half() * self.scale.ravel()[None, self.index]
-        return jnp.sum(mm(half.T, half) * gram.submatrix(self.index, self.index))
+        d = self.scale.ravel()[self.index]
+        return jnp.sum(
+            d[:, None] * self._whole() * d[None] * gram.submatrix(self.index, self.index)
+        )
 
     def _change(self, system: DualSystem) -> Float[Array, "e e"]:
         """Δ."""
@@ -89,16 +96,23 @@ class CholeskyInverse(ExactInverse):
         return d[:, None] * deviation(G) * d[None] + jnp.diag(noise)
 
     def log_determinant_near(self, system: DualSystem) -> Array:
-        half, change = self._half(), self._change(system)
-        H = mm(half.T, half)
+        H, change = self._whole(), self._change(system)
         product = mm(H, change)
         return jnp.sum(H * change) - jnp.sum(product * product.T) / 2
 
     def rows_near(self, system: DualSystem, z: Array) -> Array:
-        half = self._half()
-        H = jax.vmap(self._scatter)(mm(half.T, half))
+        H = jax.vmap(self._scatter)(self._whole())
         moved = mm(self._change(system), jnp.sum(H * z[None], 2))
         return jnp.sum(H * moved[:, :, None], 0)
+
+    def rounding(self) -> Array:
+        # A pivot is what is left of a diagonal entry of M, whose rounding it keeps.
+        squares = self.cholesky**2
+        return 2 * epsilon(squares) * jnp.max(squares.sum(1) / jnp.diagonal(squares))
+
+    def working(self, rows: bool) -> int:
+        e = len(self.index)
+        return e * (e + rows * max(self.scale.size - e, 0) // 2)  # the table has every entry
 
     def row_solver(self, used: Bool[Array, "n k"]) -> Callable[[Array], Array]:
         half = jax.vmap(self._scatter)(self._half())

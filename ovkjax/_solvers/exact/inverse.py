@@ -4,14 +4,16 @@ Derivatives hold the factorisation, and L with it. A change in the covariance C 
 changes M by Δ = Lᵀ·dC·L, and leaves the subspace as it is.
 """
 
+import math
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Bool, Float
 
-from ..._base import lapack
+from ..._base import devices, lapack
 from ..._base.autodiff import deviation
 from ..._base.devices import require_room
 from ..._base.linalg import divide
@@ -64,6 +66,30 @@ class ExactInverse(Inverse):
     def rows_near(self, system: DualSystem, z: Float[Array, "n k"]) -> Float[Array, "n k"] | None:
         """Each row's block of HΔH, times that row of z. None if n solves are the way to it."""
         return None
+
+    def rounding(self) -> Any:
+        """About the relative error that the factorisation leaves in a gradient, if it can tell."""
+        return 0
+
+    def moves_whole(self, gram: Any, rows: Any) -> bool:
+        """Whether these tangents of G and of the rows' weights need matrices like the factor."""
+        return True
+
+    def working(self, rows: bool) -> int:
+        """The numbers in such a matrix, for a derivative of the determinant or of the `rows`."""
+        return max(math.prod(leaf.shape[-2:]) for leaf in jax.tree.leaves(self))
+
+    def require_room(self, what: str, gram: Gram, copies: float, rows: bool = False) -> None:
+        """Refuse a derivative that holds so many of them, beside this inverse and G."""
+        own = jax.tree.leaves(self, is_leaf=lambda node: isinstance(node, Gram))
+        held = jax.tree.leaves(([leaf for leaf in own if not isinstance(leaf, Gram)], gram))
+        itemsize = max(leaf.dtype.itemsize for leaf in held if leaf.dtype.kind == "f")
+        needed = copies * self.working(rows) + sum(leaf.size for leaf in held)
+        if reason := devices.shortfall(int(needed * itemsize), devices.current()):
+            raise ValueError(
+                f"{what} needs {reason}. Use fewer rows, or validate on folds or a hold-out set, "
+                "with solver=ovk.CG()."
+            )
 
     def row_solver(self, used: Bool[Array, "n k"]) -> Callable[[Array], Array]:
         """Solves with each row's block of H, restricted to the entries used."""

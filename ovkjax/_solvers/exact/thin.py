@@ -124,6 +124,9 @@ class ThinInverse(ExactInverse):
         Y -= einsum("pq,qis->pis", einsum("pis,qis->pq", Y, A) / 2, A)
         return of_kernel + noise * z - row_products(A, Y, z)
 
+    def working(self, rows: bool) -> int:
+        return 3 * self.vectors.size // 2  # the intercept's directions join them
+
     def row_solver(self, used: Bool[Array, "n k"]) -> Callable[[Array], Array]:
         c, identity = self._constants(), jnp.eye(used.shape[1], dtype=self.values.dtype)[None]
         level = c[:, :, None] * c[:, None, :]

@@ -138,7 +138,8 @@ class LowRank(Factor):
 
     F: Float[Array, "r n"]
     eigen: Eigen
-    rest: Float[Array, " #m"]
+    rest: Float[Array, " #m"]  # `left`, kept above rounding
+    left: Float[Array, " #m"]  # the mean of the diagonal that F leaves
     mask: Float[Array, "n m"] | None = None
     directions: int = static(default=0)  # of B, that couple masked tasks
 
@@ -165,8 +166,12 @@ class LowRank(Factor):
         require_room("The preconditioner", shape, F.dtype, 3, LOWER_RANK)
         typical = divide(entries.sum(0), jnp.sum(entries > 0, 0).astype(entries.dtype))
         inner, total = lax.map(moments, entries.T)
-        eigen, rest = _capacitance(inner, total, filled, rest * typical)
-        return cls(F, eigen, rest, jnp.sqrt(entries), route.directions)
+        return cls(
+            F,
+            *_capacitance(inner, total, filled, rest * typical),
+            jnp.sqrt(entries),
+            route.directions,
+        )
 
     def inverse(self, system: DualSystem) -> Woodbury:
         B, scale = system.gram.parts()[1], system.task_scale
@@ -198,11 +203,13 @@ class JointLowRank(LowRank):
         return Woodbury(self, 1 / jnp.min(system.shift)[None], Basis(None))
 
 
-def _capacitance(inner: Array, total: Array, filled: Array, rest: Array) -> tuple[Eigen, Array]:
+def _capacitance(
+    inner: Array, total: Array, filled: Array, left: Array
+) -> tuple[Eigen, Array, Array]:
     """Woodbury's formula cancels: keep the floor above the rounding of the largest term."""
     if inner.shape[1] < _WORTH_SIZES:
         values, vectors = lapack.psd_eigh(inner)
     else:
         values, vectors = jax.vmap(lapack.leading_eigh, (0, None))(inner, filled)
     largest = values[:, -1] + jnp.maximum(total - values.sum(1), 0)
-    return Eigen(values, vectors), rest + 10 * epsilon(inner) * largest
+    return Eigen(values, vectors), left + 10 * epsilon(inner) * largest, left

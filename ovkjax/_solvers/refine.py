@@ -1,0 +1,98 @@
+"""Correcting a solve in feature space from the rows themselves, and measuring what is left.
+
+The normal equations are built from rounded moments, so their own residual cannot see what that
+rounding lost: light rows beside heavy ones, a quiet output beside a loud one, or a direction that a
+task's few rows leave open. The residual from the rows does. Solving for it is a step of the
+corrected seminormal equations (Björck, 1987), and the size of the next step estimates the error.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jaxtyping import Float
+
+from .._base import loops
+from .._base.linalg import divide, mm
+from .._base.pytree import select
+from .._data.layouts import Shared
+from .._gram.features import FeatureMap
+from . import cg, limits, policy
+from .feature_system import FeatureSystem
+from .route import Route
+from .scales import Scales
+from .system import DualSystem, Inverse
+
+# On how many rows every task's predictions are compared.
+_ROWS = 128
+# The most corrections, and the relative residual that each is solved to.
+_ROUNDS, _AIM = 3, 1e-3
+# How many tolerances the lift of Nyström's centers may move the predictions. It only smooths them.
+_BIAS = 3
+
+
+def refine(
+    system: FeatureSystem,
+    entries: DualSystem,
+    features: FeatureMap,
+    inverse: Inverse,
+    route: Route,
+    y: Float[Array, "n k"],
+    V: Float[Array, "p m"],
+    pull: Float[Array, "p m"],
+) -> tuple[Float[Array, "p m"], Array]:
+    """A better V, and whether each task's predictions then meet the tolerance. No derivative.
+
+    `pull` is ΦᵀW(y - ΦV), as the solve found it.
+    """
+    inputs = lax.stop_gradient((system, entries, features, inverse, y, V, pull))
+    system, entries, features, inverse, y, V, pull = inputs
+    mean = system.moments.mean if system.intercept.per_task else None
+    tol, size = max(route.tol, limits.TOLERANCES[y.itemsize][1]), _size(entries, features, y, V)
+    rough = replace(policy.loosened(route, _AIM), by_task=False)
+
+    def from_rows(V: Array) -> Array:
+        return features.contract(entries.relative().weigh(y - features.expand(V)), mean)
+
+    def step(system: FeatureSystem, solve: Callable[[Array], Array], residual: Array) -> Array:
+        a, rest = system.split(residual)
+        return rest + system.lift(solve(a - system.lower(system.product(rest))))
+
+    def estimate(residual: Array) -> Array:
+        """By the preconditioner alone, which clears most solves without a pass over the rows."""
+        return size(step(system._replace(moments=system.moments.held()), inverse, residual))
+
+    def correct(state: Any) -> Any:
+        trial, best, least, _, rounds = state
+        residual = system.weigh(from_rows(trial)) - trial
+        change = step(system, lambda r: cg.solve(system, inverse, rough, r)[0], residual)
+        error = size(change)
+        again = (error > tol / 3) & (error < least / 2) & (rounds < _ROUNDS)
+        # Where rounding rules, each step is noise, and a small one is only luck.
+        best, least = select(error < least / 2, (trial, error), (best, jnp.maximum(least, error)))
+        return trial + change, best, least, again, rounds + 1
+
+    # A streamed map's products come from the rows already.
+    first = estimate(system.weigh(from_rows(V) if features.support is None else pull) - V)
+    doubtful = first > tol / 3
+    state = V, V, jnp.where(doubtful, jnp.inf, first), doubtful, jnp.int32(0)
+    _, V, error, *_ = loops.while_loop(lambda state: state[3], correct, state)
+    if (excess := features.excess(V)) is not None:
+        error = jnp.maximum(error, estimate(excess) / _BIAS)
+    return V, error <= tol
+
+
+def _size(entries: DualSystem, features: FeatureMap, y: Array, V: Array) -> Any:
+    """From a change in V to that in the worst task's predictions, on the task's own scale."""
+    scales, m = Scales.of(entries), V.shape[1]
+    rank = jnp.cumsum(jnp.any(scales.shares > 0, 1))
+    wanted = jnp.arange(_ROWS, dtype=y.dtype) / _ROWS * rank[-1].astype(y.dtype)
+    rows = features.at(jnp.searchsorted(rank, wanted.astype(rank.dtype), side="right"))
+    if entries.intercept.per_task:
+        rows -= rows.mean(0, keepdims=True)
+    even = scales._replace(layout=Shared(m), shares=jnp.full((_ROWS, m), 1 / _ROWS, y.dtype))
+    own = scales.of_targets(y, entries.groups() is None)
+    own = jnp.maximum(jnp.where(jnp.isinf(own), 0, own), even.spread(mm(rows, V))[0])
+    return lambda change: jnp.sqrt(jnp.mean(divide(mm(rows, change), own[None]) ** 2, 0).max())
