@@ -68,7 +68,8 @@ def loo(
 ) -> Float[Array, ""]:
     """The weighted mean squared error of leaving out one row at a time, as in `sweep`.
 
-    It takes a direct solve, and has first derivatives only, which cost n more solves.
+    It takes a direct solve. The gradient costs a few more factorisations, or n solves if it is in
+    the weights. It has second derivatives too.
     """
     settings = read_settings(kernel, data, None, intercept, "squared", None)
     return _value(LeaveOneOut(), kernel, data, lam, settings)

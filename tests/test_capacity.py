@@ -45,8 +45,9 @@ def traced(function, *arguments):
         (lambda: ovk.sweep(*tall(), [1, 2], cv=2, solver=ovk.CG(basis=MANY)), "Lower CG's basis"),
         (lambda: ovk.sweep(*tall(), [1, 2], cv="loo"), "folds"),
         (lambda: ovk.sweep(*tall(), [1, 2], cv=MANY), "fewer folds"),
-        (lambda: ovk.tune(*tall(), 1.0), "hold-out"),
-        (lambda: ovk.objectives.evidence(*tall(), 1.0), "hold-out"),
+        (lambda: ovk.tune(*tall(), 1.0, objective="loo"), "hold-out"),
+        (lambda: ovk.tune(*tall(), solver=ovk.Direct()), "ovk.CG"),
+        (lambda: ovk.objectives.evidence(*tall(), 1.0), "estimates the evidence"),
         (lambda: ovk.bounds.effective_dimension(*tall(), 1.0), "estimate_effective_dimension"),
         (lambda: ovk.bounds.rademacher_schatten(*tall(), 1.0, q=1), "q = 4/3"),
         (lambda: ovk.gram(*tall()).dense(), "matvec"),
@@ -64,6 +65,25 @@ def test_what_cannot_fit_is_refused(call, remedy):
     with pytest.raises(ValueError, match="GiB") as refusal:
         call()
     assert remedy in str(refusal.value)
+
+
+@pytest.mark.parametrize("objective", [ovk.objectives.evidence, ovk.objectives.loo])
+@pytest.mark.parametrize(("layout", "n"), [("complete", 1500), ("masked", 1000)])
+def test_a_guard_counts_what_the_gradient_holds(objective, layout, n, device):
+    case = make(layout, n=n)
+
+    def lowered():
+        def value(lengthscale, data):
+            return objective(case.but(lengthscale=lengthscale).kernel(), data, case.lam)
+
+        return jax.jit(jax.grad(value)).lower(1.3, case.data())
+
+    peak = lowered().compile().memory_analysis().temp_size_in_bytes
+    device(memory=int(3 * peak))
+    lowered()
+    device(memory=int(1.2 * peak))  # an array and its copies may claim 70% of it
+    with pytest.raises(ValueError, match="GiB"):
+        lowered()
 
 
 def test_labels_mistaken_for_task_ids_warn_without_a_table_of_them():

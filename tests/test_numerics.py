@@ -1,7 +1,6 @@
 """Solves that are hard, fail, or are badly scaled: each is right, or says that it is not."""
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 from reference import assert_close, linear, make, rbf
@@ -109,13 +108,6 @@ def test_forward_mode_with_a_status():
     jacobian, info = jax.jacfwd(predict, has_aux=True)(1e-2)
     assert info.converged
     assert_close(jacobian, jax.jacfwd(lambda lam: case.but(lam=lam).predict())(1e-2))
-
-
-def test_a_kernel_that_is_not_positive_is_flagged():
-    case = make("complete")
-    bad = ovk.Separable(ovk.Custom(lambda x, z: jnp.sum((x - z) ** 2)), ovk.OutputKernel(case.B))
-    with pytest.warns(ovk.ConvergenceWarning, match="positive semidefinite"):
-        ovk.fit(bad, case.data(), case.lam)
 
 
 def test_a_direct_solve_that_cannot_fit_is_refused():

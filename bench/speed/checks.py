@@ -55,9 +55,23 @@ def against_float64(d: Any, ours: dict[str, Any], theirs: dict[str, Any]) -> str
     return "errors within {:.0e} and {:.0e} of float64".format(*sizes)
 
 
-def lower_error(d: Any, ours: dict[str, Any], theirs: dict[str, Any]) -> str:
-    assert ours["error"] <= theirs["error"], f"test errors {ours['error']} and {theirs['error']}"
-    return f"test errors {ours['error']:.3f} and {theirs['error']:.3f}"
+def lower_error(d: Any, ours: dict[str, Any], theirs: dict[str, Any], factor: float = 1) -> str:
+    remark = f"test errors {ours['error']:#.4g} and {theirs['error']:#.4g}"
+    assert ours["error"] <= factor * theirs["error"], remark
+    return remark
+
+
+def higher_evidence(d: Any, ours: dict[str, Any], theirs: dict[str, Any]) -> str:
+    """GPyTorch's loss keeps the constant that ours drops."""
+    own = ours["objective"] + (1 + np.log(2 * np.pi)) / 2
+    remark = f"minus the log evidence for each entry: {own:.3f} and {theirs['loss']:.3f}"
+    assert own <= theirs["loss"], remark
+    return remark
+
+
+def tuned_scale(d: Any, ours: dict[str, Any], single: dict[str, Any]) -> str:
+    error = np.mean((fitted(d, single["coef"], d.new) - d.new_Y) ** 2)
+    return f"lengthscale {ours['scale']:.3g}; test errors {ours['error']:.3g} and {error:.3g}"
 
 
 def same_r2(d: Any, ours: dict[str, Any], theirs: dict[str, Any]) -> str:

@@ -43,6 +43,15 @@ def sarcos() -> Data:
     )
 
 
+def sarcos_standard(held_out: float = 0) -> Data:
+    """Inputs and outputs are standardised on the training rows. The others are drawn at random."""
+    table = _loaders().sarcos()
+    order = np.random.default_rng(0).permutation(len(table.X))
+    test, train = np.split(order, [int(held_out * len(order))])
+    X, Y = ((A - A[train].mean(0)) / A[train].std(0) for A in (table.X, table.Y))
+    return Data(X=X[train], Y=Y[train], new=X[test], new_Y=Y[test])
+
+
 def magnetic() -> Data:
     """Runs 1 to 4 train, and run 5 validates. The outputs are centred."""
     table = _loaders().magnetic()
@@ -96,6 +105,23 @@ def winds() -> Data:
     test = np.random.default_rng(0).random(len(X)) < 0.01
     Y = Y.astype(np.float32)
     return Data(X=X[~test], Y=Y[~test], new=X[test], new_Y=Y[test], scale=1.0, lam=1e-6)
+
+
+def known_process() -> Data:
+    """Three coupled outputs on the unit square. The RBF kernel is a product over the inputs, so a
+    draw is a product of their eigenfunctions. `new_Y` has no noise."""
+    rng, scale = np.random.default_rng(0), np.array([0.03, 0.1])
+    X, grid, functions = rng.random((35_000, 2)), np.linspace(0, 1, 200), []
+    for x, length in zip(X.T, scale, strict=True):
+        K = np.exp(-0.5 * ((np.r_[grid, x][:, None] - grid) / length) ** 2)
+        values, vectors = np.linalg.eigh(K[:200])
+        functions.append(K[200:] @ vectors[:, values > 1e-9] / np.sqrt(values[values > 1e-9]))
+    draws = rng.standard_normal((3, *(f.shape[1] for f in functions)))
+    B, noise = np.array([[1, 0.8, -0.3], [0.8, 1, 0], [-0.3, 0, 1]]), np.array([0.2, 0.5, 1.0])
+    F = np.sum(functions[0] @ draws * functions[1], 2).T @ np.linalg.cholesky(B).T
+    X, Y = X.astype(np.float32), (F + noise * rng.standard_normal(F.shape)).astype(np.float32)
+    truth = {"scale": scale, "B": B, "lam": noise**2 / 30_000}
+    return Data(X=X[:30_000], Y=Y[:30_000], new=X[30_000:], new_Y=F[30_000:], **truth)
 
 
 def banded(*widths: int) -> Data:

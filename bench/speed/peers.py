@@ -192,6 +192,32 @@ def gpytorch_evidence(d: Any) -> Call:
     return call
 
 
+def gpytorch_steps(d: Any) -> Call:
+    """Five steps on the exact evidence, with a lengthscale for each input and a full B."""
+    import gpytorch
+    import torch
+
+    (X, Y), m = _torch(d, "X", "Y"), d.Y.shape[1]
+    inputs = gpytorch.kernels.RBFKernel(ard_num_dims=X.shape[1])
+    inputs.lengthscale = X.shape[1] ** 0.5
+    kernel = gpytorch.kernels.MultitaskKernel(inputs, m, rank=m).to(X)
+    likelihood = gpytorch.likelihoods.MultitaskGaussianLikelihood(m).to(X)
+    adam = torch.optim.Adam([*kernel.parameters(), *likelihood.parameters()], 0.1)
+
+    def call() -> dict[str, Any]:
+        for _ in range(5):
+            adam.zero_grad()
+            prior = gpytorch.distributions.MultitaskMultivariateNormal(
+                torch.zeros_like(Y), kernel(X)
+            )
+            loss = -likelihood(prior).log_prob(Y) / Y.numel()
+            loss.backward()
+            adam.step()
+        return {"loss": loss.item()}
+
+    return call
+
+
 def dense_cholesky(d: Any) -> Call:
     B = np.linalg.inv((d.c + d.eta) * np.eye(139) - d.c / 139)
 

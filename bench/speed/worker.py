@@ -11,6 +11,8 @@ from memory import host_peak
 
 Call = Callable[[], dict[str, Any]]
 SKIPPED = 77
+# A first call of this many seconds is not repeated: compiling is a small part of it.
+LONG = 75
 
 
 def timed(call: Call) -> tuple[float, dict[str, Any]]:
@@ -46,6 +48,7 @@ def main(table: str, name: str, label: str, device: str, seconds: str, out: str)
     in_jax = runner.__module__ != "peers"
     # On a CPU the other peers have nothing to warm up, so a slow first call is steady already.
     warm = not in_jax and not data.cuda and first >= 5
+    warm |= first >= LONG
     steady = first if warm else median_time(call, float(seconds) if workload.steady else 0)
     repeats = answer.pop("repeats", 1)
     figures = {"first": first * repeats, "steady": steady * repeats}

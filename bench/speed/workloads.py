@@ -8,12 +8,14 @@ from typing import Any
 import data
 from checks import (
     against_float64,
+    higher_evidence,
     lower_error,
     members,
     residuals,
     right_rows,
     same,
     same_r2,
+    tuned_scale,
     validation_error,
 )
 
@@ -92,6 +94,29 @@ WORKLOADS = {
     "winds-fit": Workload(
         data.winds,
         {"ovkjax": "ours.winds_fit", "Nystroem + Ridge": "peers.nystroem_ridge"},
+        lower_error,
+    ),
+    "sarcos-tune": Workload(
+        data.sarcos_standard,
+        {"ovkjax": "tuning.all_rows", "five GPyTorch steps": "peers.gpytorch_steps"},
+        higher_evidence,
+    ),
+    "sarcos-tune-error": Workload(
+        partial(data.sarcos_standard, 0.2),
+        {"ovkjax": "tuning.all_rows", "tuned on 1,200": "tuning.some_rows"},
+        lower_error,
+    ),
+    "magnetic-tune": Workload(
+        data.magnetic, {"ovkjax": "tuning.one_lengthscale", "one fit": "ours.one_fit"}, tuned_scale
+    ),
+    "known-tune": Workload(
+        data.known_process,
+        {"ovkjax": "tuning.all_rows", "true kernel": "tuning.true_kernel"},
+        partial(lower_error, factor=1.05),
+    ),
+    "winds-tune": Workload(
+        data.winds,
+        {"ovkjax": "tuning.with_intercept", "fixed setting": "ours.winds_fit"},
         lower_error,
     ),
     "banded-narrow": Workload(partial(data.banded, 100, 100, 50), BANDED, same_r2),

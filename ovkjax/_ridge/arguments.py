@@ -16,7 +16,7 @@ from .._data.weights import Weights
 from .._gram.build import check_pair, pair_conditions
 from .._gram.operators import Gram
 from .._kernels.operator import Kernel
-from .._solvers import policy
+from .._solvers import limits, policy
 from .._solvers.intercept import Intercept, read_intercept
 from .._solvers.options import Options, Solver, read_solver
 from .._solvers.route import Route, SolveInfo
@@ -121,6 +121,13 @@ def explain_failure(info: SolveInfo, settings: Settings) -> str:
         return (
             f"the residual was {residual:.1e} after all {steps} iterations. "
             f"Raise lam, or {larger}.{hint if single else ''}"
+        )
+    if residual <= (settings.options.tol or limits.TOLERANCES[residual.itemsize][1]):
+        offset = "" if settings.intercept.fitted else "Pass intercept=True if Y is far from zero. "
+        return (
+            f"the residual is {residual:.1e} overall, but {residual.dtype} precision leaves some "
+            f"task too inexact on the scale of its own targets. {offset}Raise lam, put the "
+            f"inputs, outputs and weights on similar scales{wider}."
         )
     return (
         f"the residual stalled at {residual:.1e}. The system is too ill-conditioned for "

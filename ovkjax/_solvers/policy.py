@@ -170,8 +170,8 @@ def _name(sizes: Sizes, options: Options, device: Device) -> str:
         return direct if options.method == "auto" and order <= limit and not refusal else iterative
     if refusal:
         raise ValueError(
-            f"A direct solve {refusal}. Use solver=ovk.CG(). Leave-one-out and the evidence have "
-            "no such route: validate on folds or a hold-out set instead."
+            f"A direct solve {refusal}. Use solver=ovk.CG(), which also estimates the evidence. "
+            "Leave-one-out has no such route: validate on folds or a hold-out set instead."
         )
     return direct
 
