@@ -15,7 +15,9 @@ def _free(d: Any, each_input: bool = True) -> ovk.Separable:
 
 def _error(model: ovk.Model, d: Any) -> dict[str, Any]:
     assert model.info.converged
-    return {"error": np.mean((np.asarray(model.predict(d.new)) - d.new_Y) ** 2)} if len(d.new) else {}
+    return (
+        {"error": np.mean((np.asarray(model.predict(d.new)) - d.new_Y) ** 2)} if len(d.new) else {}
+    )
 
 
 def _tuned(d: Any, kernel: ovk.Separable, **options: Any) -> Call:

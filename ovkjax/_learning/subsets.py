@@ -23,7 +23,9 @@ _TURN = 64
 _COLUMNS = 8
 
 
-def _priorities(data: Dataset, anchors: int, key: Array, graded: bool = True) -> Float[Array, "g n"]:
+def _priorities(
+    data: Dataset, anchors: int, key: Array, graded: bool = True
+) -> Float[Array, "g n"]:
     """For each anchor, a number for each row: the least are taken first."""
     live = data._entry_weights.sum(1) > 0
     X = jnp.where(live[:, None], data.X - data.X[jnp.argmax(live)][None], 0)
