@@ -28,7 +28,7 @@ SETTINGS = [
         ]
     ),
 ]
-every_setting = pytest.mark.parametrize("setting", SETTINGS, ids=str)
+every_setting = pytest.mark.parametrize("setting", SETTINGS, ids=lambda s: f"{s[0]}-{s[2]}")
 
 
 def draw(setting, seed):
@@ -155,7 +155,7 @@ def scores(kernel, data, lam, new, centers):
     return good, jax.numpy.vstack([*errors, jax.numpy.full((1, TASKS), far - near)])
 
 
-@pytest.mark.parametrize("setting", [SETTINGS[1], SETTINGS[-1]], ids=str)
+@pytest.mark.parametrize("setting", [SETTINGS[1], SETTINGS[-1]], ids=lambda s: f"{s[0]}-{s[2]}")
 @pytest.mark.parametrize("change", [input_units, offset, row_order, task_order, padding])
 def test_validation_and_the_evidence(setting, change):
     def scoring(*given):
