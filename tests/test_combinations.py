@@ -21,7 +21,7 @@ B, GRID, LAM = np.array([[1.0, 0.6], [0.6, 2.0]]), np.array([[0.0], [0.7]]), 1e-
 def read_table():
     manual = (Path(__file__).parents[1] / "docs/models.md").read_text()
     table = {}
-    for line in re.findall(r"^\| ((?:Fit|Exact|Learn) .*) \|$", manual, re.MULTILINE):
+    for line in re.findall(r"(?m)^\| ((?:Fit|Leave-one-out|Evidence|Learn) .*) \|$", manual):
         group, kinds, losses, *cells = line.split(" | ")
         for key in itertools.product([group], kinds.split(", "), losses.split(", "), SOLVERS):
             assert key not in table
@@ -65,9 +65,9 @@ CALLS = {
     "fit": ("Fit", ovk.fit, LAM, {}),
     "folds": ("Fit", ovk.sweep, [LAM, 1.0], {"cv": 2}),
     "holdout": ("Fit", ovk.tune, LAM, {"objective": "holdout", "cv": 2}),
-    "sweep-loo": ("Exact", ovk.sweep, [LAM, 1.0], {"cv": "loo"}),
-    "tune-loo": ("Exact", ovk.tune, LAM, {"objective": "loo"}),
-    "evidence": ("Exact", ovk.tune, LAM, {}),
+    "sweep-loo": ("Leave-one-out", ovk.sweep, [LAM, 1.0], {"cv": "loo"}),
+    "tune-loo": ("Leave-one-out", ovk.tune, LAM, {"objective": "loo"}),
+    "evidence": ("Evidence", ovk.tune, LAM, {}),
     "learn": ("Learn", ovk.learn_output_kernel, LAM, {}),
     "relearn": ("Learn", ovk.sweep, [LAM, 1.0], {"cv": 2, "penalty": TRACE}),
 }
@@ -83,7 +83,7 @@ def solver_named(name, case):
 
 
 def test_the_table_has_every_cell():
-    assert len(TABLE) == 3 * 3 * len(LOSSES) * len(SOLVERS)
+    assert len(TABLE) == 4 * 3 * len(LOSSES) * len(SOLVERS)
 
 
 def check_cell(call, name, layout, solver, loss, intercept):

@@ -13,7 +13,7 @@ from .._inference.criteria import Evidence
 from .._kernels.operator import Separable
 from .._optimize import loop
 from .._optimize.newton import Newton
-from .._solvers import policy
+from .._solvers import plans
 from .._solvers.options import Solver
 from .._solvers.sizes import Sizes
 from .by_task import TaskSearch, own_names
@@ -46,13 +46,13 @@ def plan(
     count = sum(leaf.size for leaf in jax.tree.leaves(params))
     evidence = ours and search.logarithmic
     informed = evidence and search.criterion.informed and search.penalty is None
-    if informed and policy.informs(sizes, count, device):
+    if informed and plans.informs(sizes, count, device):
         search, schedule = search._replace(curved=True), schedule._replace(method=Newton())
     own = sum(params[name].size for name in own_names(params))
-    if informed and kind == "direct" and policy.informs_by_task(sizes, own, count - own, device):
+    if informed and kind == "direct" and plans.informs_by_task(sizes, own, count - own, device):
         search = assemble(TaskSearch, vars(search) | {"curved": True})
         schedule = schedule._replace(method=Newton())
-    rows = policy.rehearsal(sizes, kind) if evidence else 0
+    rows = plans.rehearsal(sizes, kind) if evidence else 0
     return search, schedule, Course(rows, kind != "nystrom", lam_given)
 
 

@@ -26,7 +26,7 @@ from .._optimize.optimum import at_optimum
 from .._ridge.arguments import Settings, read_lam, read_settings, warn_if_failed
 from .._ridge.model import Model
 from .._ridge.padding import sizes_of
-from .._solvers import limits, policy
+from .._solvers import limits, plans
 from .._solvers.options import Nystrom, Solver
 from .._solvers.sizes import Sizes
 from . import stages, verdict
@@ -197,7 +197,7 @@ def _read_criterion(
         check_exact(settings, f'objective="{objective}"')
         return "direct", LeaveOneOut(), settings
     separable = all(isinstance(term, Separable) for term in kernel.terms)
-    kind = policy.for_evidence(sizes, settings.options, devices.current(data), separable)
+    kind = plans.for_evidence(sizes, settings.options, devices.current(data), separable)
     if kind == "nystrom" and settings.options.method == "auto":
         settings = settings._replace(solver=Nystrom(limits.CENTERS))
     probed = ProbedEvidence(limits.PROBES, rough=True)

@@ -60,52 +60,6 @@ def work(sizes: Sizes, options: Options, device: Device) -> tuple[str, float]:
     return name, once.get(name, passes) * sizes.itemsize / 4
 
 
-def for_evidence(sizes: Sizes, options: Options, device: Device, separable: bool) -> str:
-    """Whether to tune by the "direct" evidence, its estimate by "cg", or the "nystrom" bound."""
-    if options.method != "auto":
-        return options.method
-    column, unit = limits.OF[device.platform], sizes.itemsize / 4
-    try:
-        name, exact = work(sizes._replace(purpose="inverse"), Options("direct"), device)
-    except ValueError:  # it does not fit
-        name, exact = "", math.inf
-    probed = sizes._replace(purpose="entries", solves=limits.PROBES)
-    cheap = limits.EIGEN_COST * column.evidence_rows**3 * unit
-    if name == "cholesky":  # its gradient needs the whole inverse
-        exact *= limits.INVERSE_COST
-    if name and (name == "thin" or exact <= max(cheap, work(probed, Options("cg"), device)[1] / 2)):
-        return "direct"
-    passes = sizes.rows <= column.quadratic_rows or sizes.structure.features or not separable
-    return "cg" if passes else "nystrom"
-
-
-def informs(sizes: Sizes, parameters: int, device: Device) -> bool:
-    """Whether to tune by the average information, which holds three columns for each parameter."""
-    held = 3 * parameters * sizes.rows * sizes.width * sizes.itemsize
-    return parameters <= limits.FEW_PARAMETERS and held <= device.budget
-
-
-def informs_by_task(sizes: Sizes, own: int, shared: int, device: Device) -> bool:
-    """Whether to find the information of independent tasks' `own` parameters all at once."""
-    apart = sizes.structure.independent and not sizes.intercept.couples and own > 0
-    needed = sizes.structure.terms > 1 or not informs(sizes, own + shared, device)
-    fits = not shared or (own + shared <= limits.MOST_RANK and informs(sizes, shared, device))
-    return apart and needed and fits and sizes.tasks > limits.FEW_TASKS
-
-
-def rehearsal(sizes: Sizes, evidence: str) -> int:
-    """On how many rows to tune first, or zero for none: by the bound if that is the evidence, and
-    otherwise exactly."""
-    if evidence == "nystrom":
-        rows = limits.REHEARSAL_BOUND
-    elif sizes.structure.features:  # all the rows are cheap
-        return 0
-    else:
-        rows = limits.REHEARSAL if sizes.complete else limits.REHEARSAL_ENTRIES // sizes.width
-    each = rows * sizes.observed / sizes.rows / sizes.tasks
-    return rows if 3 * rows <= 2 * sizes.rows and each >= limits.FEW_ENTRIES else 0
-
-
 def solves_at_once(sizes: Sizes, device: Device) -> int:
     """How many right-hand sides of one system a pass may take."""
     return max(device.budget // (limits.VECTORS * sizes.rows * sizes.width * sizes.itemsize), 1)
