@@ -8,6 +8,8 @@ from ._base.checks import ConvergenceWarning
 from ._data.dataset import Dataset, dataset
 from ._gram.build import GramOperator, gram
 from ._gram.validity import check_kernel
+from ._inference.conformal import Band, conformal
+from ._inference.posterior import Posterior, posterior
 from ._io.files import load, save
 from ._io.pickles import install as _install_old_names
 from ._kernels.blocks import CustomMatrix
@@ -32,6 +34,7 @@ from ._solvers.route import SolveInfo
 __all__ = [
     "CG",
     "RBF",
+    "Band",
     "Columns",
     "ConvergenceWarning",
     "CurlFree",
@@ -52,6 +55,7 @@ __all__ = [
     "Path",
     "Periodic",
     "Polynomial",
+    "Posterior",
     "Precomputed",
     "RationalQuadratic",
     "ScalarKernel",
@@ -60,6 +64,7 @@ __all__ = [
     "Tuned",
     "bounds",
     "check_kernel",
+    "conformal",
     "dataset",
     "fit",
     "gram",
@@ -67,6 +72,7 @@ __all__ = [
     "load",
     "objectives",
     "penalties",
+    "posterior",
     "quadrature",
     "save",
     "sweep",

@@ -146,6 +146,29 @@ def dense_evidence(case, intercept, used):
     return (jnp.log(y @ H @ y / N) + log_det / N) / 2
 
 
+def dense_posterior(case, intercept=False, centers=None):
+    """The covariance at `case.new` per unit amplitude, by the bordered system, and the amplitude."""
+    xp, _, W, shift, levels = case.system(intercept)
+    (n, m), k = case.Y.shape, len(case.new)
+    used, points = np.flatnonzero(case.mask.ravel()), xp.vstack([case.X, case.new])
+    K = Q = case.but(X=points).between(points, xp)
+    if centers is not None:
+        parts = [case]
+        if isinstance(case, SumCase):
+            parts = [case.but(inputs=(i,), Bs=(B,)) for i, B in zip(case.inputs, case.Bs)]  # noqa: B905
+        crosses = [
+            [part.but(X=centers).between(at, xp) for at in (points, centers)] for part in parts
+        ]
+        Q = sum(cross @ xp.linalg.solve(inner, cross.T) for cross, inner in crosses)
+    E, g = np.tile(levels, (n, 1))[used], levels.shape[1]
+    top = xp.hstack([Q[used][:, used] + xp.diag(shift[used] / W[used]), E])
+    matrix = xp.vstack([top, np.hstack([E.T, np.zeros((g, g))])])
+    cross = xp.vstack([Q[used][:, n * m :], np.tile(levels, (k, 1)).T])
+    y = xp.concatenate([case.Y.ravel()[used], np.zeros(g)])
+    covariance = K[n * m :, n * m :] - cross.T @ xp.linalg.solve(matrix, cross)
+    return covariance.reshape(k, m, k, m), y @ xp.linalg.solve(matrix, y) / (len(used) - g)
+
+
 def dense_loo(case, intercept):
     def without(i):
         w = jnp.asarray(case.w)

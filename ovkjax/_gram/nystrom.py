@@ -65,7 +65,7 @@ def _by_priority(w: Float[Array, " n"], count: int, shards: Shards, key: Array) 
     return index[:-1], divide(shares, shares.sum())
 
 
-class _Streamed(FeatureMap):
+class Streamed(FeatureMap):
     """Nyström's features of one kernel, or those of several side by side."""
 
     @property
@@ -173,7 +173,7 @@ def _tiles(columns: _Columns, rows: tuple[Rows, ...]) -> list[Float[Array, "a p"
     return [k._block(own, centers) for (k, centers), own in zip(columns, rows, strict=True)]
 
 
-class NystromFeatures(_Streamed):
+class NystromFeatures(Streamed):
     K: KernelMatrix
     points: Float[Array, "p d"]
     centers: Rows
@@ -207,7 +207,7 @@ class NystromFeatures(_Streamed):
         return lapack.solve_lower(self.cholesky, self.K.kernel._block(self.centers, self.K.rows)).T
 
 
-class _SideBySide(_Streamed):
+class _SideBySide(Streamed):
     parts: tuple[NystromFeatures, ...]
 
     @property
@@ -223,7 +223,7 @@ class _SideBySide(_Streamed):
 class _StreamedMoments(Moments):
     """Moments whose product is a pass over the rows. `covariance` is only an estimate."""
 
-    features: _Streamed
+    features: Streamed
     shares: Float[Array, "n k"]
 
     def covariance_times(self, V: Float[Array, "p m"]) -> Float[Array, "p m"]:

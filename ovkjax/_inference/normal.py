@@ -73,8 +73,8 @@ def normal_matrix(
         roots.append(jnp.tile(jnp.sqrt(b)[None], (end - start, 1)))
     fields = second, tuple(vectors), jnp.vstack(roots), spans
     if all(B.is_diagonal for B in outputs) or len(second) == len(outputs) == 1:
-        return _Apart(*fields, alike and len(second) == 1)
-    return _Coupled.of(Normal(*fields))
+        return Apart(*fields, alike and len(second) == 1)
+    return Coupled.of(Normal(*fields))
 
 
 def _factor(strength: Array) -> Array:
@@ -92,12 +92,12 @@ def _inverse(strength: Array, L: Array) -> tuple[Array, Array]:
     return inverse, jnp.where(weak, jnp.sum(inverse * strength, 1), 1 - jnp.diagonal(inverse))
 
 
-class _Apart(Normal):
+class Apart(Normal):
     """A block of M for each of B's directions. They are factored in turn, and none is kept."""
 
     alike: bool = static()  # whether one block serves for all
 
-    def _strength(self, j: Any) -> Array:
+    def strength(self, j: Any) -> Array:
         root = self.roots[:, j]
         return root[:, None] * self.second[j if len(self.second) > 1 else 0] * root[None]
 
@@ -107,15 +107,15 @@ class _Apart(Normal):
 
     def solve(self, z: Array) -> Array:
         if self.alike:
-            return lapack.cho_solve(_factor(self._strength(0)), z)
-        return self._each(lambda j: lapack.cho_solve(_factor(self._strength(j)), z[:, j])).T
+            return lapack.cho_solve(_factor(self.strength(0)), z)
+        return self._each(lambda j: lapack.cho_solve(_factor(self.strength(j)), z[:, j])).T
 
     def log_determinant(self) -> Array:
-        return self._each(lambda j: _log_determinant(_factor(self._strength(j)))).sum()
+        return self._each(lambda j: _log_determinant(_factor(self.strength(j)))).sum()
 
     def slopes(self) -> tuple[Array, list[Array]]:
         def add(total: Array, j: Array) -> tuple[Array, Array]:
-            strength, root = self._strength(j), self.roots[:, j]
+            strength, root = self.strength(j), self.roots[:, j]
             inverse, fitted = _inverse(strength, _factor(strength))
             slope = root[:, None] * inverse * root[None]
             return total.at[j % len(total)].add(slope), fitted / root**2
@@ -130,7 +130,7 @@ class _Apart(Normal):
         return of_second * (m // len(blocks)), of_outputs
 
 
-class _Coupled(Normal):
+class Coupled(Normal):
     """All of M, with a row for each pair of a feature and a direction."""
 
     R: Float[Array, "p m m"]
@@ -138,7 +138,7 @@ class _Coupled(Normal):
     cholesky: Float[Array, "pm pm"]
 
     @classmethod
-    def of(cls, plain: Normal) -> "_Coupled":
+    def of(cls, plain: Normal) -> "Coupled":
         (p, m), dtype = plain.roots.shape, plain.roots.dtype
         remedy = "Use fewer centers, or a diagonal output kernel, which keeps the tasks apart."
         require_room("The system of centers by tasks", (p * m, p * m), dtype, 5, remedy)

@@ -15,7 +15,19 @@ from .._base import checks
 from .._base.pytree import assemble
 from .blocks import BlockKernel, CustomMatrix
 from .custom import Custom
+from .scalar import ScalarKernel
 from .supplied import parts
+
+
+def with_all_closures(kernel: Any, X: Float[Array, "n d"]) -> Any:
+    """An operator-valued kernel with `with_closures` applied to each of its terms."""
+
+    def is_term(node: Any) -> bool:
+        return isinstance(node, ScalarKernel | BlockKernel)
+
+    return jax.tree.map(
+        lambda node: with_closures(node, X) if is_term(node) else node, kernel, is_leaf=is_term
+    )
 
 
 def with_closures(kernel: Any, X: Float[Array, "n d"]) -> Any:

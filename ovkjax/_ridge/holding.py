@@ -25,16 +25,27 @@ def in_own_precision(method: F) -> F:
     """At a small λ the coefficients are large and cancel, so only the result may be rounded."""
 
     @wraps(method)
-    def call(model: Any, *arguments: Any, **keywords: Any) -> Any:
+    def call(holder: Any, *arguments: Any, **keywords: Any) -> Any:
+        model = getattr(holder, "model", holder)  # a posterior holds a model
         if not model._float64 or jax.config.read("jax_enable_x64"):
-            return method(model, *arguments, **keywords)
-        if model.X.dtype == np.float64 and is_eager(model, arguments, keywords):
+            return method(holder, *arguments, **keywords)
+        if model.X.dtype == np.float64 and is_eager(holder, arguments, keywords):
             with jax.enable_x64(True):
-                return method(model, *arguments, **keywords).astype(np.float32)
+                return method(holder, *arguments, **keywords).astype(np.float32)
         warn_if_rounded(model)
-        return method(cast(model, np.float32)._replace(_float64=False), *arguments, **keywords)
+        return method(_rounded(holder), *arguments, **keywords)
 
     return call  # type: ignore[return-value]
+
+
+def _rounded(holder: Any) -> Any:
+    def is_model(node: Any) -> bool:
+        return hasattr(node, "_float64")
+
+    def marked(node: Any) -> Any:
+        return node._replace(_float64=False) if is_model(node) else node
+
+    return jax.tree.map(marked, cast(holder, np.float32), is_leaf=is_model)
 
 
 def warn_if_rounded(model: Any) -> None:

@@ -112,10 +112,7 @@ class Model(Node):
             if forms := [term._sampled for term in self.kernel.terms if term._sampled]:
                 grid = self._numbers(grid, "grid", forms[0].grid)
             return continuum.predict_on_grid(self, X, grid)
-        if task is not None:
-            if not isinstance(task, list | tuple) and jnp.ndim(task) == 0:
-                task = checks.namespace(task).broadcast_to(task, (len(X),))
-            task = read_task(task, len(X), len(self.intercept))
+        task = self._read_task(task, len(X))
         shards = Shards.of(X, task, self.X, self.coef)
         if not len(X) or shards.count > 1 or not is_eager(self, X, task):
             return _predict(self, X, task, shards)
@@ -199,6 +196,13 @@ class Model(Node):
 
     def _numbers(self, value: Any, name: str, trained_on: Array) -> Any:
         return value if self._times_in_seconds else checks.read(value, name, as_counts(trained_on))
+
+    def _read_task(self, task: Any, rows: int) -> Any:
+        if task is None:
+            return None
+        if not isinstance(task, list | tuple) and jnp.ndim(task) == 0:
+            task = checks.namespace(task).broadcast_to(task, (rows,))
+        return read_task(task, rows, len(self.intercept))
 
     def _read(self, X: Any) -> Any:
         if self.intercept.ndim != 1:

@@ -23,11 +23,13 @@ class Limits(NamedTuple):
     evidence_rows: int
     # Beyond this many rows, the hundreds of passes over K that a tuning takes would last hours.
     quadratic_rows: int
+    # Rows of K to decompose for exact variances, or half the entries to factor: seconds of work.
+    variance_rows: int
 
 
 OF = {
-    "cpu": Limits(1500, 2048, 1000, 32, 32, 2**21, 2000, 100_000),
-    "gpu": Limits(1024, 4096, 2048, math.inf, 64, 2**25, 4096, 1_000_000),
+    "cpu": Limits(1500, 2048, 1000, 32, 32, 2**21, 2000, 100_000, 4096),
+    "gpu": Limits(1024, 4096, 2048, math.inf, 64, 2**25, 4096, 1_000_000, 8192),
 }
 
 # An eigendecomposition costs about as much as this many Cholesky factors.
@@ -90,6 +92,8 @@ LEAST_BLOCK = 256
 # In units of `work`: the passes of a solve, for each entry of K and four columns, and what padding
 # may add, which is a tenth of the time that compiling takes.
 PASSES_WORK, SPARE_WORK = 1400, 2 * 2048**3
+# The ranks at which to bound variances, each tried if the last was loose. Under `jit`, the second.
+VARIANCE_RANKS = (1024, 2048, 4096)
 # To rank a grid of λ takes no smaller a residual than this.
 RANKING = 1e-4
 # The residuals to aim at and to accept, by the bytes of a number.

@@ -2,7 +2,7 @@
 
 import math
 
-from .._base.devices import Device
+from .._base.devices import Device, factoring_shortfall, shortfall
 from . import limits
 from .options import Options
 from .policy import work
@@ -53,3 +53,23 @@ def rehearsal(sizes: Sizes, evidence: str) -> int:
         rows = limits.REHEARSAL if sizes.complete else limits.REHEARSAL_ENTRIES // sizes.width
     each = rows * sizes.observed / sizes.rows / sizes.tasks
     return rows if 3 * rows <= 2 * sizes.rows and each >= limits.FEW_ENTRIES else 0
+
+
+def for_variances(sizes: Sizes, options: Options, device: Device, eager: bool) -> tuple[int, ...]:
+    """The ranks at which to try a bound on the variances, in turn. 0 asks for the exact ones."""
+    order = sizes.rows if sizes.complete else sizes.observed
+    fits = not factoring_shortfall(order, sizes.itemsize, device, eigen=sizes.complete)
+    small = order <= limits.OF[device.platform].variance_rows * (1 if sizes.complete else 2)
+    if fits and (options.method == "direct" or (options.method == "auto" and small)):
+        return (0,)
+    ladder = limits.VARIANCE_RANKS if eager else limits.VARIANCE_RANKS[1:2]
+    asked, entries = options.rank or 0, sizes.rows * (1 if sizes.complete else sizes.width)
+    ranks = sorted({max(rank, asked) for rank in ladder})
+
+    def has_room(rank: int) -> bool:
+        return not shortfall((4 * entries + 6 * rank) * rank * sizes.itemsize, device)
+
+    ranks = [rank for rank in ranks if has_room(rank) or rank == asked]
+    halved = (limits.VARIANCE_RANKS[0] >> times for times in range(1, 5))
+    ranks = ranks or [next(filter(has_room, halved), limits.RANK_STEP)]
+    return tuple(0 if fits and 2 * rank >= order else rank for rank in ranks)

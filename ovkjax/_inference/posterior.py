@@ -1,0 +1,283 @@
+"""The Gaussian process whose mean is the fit."""
+
+from functools import partial
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jaxtyping import Float
+
+from .._base import checks, lapack
+from .._base.devices import require_room
+from .._base.linalg import divide, epsilon, mm, sqrt
+from .._base.programs import is_eager, program
+from .._base.pytree import Node
+from .._base.sharding import WHOLE
+from .._data.dataset import Dataset
+from .._data.layouts import layout_of
+from .._gram.nystrom import sample_rows
+from .._kernels.closures import with_all_closures
+from .._kernels.operator import Kernel
+from .._ridge.arguments import read_lam, read_settings, warn_if_failed
+from .._ridge.fit import fit_checked
+from .._ridge.holding import in_own_precision
+from .._ridge.model import Model
+from .._solvers.exact.inverse import noise_of
+from .._solvers.intercept import Intercept
+from .._solvers.options import Solver
+from .._solvers.system import DualSystem
+from .variances.evaluate import covariance, margin, variances_of
+from .variances.primal import FeatureVariances
+from .variances.query import Query, Support, Variances
+from .variances.solved import Source
+
+_TOO_LOOSE = 0.05
+_CHECKED_ROWS = 32
+
+
+class Posterior(Node):
+    """What `posterior` returns: a fitted model, and how sure its predictions are.
+
+    Attributes:
+        model: The model that `fit` gives. Its predictions are the posterior mean.
+        amplitude: σ², the factor on the kernel and on the noise.
+        looseness: The share by which a standard deviation may exceed the exact one, from the
+            low-rank bound of a large problem and from rounding. It does not cover the error of
+            Nyström's model itself.
+    """
+
+    model: Model
+    amplitude: Float[Array, ""]
+    looseness: Float[Array, ""]
+    _noise: Float[Array, " m"]
+    _variances: Variances
+    # With a shared intercept: a fit to ones without it, and the intercept's precision.
+    _level: tuple[Model, Float[Array, ""]] | None
+    # What derivatives in the kernel, the data and λ are taken from. It is not saved.
+    _source: Source | None = None
+
+    @in_own_precision
+    def variance(self, X: Any, task: Any = None, *, noise: bool = False) -> Float[Array, "k *m"]:
+        """The variance of the function at `X`, shaped like `model.predict(X, task)`.
+
+        With `noise`, that of a new observation of weight 1. A task that was never observed has an
+        infinite variance if it has an intercept of its own.
+        """
+        X = self.model._read(X)
+        task = self.model._read_task(task, len(X))
+        values = _variance(self, X, task, bool(noise))
+        return values[:, 0] if task is not None or self.model._flat else values
+
+    @in_own_precision
+    def covariance(self, X: Any) -> Float[Array, "k m k m"]:
+        """The function's covariance between every point of `X` and every output."""
+        return _covariance(self, self._read_few(X))
+
+    @in_own_precision
+    def sample(self, X: Any, key: Array, num: int = 1) -> Float[Array, "num k m"]:
+        """`num` joint draws of the function at `X`. They are differentiable in `X`."""
+        if key is None:
+            raise TypeError("sample needs a key, such as jax.random.key(0).")
+        return _sample(self, self._read_few(X), checks.read_key(key), checks.count(num, "num"))
+
+    def _read_few(self, X: Any) -> Any:
+        X = self.model._read(X)
+        remedy = "Ask for fewer points at a time, or for their variances."
+        require_room("The covariance", (len(X), len(self._noise)) * 2, X.dtype, 4, remedy)
+        return X
+
+    @property
+    def _support(self) -> Support:
+        model = self.model
+        kernel = with_all_closures(model.kernel, model.X)
+        return lax.stop_gradient(Support(kernel, model.X, model.task))
+
+    def _unit(self, query: Query) -> Array:
+        """The covariance per unit amplitude."""
+        c = covariance(self._source, (self._variances, self._support), query)
+        if self._level is None:
+            return c
+        ones, precision = self._level
+        unexplained = 1 - ones.predict(query.X, query.task).reshape(query.shape)
+        return c + query.inner(unexplained[:, :, None]) / precision
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return Node.__reduce_ex__(self._replace(_source=None), protocol)
+
+
+def posterior(
+    kernel: Kernel,
+    data: Dataset,
+    lam: Any,
+    *,
+    solver: Solver | None = None,
+    intercept: bool | Literal["shared"] = False,
+    amplitude: Any = None,
+    loss: Literal["squared"] = "squared",
+    key: Array | None = None,
+) -> Posterior:
+    """Fit, and keep what says how sure the predictions are.
+
+    The fit is the mean of a Gaussian process with the prior σ²K, noise of variance σ²nλₜ/w on an
+    entry of weight w, and a flat prior on intercepts. The variances are that process's, so they are
+    as good as the kernel and λ: `tune` them by the evidence, or calibrate with `conformal`.
+
+    A small problem's variances are exact. A large one's come from a low-rank factor, and are never
+    understated. `looseness` says how far above they may be, and a warning follows beyond 5%. The
+    rank grows as needed outside `jit`. `CG(rank=)` sets the least rank, and so the one under `jit`.
+
+    Under `Nystrom` they are the sparse model's, with the prior variance that the centers miss added
+    back. Far from the centers that returns to the prior. Near them it can be too small.
+
+    A derivative in the query points costs what a variance does. One in the kernel, the data or λ
+    costs a solve for each entry asked for.
+
+    Args:
+        kernel: As in `fit`.
+        data: As in `fit`.
+        lam: As in `fit`.
+        solver: As in `fit`.
+        intercept: As in `fit`.
+        amplitude: σ². By default the value of greatest evidence, yᵀc/(N − intercepts).
+        loss: Only the squared loss has a posterior.
+        key: As in `fit`.
+
+    Example:
+        >>> import jax.numpy as jnp, ovkjax as ovk
+        >>> X = jnp.linspace(0, 3, 20)[:, None]
+        >>> data = ovk.dataset(X, jnp.hstack([jnp.sin(X), jnp.cos(X)]))
+        >>> kernel = ovk.Separable(ovk.RBF(1.0), ovk.OutputKernel.identity(2))
+        >>> near, far = ovk.posterior(kernel, data, 1e-3).variance(jnp.array([[1.5], [9.0]]))
+        >>> bool(jnp.all(near < far / 100))
+        True
+    """
+    if not (isinstance(loss, str) and loss == "squared"):
+        raise ValueError(
+            f"Only the squared loss has a posterior, not {loss!r}. For a band around any model, "
+            "use ovkjax.conformal."
+        )
+    settings = read_settings(kernel, data, solver, intercept, loss, key)
+    lam = read_lam(lam, data)
+    if amplitude is not None:
+        amplitude = checks.read_floats(amplitude, "amplitude")
+        checks.require([checks.positive(amplitude, "amplitude")])
+        if jnp.ndim(amplitude):
+            raise ValueError("amplitude is one number. The output kernel scales each task.")
+    model = fit_checked(kernel, data, lam, settings)
+    warn_if_failed(model.info, settings)
+    centers = model.X if settings.options.method == "nystrom" else None
+    source = Source(with_all_closures(kernel, data.X), data, lam, settings, centers)
+    noise, count = _noise(source)
+    if amplitude is None:
+        message = "No entry is left to estimate the amplitude from. Pass amplitude=, or more rows."
+        checks.require([(count > 0, message)])
+        amplitude = _energy(model, source) / count
+    level = None
+    if settings.intercept.couples:
+        source = source._replace(settings=settings._replace(intercept=Intercept()))
+        flat = source._replace(data=data._replace(Y=jnp.ones_like(data.Y)))
+        ones = fit_checked(kernel, flat.data, lam, flat.settings)
+        warn_if_failed(ones.info, settings)
+        level = (ones, _energy(ones, flat))
+    variances, excess = variances_of(source)
+    amplitude = jnp.where(amplitude >= 0, amplitude, jnp.nan).astype(noise.dtype)
+    result = Posterior(model, amplitude, excess, noise, variances, level, source)
+    looseness, rounding = _looseness(result, data, settings.key)
+    if is_eager(looseness) and not looseness <= _TOO_LOOSE:
+        _warn(float(looseness), by_rounding=not rounding < looseness / 2)
+    return result._replace(looseness=looseness)
+
+
+def _warn(looseness: float, by_rounding: bool) -> None:
+    if by_rounding:
+        message = "Rounding may put the standard deviations off by {:.0%}. Use float64, or raise λ."
+    else:
+        message = (
+            "The standard deviations may be {:.0%} too large, though never too small. Raise the "
+            "rank with solver=CG(rank=), or use float64 or Direct()."
+        )
+    checks.warn(message.format(looseness), checks.ConvergenceWarning)
+
+
+@program
+def _noise(source: Source) -> tuple[Array, Array]:
+    """Each task's noise variance per unit amplitude, and the entries left after the intercepts."""
+    data, settings = source.data, source.settings
+    gram = settings.gram(source.kernel, data)
+    system = DualSystem.of(gram, data._weights, settings.intercept, source.shift)
+    return 1 / system.task_scale, noise_of(system)[0]
+
+
+@program
+def _energy(model: Model, source: Source) -> Float[Array, ""]:
+    """yᵀHy, which is the least value of the fit's objective in units of the noise."""
+    data, layout = source.data, source.data._layout
+    scale = data._weights.dense(layout.width) / layout.spread(source.shift)
+    if source.centers is None and model._primal is None:
+        y = jnp.where(scale > 0, data.Y - layout.spread(model.intercept), 0)
+        return jnp.maximum(jnp.sum(y * model._entries), 0)
+    residuals = jnp.where(scale > 0, data.Y - model._at(data), 0)
+    return jnp.sum(scale * residuals**2) + model.rkhs_norm**2
+
+
+@program
+def _looseness(post: Posterior, data: Dataset, key: Array) -> tuple[Array, Array]:
+    """In a standard deviation: all of it, and rounding's part, which is greatest at the data."""
+    post, data = lax.stop_gradient((post._replace(_source=None), data))
+    rows = sample_rows(data._weights.dense(data.Y.shape[1]).sum(1), _CHECKED_ROWS, WHOLE, key)
+    task = None if data.task is None else data.task[rows]
+    query, held = Query(data.X[rows], layout_of(task, data.num_tasks)), post._variances
+    spare, total = margin(held, post._support, query), post._unit(query)
+    rounding = jnp.max(jnp.where(spare == 0, 0, spare / jnp.maximum(total - spare, 0)))
+    rounding = jnp.where(jnp.any(jnp.isnan(total)), jnp.inf, rounding)
+    if isinstance(held, FeatureVariances):  # whose own excess is rounding's too
+        return (jnp.sqrt(1 + post.looseness + rounding) - 1,) * 2
+    return jnp.sqrt(1 + post.looseness + rounding) - 1, jnp.sqrt(1 + rounding) - 1
+
+
+@partial(program, static_argnames="noise")
+def _variance(post: Posterior, X: Array, task: Array | None, noise: bool) -> Float[Array, "k w"]:
+    m = len(post._noise)
+    query = Query(X, layout_of(task, m))
+    require_room("The variances", query.shape, X.dtype, 2, "Ask for fewer rows at a time.")
+    if not len(X):
+        return jnp.zeros(query.shape, X.dtype)
+    values = post._unit(query) + noise * query.spread(post._noise)
+    valid = jnp.all(jnp.isfinite(X), 1)
+    if task is not None:
+        valid &= (task >= 0) & (task < m)
+    return jnp.where(valid[:, None], _amplified(post, values), jnp.nan)
+
+
+def _amplified(post: Posterior, values: Array) -> Array:
+    """An infinite variance stays so at an amplitude of 0, and spoils no derivative."""
+    unknown = jnp.isinf(values)
+    return jnp.where(unknown, jnp.inf, post.amplitude * jnp.where(unknown, 0, values))
+
+
+@program
+def _covariance(post: Posterior, X: Array) -> Float[Array, "k m k m"]:
+    query = Query(X, layout_of(None, len(post._noise)), whole=True)
+    if not len(X):
+        return jnp.zeros(2 * query.shape, X.dtype)
+    return _amplified(post, post._unit(query))
+
+
+@partial(program, static_argnames="num")
+def _sample(post: Posterior, X: Array, key: Array, num: int) -> Float[Array, "num k m"]:
+    k, m = len(X), len(post._noise)
+    require_room("The samples", (num, k, m), X.dtype, 3, "Draw fewer at a time.")
+    if not k:
+        return jnp.zeros((num, k, m), X.dtype)
+    c = _covariance(post, X).reshape(k * m, k * m)
+    unknown, c = jnp.isinf(jnp.diagonal(c)), jnp.where(jnp.isinf(c), 0, c)
+    deviations, identity = sqrt(jnp.diagonal(c)), jnp.eye(k * m, dtype=c.dtype)
+    correlation = divide(divide(c, deviations[:, None]), deviations[None])
+    # Close points make the matrix singular, and rounding then makes it indefinite.
+    values = lapack.eigvalsh(lax.stop_gradient(correlation))
+    lift = 2 * jnp.maximum(-values[0], 0) + 8 * epsilon(c) * jnp.maximum(values[-1], 1)
+    factor = deviations[:, None] * lapack.cholesky(correlation + lift * identity)
+    draws = mm(jax.random.normal(key, (num, k * m), c.dtype), factor.T) / jnp.sqrt(1 + lift)
+    draws = jnp.where(unknown[None], jnp.nan, draws)
+    return post.model.predict(X).reshape(1, k, m) + draws.reshape(num, k, m)

@@ -1,0 +1,1 @@
+"""The forms in which a posterior holds what the data explain, per unit of amplitude."""

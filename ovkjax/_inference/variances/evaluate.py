@@ -1,0 +1,90 @@
+"""Making a posterior's variances, and reading them with the right derivatives."""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jaxtyping import Float
+
+from ..._base import devices
+from ..._base.autodiff import forbid_derivative, moving_leaves, tangent_of
+from ..._base.programs import is_eager, program
+from ..._base.tiles import map_blocks, tile_size
+from ..._solvers import plans
+from ..._solvers.sizes import Sizes
+from ..._solvers.system import DualSystem
+from .dual import JointVariances, KroneckerVariances
+from .primal import from_features
+from .query import Query, Support, Variances, prior_of
+from .solved import Source, solved
+from .subspace import subspace
+
+
+def variances_of(source: Source) -> tuple[Variances, Float[Array, ""]]:
+    """The form that suits the problem, and the share by which a variance may be too large."""
+    source = lax.stop_gradient(source)
+    system, settings = _system(source), source.settings
+    if system.gram.structure.features:
+        return from_features(system, settings.key)
+    sizes = Sizes.of(system.gram, system.weights, system.intercept)
+    ranks = plans.for_variances(sizes, settings.options, devices.current(), is_eager(system))
+    form: Any = KroneckerVariances if sizes.complete else JointVariances
+    space = subspace(form.scaled(system), ranks, settings.key) if ranks[0] else None
+    excess = jnp.zeros((), system.root.dtype) if space is None else space.excess
+    return form.of(system, space), excess
+
+
+@program
+def _system(source: Source) -> DualSystem:
+    kernel, data, settings = source.kernel, source.data, source.settings
+    gram = settings.solver._gram(kernel, data, 0, settings.shards, settings.key)
+    return DualSystem.of(gram, data._weights, settings.intercept, source.shift)
+
+
+def margin(variances: Variances, support: Support, query: Query) -> Float[Array, "k w"]:
+    """What is added to a variance so that rounding does not understate it."""
+    return variances.rounding() * prior_of(support.kernel, query._replace(whole=False))
+
+
+def _held(variances: Variances, support: Support, query: Query) -> Array:
+    def tile(part: Query) -> Array:
+        c, spare = variances.between(support, part), margin(variances, support, part)
+        if not part.whole:
+            return jnp.maximum(c, 0) + spare
+        c = c.reshape(spare.size, spare.size)
+        own = jnp.maximum(jnp.diagonal(c), 0) + spare.ravel()
+        c = jnp.where(jnp.eye(len(c), dtype=bool), own[None], (c + c.T) / 2)
+        return c.reshape(2 * part.shape)
+
+    if query.whole:
+        return tile(query)
+    width = query.layout.width if isinstance(variances, JointVariances) else 1
+    return map_blocks(tile, query, max(tile_size() // width, 1))
+
+
+@jax.custom_jvp
+def covariance(source: Source | None, held: tuple[Variances, Support], query: Query) -> Array:
+    """The covariance per unit amplitude. `held` was made from `source`, and has no derivative."""
+    return _held(*held, query)
+
+
+@partial(covariance.defjvp, symbolic_zeros=True)
+def _covariance_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    source, held, query = primals
+    if moving_leaves(tangents[1]):
+        raise TypeError(
+            "A posterior's own arrays have no derivative. Call ovkjax.posterior inside the "
+            "function, and differentiate in its arguments."
+        )
+    if moving_leaves(tangents[0]):
+        slope = tangent_of(lambda pair: solved(*pair), (source, query), tangents[::2])
+    else:
+        forbid_derivative(
+            source,
+            "A variance's derivative in X has no derivative in the kernel, the data or λ. "
+            "Differentiate in X last, or in all of them at once.",
+        )
+        slope = tangent_of(partial(_held, *held), query, tangents[2])
+    return covariance(*primals), slope

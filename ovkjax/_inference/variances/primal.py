@@ -1,0 +1,121 @@
+"""Variances from the posterior of the weights of features: a linear kernel's, or Nyström's."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jaxtyping import Float
+
+from ..._base import lapack
+from ..._base.devices import require_room
+from ..._base.linalg import einsum, epsilon, mm
+from ..._base.programs import program
+from ..._data.layouts import Shared
+from ..._gram.build import build, separable
+from ..._gram.matrix import KernelMatrix
+from ..._gram.nystrom import Streamed
+from ..._kernels.dot import Linear
+from ..._kernels.task_matrix import TaskMatrix
+from ..._solvers.system import DualSystem
+from ..normal import Coupled, normal_matrix
+from ..whitened import Whitened
+from .query import Query, Support, Variances, prior_of
+
+
+class FeatureVariances(Variances):
+    """Output t is (φ(x) − mean)ᵀVₜ/dₜ plus its level, and V is linear in a standard normal z.
+
+    `centers` holds the factor that whitens each term's Nyström features, and is empty for a linear
+    kernel. `spread` maps z to V. It is a (p, p) matrix for each output in the basis Q where those
+    are independent, and a (p, pm) one for each output where they are not.
+    """
+
+    centers: tuple[Float[Array, "c c"], ...]
+    mean: Float[Array, "#m p"]
+    spread: Float[Array, "#m p z"]
+    Q: Float[Array, "m m"] | None
+    d: Float[Array, " m"]
+    levels: Float[Array, " m"]
+
+    def between(self, support: Support, query: Query) -> Array:
+        terms = build(support.kernel, support.X, Shared(len(self.d))).summands()
+        features = [self._features(i, term.parts()[0], query.X) for i, term in enumerate(terms)]
+        c = self._fitted(jnp.hstack(features), query) + query.levels(self.levels)
+        if not self.centers:
+            return c
+        missing = prior_of(support.kernel, query)
+        for term, F in zip(terms, features, strict=True):
+            K = KernelMatrix(Linear(), Linear()._embed(F))
+            missing -= query.prior(separable(query.layout, K, term.parts()[1], 0))
+        return c + missing
+
+    def _features(self, i: int, K: KernelMatrix, X: Array) -> Float[Array, "k p"]:
+        rows = K.kernel._embed(X)
+        if not self.centers:
+            return K.kernel._features(rows)
+        return lapack.solve_lower(self.centers[i], K.kernel._block(K.rows, rows)).T
+
+    def _fitted(self, F: Float[Array, "k p"], query: Query) -> Array:
+        def of_output(j: Array) -> Array:
+            return mm(F - self.mean[j % len(self.mean)][None], self.spread[j])
+
+        def own(j: Array) -> Array:
+            u = of_output(j)
+            return mm(u, u.T) if query.whole else jnp.sum(u * u, 1)
+
+        outputs = jnp.arange(len(self.spread))
+        if query.whole and self.spread.shape[2] > self.spread.shape[1]:
+            return query.inner((lax.map(of_output, outputs) / self.d[:, None, None]).swapaxes(0, 1))
+        c = jnp.moveaxis(lax.map(own, outputs), 0, -1)
+        return query.mixed(jnp.broadcast_to(c, (*c.shape[:-1], len(self.d))), self.Q, self.d)
+
+    def rounding(self) -> float:
+        return 4 * epsilon(self.d) if self.centers else 0
+
+
+@program
+def from_features(system: DualSystem, key: Array) -> tuple[FeatureVariances, Float[Array, ""]]:
+    """The variances, and the share of one that rounding in the normal equations may cost."""
+    mean, second, centers, widths = _moments(system, key)
+    mass = system.layout.total(system.scale)
+    mass = jnp.broadcast_to(mass, (system.layout.count,))
+    d = jnp.sqrt(jnp.where(mass > 0, mass, mass.max()))
+    if len(second) > 1:
+        second = jnp.where(mass[:, None, None] > 0, second, 0)
+    outputs = tuple(_in_noise_units(term.parts()[1], d) for term in system.gram.summands())
+    normal: Any = normal_matrix(second, outputs, widths, system.alike)
+    p, m = normal.roots.shape
+    if isinstance(normal, Coupled):
+        whitening, error = _whitening(normal.strength)
+        Q, spread = None, einsum("ati,aiz->taz", normal.R, whitening.reshape(p, m, p * m))
+    else:
+        count = 1 if normal.alike else m
+        require_room("The weights' covariances", (count, p, p), d.dtype, 2, "Use fewer centers.")
+        whitening, error = lax.map(lambda j: _whitening(normal.strength(j)), jnp.arange(count))
+        Q, spread = normal.vectors[0], normal.roots.T[:count, :, None] * whitening
+    levels = 1 / mass if system.intercept.fitted else jnp.zeros_like(mass)
+    return FeatureVariances(centers, mean, spread, Q, d, levels), jnp.max(error)
+
+
+def _moments(system: DualSystem, key: Array) -> tuple[Array, Array, tuple[Array, ...], Any]:
+    features, centered = system.gram.features(), system.intercept.fitted
+    if isinstance(features, Streamed):
+        whitened = Whitened.of(features._maps, system.weights, centered)
+        summary = whitened.summary([])[0]
+        factors = tuple(term.cholesky for term in whitened.maps)
+        return summary.mean, summary.second, factors, whitened.widths
+    moments = features.moments(system.weights, centered, key, True)
+    widths = tuple(term.structure.features for term in system.gram.summands())
+    return moments.mean.T * centered, moments.second(centered), (), widths
+
+
+def _in_noise_units(B: TaskMatrix, d: Float[Array, " m"]) -> TaskMatrix:
+    return TaskMatrix(B.diagonal() * d**2 if B.is_diagonal else d[:, None] * B.dense() * d[None])
+
+
+def _whitening(strength: Float[Array, "p p"]) -> tuple[Float[Array, "p p"], Float[Array, ""]]:
+    """W with WWᵀ = (I + strength)⁻¹, and an estimate of that inverse's relative error."""
+    identity = jnp.eye(len(strength), dtype=strength.dtype)
+    W = lapack.solve_lower(lapack.cholesky(strength + identity), identity).T
+    return W, epsilon(W) * jnp.max(jnp.diagonal(strength) * jax.vmap(jnp.vdot)(W, W))

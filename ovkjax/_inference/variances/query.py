@@ -1,0 +1,106 @@
+"""The entries whose covariance is asked for, and what every form of a posterior answers."""
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jaxtyping import Float, Int
+
+from ..._base.linalg import einsum, mm
+from ..._base.pytree import Node, static
+from ..._data.layouts import Layout, PerTask, layout_of
+from ..._gram.build import build
+from ..._gram.operators import Gram
+from ..._kernels.operator import Kernel
+
+
+class Query(Node):
+    """Points, each with all m outputs or with one.
+
+    A result is the (k, w) variances, or the (k, m, k, m) covariance if `whole`. The methods hide
+    which, so that each formula is written once.
+    """
+
+    X: Float[Array, "k d"]
+    layout: Layout
+    whole: bool = static(default=False)
+
+    @property
+    def task(self) -> Int[Array, " k"] | None:
+        return self.layout.ids if isinstance(self.layout, PerTask) else None
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.X), self.layout.width
+
+    def spread(self, values: Float[Array, " m"]) -> Float[Array, "k w"]:
+        return jnp.broadcast_to(self.layout.spread(values), self.shape)
+
+    def prior(self, gram: Gram) -> Array:
+        """The covariance under a Gram operator on these entries."""
+        if not self.whole:
+            return jnp.broadcast_to(gram.diagonal(), self.shape)
+        entries = jnp.arange(len(self.X) * self.layout.width)
+        return gram.submatrix(entries, entries).reshape(2 * self.shape)
+
+    def inner(self, u: Float[Array, "k w r"]) -> Array:
+        """The covariance of uᵀz, for standard normal z."""
+        return einsum("atr,bsr->atbs", u, u) if self.whole else jnp.sum(u * u, 2)
+
+    def pairs(self, u: Float[Array, "k r"], T: Float[Array, "r j"]) -> Array:
+        """uᵀ diag(t) u between points, for each column t of T on the last axis."""
+        if not self.whole:
+            return mm(u * u, T)
+        return lax.map(lambda t: mm(u * t[None], u.T), T.T).transpose(1, 2, 0)
+
+    def products(self, h: Float[Array, "k j"]) -> Array:
+        """hh′ between points, for each column."""
+        return h[:, None] * h[None] if self.whole else h * h
+
+    def mixed(self, c: Array, Q: Float[Array, "m m"] | None, d: Float[Array, " m"]) -> Array:
+        """The covariance of Qf/d, where the fⱼ are independent with covariances c[..., j]."""
+        if self.whole:
+            M = (jnp.eye(len(d), dtype=d.dtype) if Q is None else Q) / d[:, None]
+            return einsum("abj,tsj->atbs", c, M[:, None] * M[None])
+        values = self.layout.gather(c) if Q is None else self.layout.expand(c, Q.T**2)
+        return values / self.spread(d) ** 2
+
+    def levels(self, variances: Float[Array, " m"]) -> Array:
+        """The covariance of an independent constant for each task."""
+        if not self.whole:
+            return self.spread(variances)
+        return jnp.broadcast_to(jnp.diag(variances)[None, :, None], 2 * self.shape)
+
+    def beside(
+        self, kernel: Kernel, X: Float[Array, "n d"], task: Int[Array, " n"] | None
+    ) -> tuple[Gram, Int[Array, " kw"]]:
+        """The Gram operator on the training rows and then these, and the index of these entries."""
+        (k, w), n, m = self.shape, len(X), self.layout.count
+        tasks = self.spread(jnp.arange(m))
+        if task is None:
+            index = (n + jnp.arange(k))[:, None] * m + tasks
+            return build(kernel, jnp.vstack([X, self.X]), layout_of(None, m)), index.ravel()
+        layout = layout_of(jnp.concatenate([task, tasks.ravel().astype(task.dtype)]), m)
+        rows = jnp.vstack([X, jnp.repeat(self.X, w, 0)])
+        return build(kernel, rows, layout), n + jnp.arange(k * w)
+
+
+class Support(Node):
+    """The kernel and the rows that a model expands on."""
+
+    kernel: Kernel
+    X: Float[Array, "n d"]
+    task: Int[Array, " n"] | None
+
+
+class Variances(Node):
+    """What turns the prior covariance into the posterior's."""
+
+    def between(self, support: Support, query: Query) -> Array:
+        raise NotImplementedError
+
+    def rounding(self) -> Array | float:
+        """How much of the prior variance rounding may cost, where the form subtracts from it."""
+        raise NotImplementedError
+
+
+def prior_of(kernel: Kernel, query: Query) -> Array:
+    return query.prior(build(kernel, query.X, query.layout))

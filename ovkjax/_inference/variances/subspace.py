@@ -1,0 +1,138 @@
+"""A subspace of the training entries that bounds the posterior variance from above.
+
+A posterior variance is the least error of any linear predictor. A predictor that sees only Uy errs
+by more, whatever U is. Here U spans a pivoted Cholesky factor F of the Gram matrix G, in units of
+the noise. If ‖G − FᵀF‖ ≤ τ, the variance is at most 1 + τ times the exact one.
+"""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jaxtyping import Float
+
+from ..._base import lapack
+from ..._base.linalg import divide, epsilon, mm, symmetrize
+from ..._base.programs import is_eager, program
+from ..._base.pytree import Node
+from ..._base.sharding import WHOLE
+from ..._base.tiles import map_batched
+from ..._gram.nystrom import sample_rows
+from ..._gram.operators import Gram
+from ..._solvers.precondition.pivoted import inner_products, pivoted_cholesky
+
+_TIGHT = 0.025  # the τ at which a rank is enough
+_FAINT = 0.01  # a direction that carries less than this much of the noise is dropped
+_LEVEL = 100.0  # the strength at which a constant joins the factor, far above _FAINT
+_PROBES = 32
+_STEP = 64  # kept ranks are multiples of this, so that few programs are compiled
+
+
+class Scaled(Node):
+    """A Gram matrix in units of the noise, and the directions that intercepts need."""
+
+    gram: Gram
+    root: Float[Array, "n k"]
+    constants: Float[Array, "g N"]
+
+    def diagonal(self) -> Float[Array, " N"]:
+        return jnp.broadcast_to(self.gram.diagonal(), self.root.shape).ravel()
+
+    def times(self, V: Float[Array, "c N"]) -> Float[Array, "c N"]:
+        def one(v: Array) -> Array:
+            return (self.root * self.gram.matvec(self.root * v.reshape(self.root.shape))).ravel()
+
+        return map_batched(one, V, 8 * _PROBES)
+
+    def levels(self) -> Float[Array, "g N"]:
+        norms = jnp.linalg.norm(self.constants, axis=1, keepdims=True)
+        return _LEVEL**0.5 * divide(self.constants, norms)
+
+
+class Subspace(Node):
+    """U with UUᵀ ⪯ I, a matrix P ⪰ UGUᵀ, and the share by which a variance may be too large."""
+
+    U: Float[Array, "r N"]
+    P: Float[Array, "r r"]
+    excess: Float[Array, ""]
+
+
+def subspace(scaled: Scaled, ranks: tuple[int, ...], key: Array) -> Subspace | None:
+    """At the first of `ranks` that is tight, or else the last. None on reaching a rank of 0."""
+    eager = is_eager(scaled, key)
+    for rank in ranks:
+        if not rank:
+            return None
+        F = None  # the last factor is freed before the next is made
+        F, filled, tau = _factor(scaled, rank, key)
+        if not eager or tau <= _TIGHT:
+            break
+    eager = eager and is_eager(F)  # a kernel may close over a tracer
+    F = F[: max(int(filled), 1)] if eager else F
+    values, vectors = _spectrum(scaled, F, filled)
+    if eager:
+        kept = _STEP * (int(jnp.sum(values > _FAINT)) // _STEP + 1)
+        values, vectors = values[-kept:], vectors[:, -kept:]
+    return _project(scaled, F, values, vectors, tau, key)
+
+
+@partial(program, static_argnames="rank")
+def _factor(scaled: Scaled, rank: int, key: Array) -> tuple[Array, Array, Array]:
+    """F, how many of its rows are filled, and τ."""
+    weights, columns = scaled.root.ravel() ** 2, partial(scaled.gram.submatrix, None)
+    shift = jnp.asarray(10 * _TIGHT, weights.dtype)
+    F, filled, left = pivoted_cholesky(scaled.diagonal(), columns, weights, shift, rank, WHOLE, key)
+    trace = left * jnp.sum(weights > 0)
+
+    def probed() -> Array:
+        """Twice an estimate of the Frobenius norm, which is never below the spectral norm."""
+        probes = jax.random.normal(key, (_PROBES, len(weights)), weights.dtype)
+        rest = scaled.times(probes) - mm(mm(probes, F.T), F)
+        return jnp.minimum(trace, 2 * jnp.linalg.norm(rest) / _PROBES**0.5)
+
+    return F, filled, lax.cond(trace <= _TIGHT, lambda: trace, probed)
+
+
+@program
+def _spectrum(scaled: Scaled, F: Array, filled: Array) -> tuple[Array, Array]:
+    """The eigenpairs of the inner products of F's rows and the constants."""
+    C = scaled.levels()
+    cross = mm(C, F.T)
+    return lapack.eigh(jnp.block([[inner_products(F, filled), cross.T], [cross, mm(C, C.T)]]))
+
+
+@program
+def _project(
+    scaled: Scaled, F: Array, values: Array, vectors: Array, tau: Array, key: Array
+) -> Subspace:
+    C, rounding = scaled.levels(), 2 * epsilon(F) * values[-1]
+    values = jnp.maximum(values, 0)
+    rotation = divide(vectors, jnp.sqrt(values + rounding)[None]).T
+    U = mm(rotation[:, : len(F)], F) + mm(rotation[:, len(F) :], C)
+    dropped = _FAINT if len(values) < len(vectors) else 0
+
+    def bounded() -> tuple[Array, Array]:
+        levels = mm(U, C.T)
+        return jnp.diag(values + rounding + tau) - mm(levels, levels.T), tau + dropped
+
+    def measured() -> tuple[Array, Array]:
+        lift = rounding * jnp.eye(len(U), dtype=U.dtype)
+        P = symmetrize(mm(scaled.times(U), U.T)) + lift
+        return P, jnp.minimum(tau + dropped, _sampled_excess(scaled, U, P, key))
+
+    P, excess = lax.cond(tau <= _TIGHT, bounded, measured)
+    return Subspace(U, P, excess + rounding)
+
+
+def _sampled_excess(scaled: Scaled, U: Array, P: Array, key: Array) -> Array:
+    """The most excess at a few training entries: it is below the squared residual of the solve."""
+    root = scaled.root.ravel()
+    index = sample_rows(root, _PROBES, WHOLE, key)
+    g = root[:, None] * scaled.gram.submatrix(None, index) * root[None, index]
+    seen = mm(U, g)
+    weights = lapack.cho_solve(lapack.cholesky(P + jnp.eye(len(P), dtype=P.dtype)), seen)
+    a = mm(weights.T, U)
+    excess = jnp.sum((g.T - a - scaled.times(a)) ** 2, 1)
+    least = (scaled.diagonal() * root**2)[index] - jnp.sum(seen * weights, 0) - excess
+    return jnp.max(jnp.where(excess == 0, 0, excess / jnp.maximum(least, 0)))
