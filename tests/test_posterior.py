@@ -88,7 +88,7 @@ def test_a_vector_field(layout):
             return blocks.transpose(0, 2, 1, 3).reshape(2 * len(at), -1)
 
     case = Field(**vars(make(layout, m=2))).but(lengthscale=1.0)
-    check(case, True, kernel=ovk.CurlFree(1.0))
+    check(case, True, kernel=ovk.CurlFree(ovk.RBF(1.0)))
 
 
 def test_it_is_scikit_learns_gaussian_process():

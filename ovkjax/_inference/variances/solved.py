@@ -40,7 +40,7 @@ def solved(source: Source, query: Query) -> Array:
     kernel, data, settings, shift = source.kernel, source.data, source.settings, source.shift
     layout, n = data._layout, len(data.X)
     problem = settings.pose(settings.gram(kernel, data), data._weights, shift)
-    scale = problem.system(shift).scale
+    scale = data._weights.dense(layout.width) / layout.spread(shift)
     gram, entries = query.beside(kernel, data.X, data.task)
     if source.centers is not None:
         gram = on_points(gram, source.centers).on_entries()
