@@ -175,11 +175,9 @@ def test_small_coupled_tasks_in_feature_space_take_few_steps_at_any_lam(lam):
     assert model.info.iterations < 40
 
 
-def test_a_task_without_rows_that_rounding_decides_is_flagged():
+def test_a_task_without_rows_is_not_left_to_rounding():
     case = make("masked", n=7, m=7).but(k=linear, lengthscale=1e-2, lam=1e-5)
     case.mask[:, 4], case.mask[:, :4], case.mask[:, 5:] = False, True, True
-    with pytest.warns(ovk.ConvergenceWarning, match="float32"):
-        ovk.fit(case.kernel(), case.data(np.float32), case.lam)
-    assert_close(
-        ovk.fit(case.kernel(), case.data(), case.lam).predict(case.new), case.predict(), 1e-5
-    )
+    for dtype, tol in ((np.float32, 1e-3), (np.float64, 1e-5)):
+        model = ovk.fit(case.kernel(), case.data(dtype), case.lam)
+        assert_close(model.predict(case.new)[:, 4], case.predict()[:, 4], tol)

@@ -43,18 +43,20 @@ def test_the_variation_on_an_offset_without_an_intercept():
 
 
 def test_a_small_residual_that_hides_a_task_is_explained():
-    case = EASY.but(Y=EASY.Y + 1e4, lam=1e-4)
+    B = np.array([[1, 1e-6], [1e-6, 1]])
+    case = EASY.but(Y=EASY.Y * [1, 1e-4] + [1e4, 0], B=B, lam=1e-5)
     with pytest.warns(ovk.ConvergenceWarning, match="own targets.*intercept=True"):
         model = ovk.fit(case.kernel(), case.data(np.float32), case.lam)
     assert model.info.residual < 1e-3
 
 
-def test_nystrom_with_close_centers_in_float32():
+def test_nystrom_with_close_centers_in_float32_is_near_and_flagged():
     case, centers = EASY.but(lam=1e-4), EASY.X[:200]
     values, vectors = np.linalg.eigh(rbf(centers, centers, 1.0))
     whiten = vectors[:, values > 1e-11] / np.sqrt(values[values > 1e-11])[None]
     X, new = (rbf(rows, centers, 1.0) @ whiten for rows in (case.X, case.new))
-    model = ovk.fit(case.kernel(), case.data(np.float32), case.lam, solver=ovk.Nystrom(centers))
+    with pytest.warns(ovk.ConvergenceWarning, match="stalled"):  # it is 2% off at some rows
+        model = ovk.fit(case.kernel(), case.data(np.float32), case.lam, solver=ovk.Nystrom(centers))
     assert_each_close(model.predict(case.new), case.but(X=X, new=new, k=linear).predict(), 1e-2)
 
 
