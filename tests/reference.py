@@ -147,7 +147,7 @@ def dense_evidence(case, intercept, used):
 
 
 def dense_posterior(case, intercept=False, centers=None):
-    """The covariance at `case.new` per unit amplitude, by the bordered system, and the amplitude."""
+    """The covariance at `case.new` per unit amplitude, by a bordered system, and the amplitude."""
     xp, _, W, shift, levels = case.system(intercept)
     (n, m), k = case.Y.shape, len(case.new)
     used, points = np.flatnonzero(case.mask.ravel()), xp.vstack([case.X, case.new])

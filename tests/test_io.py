@@ -48,6 +48,13 @@ def edited(name, change):
     return stream
 
 
+def as_saved(thing):
+    """A posterior is saved without the arguments that its derivatives need."""
+    if isinstance(thing, ovk.Band):
+        return thing._replace(model=as_saved(thing.model))
+    return thing._replace(_source=None) if isinstance(thing, ovk.Posterior) else thing
+
+
 def assert_same(a, b):
     assert jax.tree.structure(a) == jax.tree.structure(b)
     for x, y in zip(jax.tree.leaves(a), jax.tree.leaves(b), strict=True):
@@ -72,7 +79,7 @@ def test_a_new_fit_comes_back_whole(name):
     after = fixtures.load(name, saved(before))
     assert type(after) is type(before)
     assert vars(after).keys() == vars(before).keys()
-    assert_same(getattr(after, "model_", after), getattr(before, "model_", before))
+    assert_same(getattr(after, "model_", after), as_saved(getattr(before, "model_", before)))
     if hasattr(before, "model_"):
         assert repr(sorted(vars(after).items())) == repr(sorted(vars(before).items()))
     assert_same(fixtures.predict(name, after), fixtures.predict(name, before))
@@ -108,7 +115,9 @@ def test_the_registry_has_every_class_and_field():
     assert [field.name for field in dataclasses.fields(ovk.OutputKernel)] == ["_form"]
     for tag, entry in registry.NODES.items():
         assert sorted(entry.keys.values()) == sorted(
-            f.name for f in dataclasses.fields(entry.cls)
+            f.name
+            for f in dataclasses.fields(entry.cls)
+            if f.name != "_source"  # for derivatives
         ), tag
 
     entries = {entry.cls.__name__: entry for entry in registry.estimators().values()}

@@ -162,3 +162,56 @@ def test_names_stay_text(ax, names):
             (name, False) for name in names
         ]
     assert len(ax.legend().get_texts()) == 5  # a legend of the user's own must draw too
+
+
+@pytest.fixture(scope="module")
+def post():
+    return ovk.posterior(KERNEL, DATA, 1e-2)
+
+
+def test_bands(post):
+    figure, grid = Figure(), np.linspace(4, 0, 9)
+    masked = ovk.dataset(X, np.where(X[:, None] > [9, 1], np.nan, DATA.Y))
+    names = ["$a$", r"cost in $ \over $"]
+    panels = plot.bands(post, grid, data=masked, names=names, axes=figure.subplots(2))
+    figure.savefig(io.BytesIO(), dpi=20)
+    mean, deviation = post.model.predict(grid), post.variance(grid, noise=True) ** 0.5
+    for t, panel in enumerate(panels):
+        assert panel.get_title() == names[t]
+        np.testing.assert_allclose(lines(panel)["prediction"].T, [grid[::-1], mean[::-1, t]])
+        outline = panel.collections[0].get_paths()[0].vertices
+        ends = np.unique(outline[outline[:, 0] == 4, 1])
+        np.testing.assert_allclose(ends, mean[0, t] + deviation[0, t] * np.r_[-1, 1] * 1.64485363)
+    assert [len(lines(panel)["observed"]) for panel in panels] == [12, 4]
+
+
+def test_a_conformal_band_of_one_task(post, ax):
+    band = ovk.conformal(post.model, DATA, 0.8)
+    assert plot.bands(band, X, tasks=[1], axes=[ax]) == [ax]
+    outline = ax.collections[0].get_paths()[0].vertices
+    np.testing.assert_allclose(np.ptp(outline[outline[:, 0] == 0, 1]), 2 * band.radius[1])
+    with pytest.raises(ValueError, match="its own coverage"):
+        plot.bands(band, X, coverage=0.5)
+    with pytest.raises(ValueError, match="positions from 0 to 1"):
+        plot.bands(band, X, tasks=[2])
+
+
+def test_field(ax):
+    points = np.random.default_rng(0).normal(size=(30, 2))
+    data = ovk.dataset(points[:20], points[:20])
+    post = ovk.posterior(ovk.CurlFree(ovk.RBF(2.0)), data, 1e-3)
+    shade, arrows = plot.field(post, points, data=data, ax=ax).collections
+    np.testing.assert_allclose(shade.get_array(), post.variance(points).sum(1) ** 0.5)
+    np.testing.assert_allclose(np.c_[arrows.U, arrows.V], post.model.predict(points))
+
+
+def test_coverage_follows_the_diagonal_when_the_model_is_true(post, ax):
+    rng = np.random.default_rng(0)
+    at = rng.uniform(0, 4, 3000)
+    Y = post.model.predict(at) + post.variance(at, noise=True) ** 0.5 * rng.normal(size=(3000, 2))
+    task = np.arange(2000) % 2
+    test = ovk.dataset(at[:2000], Y[np.arange(2000), task], task=task)
+    drawn = lines(plot.coverage(post, test, held_out=ovk.dataset(at[2000:], Y[2000:]), ax=ax))
+    for name in ("Gaussian", "conformal"):
+        assert len(drawn[name]) == 20
+        assert np.abs(np.diff(drawn[name], axis=1)).max() < 0.05

@@ -19,6 +19,7 @@ import ovkjax as ovk
 MODULES = [ovk, ovk.bounds, ovk.objectives, ovk.penalties, ovk.sklearn, ovk.plot, ovk.datasets]
 # Users receive these, and never build them.
 RESULTS = {"Dataset", "GramOperator", "Learned", "Model", "Path", "SolveInfo", "Tuned", "Table"}
+RESULTS |= {"Band", "Posterior"}
 RESULTS |= {"Certificate", "Estimate", "ExcessRisk", "RankBound", "SpectralDecay"}
 RESULTS |= {"Kernel", "ScalarKernel", "Penalty", "ConvergenceWarning"}
 # Each may import only those before it.

@@ -35,7 +35,7 @@ class Band(Node):
     def interval(self, X: Any, task: Any = None) -> tuple[Array, Array]:
         """The lower and upper ends at `X`, each shaped like the model's `predict(X, task)`."""
         mean, unit = _center_and_unit(self.model, X, task)
-        task = _model_of(self.model)._read_task(task, len(mean))
+        task = model_of(self.model)._read_task(task, len(mean))
         radius = self.radius.astype(mean.dtype)
         radius = jnp.broadcast_to(radius if task is None else radius[task], mean.shape)
         endless = jnp.isinf(radius) | jnp.isinf(unit)
@@ -74,7 +74,7 @@ def conformal(model: Model | Posterior, held_out: Dataset, coverage: Any = 0.9) 
         raise TypeError(f"conformal takes a Model or a Posterior, not {type(model).__name__}.")
     if not isinstance(held_out, Dataset):
         raise TypeError("held_out must be a Dataset: use ovkjax.dataset(X, Y).")
-    coverage, m = read_coverage(coverage), _model_of(model).intercept.shape[-1]
+    coverage, m = read_coverage(coverage), model_of(model).intercept.shape[-1]
     if held_out.num_tasks > m or (held_out.task is None and held_out.num_tasks < m):
         raise ValueError(f"held_out has {held_out.num_tasks} tasks, but the model has {m}.")
     mean, unit = _center_and_unit(model, held_out.X, held_out.task)
@@ -96,11 +96,9 @@ def read_coverage(coverage: Any) -> Any:
     return coverage
 
 
-def radii(
-    scores: Float[Array, "n k"], seen: Bool[Array, "n k"], layout: Layout, coverage: Any
-) -> Float[Array, " m"]:
+def radii(scores: Any, seen: Any, layout: Layout, coverage: Any) -> Float[Array, " m"]:
     """Each task's conformal quantile of its seen scores. It warns where there are too few."""
-    radius, counts, short = _radii(scores, seen, layout, coverage)
+    radius, counts, short = quantiles(scores, seen, layout, coverage)
     if is_eager(short, coverage) and short.any():
         tasks, level = np.flatnonzero(short), float(coverage)
         which = ", ".join(f"task {t} has {counts[t]}" for t in tasks[:5])
@@ -113,9 +111,10 @@ def radii(
 
 
 @program
-def _radii(
+def quantiles(
     scores: Array, seen: Array, layout: Layout, coverage: Array
 ) -> tuple[Float[Array, " m"], Int[Array, " m"], Bool[Array, " m"]]:
+    """Each task's radius, its count of scores, and whether those are too few."""
     m = layout.count
     task = jnp.where(seen.ravel(), layout.locate(jnp.arange(scores.size))[1], m)
     ordered = scores.ravel()[jnp.lexsort((scores.ravel(), task))]
@@ -128,12 +127,13 @@ def _radii(
     return jnp.where((coverage > 0) & (coverage < 1), radius, jnp.nan), counts, short
 
 
-def _model_of(model: Model | Posterior) -> Model:
-    return model.model if isinstance(model, Posterior) else model
+def model_of(holder: Any) -> Any:
+    """The model of a posterior or a band. Anything else is returned as it is."""
+    return model_of(holder.model) if isinstance(holder, Posterior | Band) else holder
 
 
 def _center_and_unit(model: Model | Posterior, X: Any, task: Any) -> tuple[Array, Array]:
-    mean = _model_of(model).predict(X, task)
+    mean = model_of(model).predict(X, task)
     if isinstance(model, Posterior):
         return mean, sqrt(model.variance(X, task, noise=True))
     return mean, jnp.ones_like(mean)

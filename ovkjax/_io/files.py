@@ -7,6 +7,9 @@ import jax
 import numpy as np
 
 from .._base import checks
+from .._base.pytree import Node
+from .._inference.conformal import Band
+from .._inference.posterior import Posterior
 from .._kernels.operator import Kernel
 from .._ridge.model import Model
 from . import archive, functions
@@ -24,7 +27,8 @@ def save(file: archive.File, model: Any) -> None:
         file: a path, used as it is, or an open binary file. A path is replaced atomically: if the
             save fails, what was there remains. An open file is written where it stands, and may
             take several models in turn.
-        model: a `Model`, a batch of them from `vmap`, or a fitted estimator of `ovkjax.sklearn`.
+        model: a `Model`, `Posterior` or `Band`, a batch of them from `vmap`, or a fitted estimator
+            of `ovkjax.sklearn`.
 
     Example:
         >>> kernel = ovk.Separable(ovk.RBF(1.0), ovk.OutputKernel.identity(1))
@@ -35,9 +39,9 @@ def save(file: archive.File, model: Any) -> None:
     """
     if isinstance(model, str | os.PathLike):
         raise ValueError("The arguments are swapped: the file comes first, then the model.")
-    tag = None if isinstance(model, Model) else _estimator_tag(model)
-    inner = model if tag is None else model.model_
-    if checks.is_traced(inner):
+    tag = None if isinstance(model, Model | Posterior | Band) else _estimator_tag(model)
+    inner = functions.model_in(model)
+    if checks.is_traced(model if tag is None else inner):
         raise ValueError("model is traced: return it from jit, vmap or grad, and save it outside.")
     if not _is_whole(inner):
         raise ValueError(
@@ -64,7 +68,7 @@ def load(file: archive.File, *, template: Any = None) -> Any:
             on a few stored inputs.
 
     Returns:
-        The `Model`, with JAX arrays, or the estimator.
+        What was saved. All but an estimator has JAX arrays.
 
     Raises:
         ValueError: if the file is truncated, corrupted, foreign or from a newer release, if the
@@ -76,7 +80,7 @@ def load(file: archive.File, *, template: Any = None) -> Any:
     try:
         content = decoder.decode(header["content"])
         probes = [{k: decoder.decode(p[k]) for k in ("inputs", "values")} for p in header["probes"]]
-        model = getattr(content, "model_", content)
+        model = functions.model_in(content)
         if not _is_whole(model) or len(functions.holders(model.kernel)) != len(probes):
             raise TypeError("its parts do not make a model")
     except Unknown as error:
@@ -90,8 +94,9 @@ def load(file: archive.File, *, template: Any = None) -> Any:
         raise archive.damaged(file, f"it lacks {error}") from error
     except (AttributeError, IndexError, TypeError, ValueError) as error:
         raise archive.damaged(file, error) from error
-    if content is model:  # an estimator keeps NumPy arrays, and sets the precision itself
-        content = jax.tree.map(lambda leaf: _to_device(leaf, file), model)
+    if isinstance(content, Node):  # an estimator keeps NumPy arrays, and sets the precision itself
+        content = jax.tree.map(lambda leaf: _to_device(leaf, file), content)
+    if isinstance(content, Model):
         content = content._replace(_float64=content.X.dtype == np.float64)
     functions.verify(model, probes)
     return content
@@ -109,8 +114,8 @@ def _estimator_tag(model: Any) -> str:
     elif hasattr(model, "get_params"):
         hint = " A subclass, a Pipeline or a search may hold any code, and a file holds none."
     raise ValueError(
-        "model must be an ovk.Model or a fitted estimator from ovkjax.sklearn; got "
-        f"{type(model).__name__}.{hint}"
+        "model must be an ovk.Model, Posterior or Band, or a fitted estimator from ovkjax.sklearn; "
+        f"got {type(model).__name__}.{hint}"
     )
 
 

@@ -11,6 +11,7 @@ from jax import Array
 from .._base.linalg import full_precision
 from .._base.programs import program
 from .._base.pytree import Node
+from .._inference.conformal import model_of
 from .._kernels.base import Parametric
 from .._kernels.columns import Columns
 from .._kernels.custom import Features, pairwise
@@ -48,10 +49,15 @@ def holders(kernel: Any) -> list[Any]:
     return own + [holder for part in _parts(kernel) for holder in holders(part)]
 
 
+def model_in(holder: Any) -> Any:
+    """The model of an estimator, a posterior or a band. Anything else is returned as it is."""
+    return getattr(holder, "model_", model_of(holder))
+
+
 def template_holders(template: Any) -> list[Any]:
     if template is None:
         return []
-    template = getattr(template, "model_", template)
+    template = model_in(template)
     if isinstance(template, Model):
         return holders(template.kernel)
     if hasattr(template, "get_params"):

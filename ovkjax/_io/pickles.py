@@ -18,6 +18,7 @@ from .._data.layouts import layout_of
 from .._data.weights import Counts
 from .._gram.matrix import KernelMatrix
 from .._gram.operators import Gram
+from .._inference.posterior import Posterior
 from .._kernels.task_matrix import TaskMatrix
 from .._ridge.model import Model
 from .._solvers.options import CG, Direct, Nystrom
@@ -49,6 +50,8 @@ def upgrade(node: Any, state: dict[str, Any]) -> None:
         state.setdefault("_route", np.zeros(np.shape(state["iterations"]), np.int32))
     if isinstance(node, Model):
         state = _model_state(state)
+    if isinstance(node, Posterior):
+        state.setdefault("_source", None)
     if isinstance(node, TaskMatrix):
         state.setdefault("is_identity", False)
     if isinstance(node, Gram) and "tasks" in state:

@@ -7,6 +7,10 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from .. import penalties
+from .._inference.conformal import Band
+from .._inference.posterior import Posterior
+from .._inference.variances.dual import JointVariances, KroneckerVariances
+from .._inference.variances.primal import FeatureVariances
 from .._kernels import blocks, columns, custom, dot, fields, forms, operator, scalar, stationary
 from .._ridge.model import Model
 from .._solvers import options
@@ -23,6 +27,10 @@ class Entry(NamedTuple):
 
 def _entry(cls: type, **keys: str) -> Entry:
     return Entry(cls, keys)
+
+
+def _same(*names: str) -> dict[str, str]:
+    return {name: name for name in names}
 
 
 NODES = {
@@ -44,6 +52,24 @@ NODES = {
             "times_in_seconds": "_times_in_seconds",
         },
         optional=("float64", "times_in_seconds"),  # since version 2
+    ),
+    "posterior": _entry(
+        Posterior,
+        **_same("model", "amplitude", "looseness"),
+        noise="_noise",
+        variances="_variances",
+        level="_level",
+    ),
+    "band": _entry(Band, **_same("model", "coverage", "radius")),
+    "variances.kronecker": _entry(
+        KroneckerVariances, **_same("directions", "values", "constant", "b", "Q", "d", "error")
+    ),
+    "variances.joint": _entry(
+        JointVariances,
+        **_same("index", "root", "basis", "cholesky", "levels", "level_cholesky", "unseen"),
+    ),
+    "variances.features": _entry(
+        FeatureVariances, **_same("centers", "mean", "spread", "Q", "d", "levels")
     ),
     "solve_info": Entry(
         SolveInfo,
@@ -106,25 +132,22 @@ def estimators() -> dict[str, Entry]:
     """Apart from the others, because these import scikit-learn."""
     from ..sklearn import OVKClassifier, OVKRidge, OVKRidgeCV
 
-    def settings(*names: str) -> dict[str, str]:
-        return {name: name for name in names}
-
     def fitted(*names: str) -> dict[str, str]:
         return {f"fitted_{name}": f"{name}_" for name in names}
 
-    shared = settings("task_graph", "task_column", "unseen_task") | fitted("model", "tasks")
+    shared = _same("task_graph", "task_column", "unseen_task") | fitted("model", "tasks")
     shared |= fitted("n_features_in", "feature_names_in") | {"named_outputs": "_named"}
     shared |= {"times_in_seconds": "_times_in_seconds"}
-    given = shared | settings("kernel", "lam", "output", "eta", "intercept", "solver")
-    regressor = {"vector_output": "_flat"}
+    given = shared | _same("kernel", "lam", "output", "eta", "intercept", "solver")
+    regressor = {"vector_output": "_flat", "training": "_training"}
     chosen = fitted("x_mean", "x_scale", "y_mean", "y_scale", "lengthscale", "coupling", "lam")
     chosen |= fitted("candidates", "errors", "summary") | {"constant_input": "_pooled"}
     classes = fitted("classes") | {"multilabel": "_multilabel", "label_levels": "_levels"}
-    optional = ("fitted_feature_names_in", "label_levels", "times_in_seconds")
+    optional = ("fitted_feature_names_in", "label_levels", "times_in_seconds", "training")
     return {
         "estimator.ridge": Entry(OVKRidge, given | regressor, optional),
         "estimator.ridge_cv": Entry(
-            OVKRidgeCV, shared | settings("cv", "verbose") | regressor | chosen, optional
+            OVKRidgeCV, shared | _same("cv", "verbose") | regressor | chosen, optional
         ),
-        "estimator.classifier": Entry(OVKClassifier, given | settings("loss") | classes, optional),
+        "estimator.classifier": Entry(OVKClassifier, given | _same("loss") | classes, optional),
     }

@@ -9,10 +9,12 @@ from sklearn.metrics import r2_score
 from sklearn.utils.validation import check_is_fitted, column_or_1d
 
 from .._base import checks
+from .._inference.conformal import read_coverage
 from .._ridge.model import Model
 from ._given import with_parameter
 from ._inputs import column_names, read_weights, read_X, read_y, require_y
 from ._rows import Rows, evaluate
+from ._spread import Spread
 from ._tasks import distinct, graph_labels, listing, locate
 
 
@@ -78,21 +80,29 @@ class Estimator(BaseEstimator):
     def _evaluate(self, X: np.ndarray, task: np.ndarray | None) -> np.ndarray:
         return evaluate(self.model_, X, task)
 
-    def _values(self, X: Any) -> np.ndarray:
-        """The fitted function: (n, m), or (n, 1) with a task column."""
+    def _located(self, X: Any) -> tuple[np.ndarray, np.ndarray | None]:
+        """The inputs and each row's task, which is -1 for a new one."""
         check_is_fitted(self)
         X, labels = read_X(self, X, reset=False)
+        if labels is None:
+            return X, None
+        task = locate(labels, self.tasks_)
+        if (task < 0).any() and self.unseen_task != "average":
+            raise ValueError(
+                f"X has tasks that were not seen in training: {listing(labels[task < 0])}. "
+                'Set unseen_task="average" to predict them as the mean of the known tasks.'
+            )
+        return X, task
+
+    def _values(self, X: Any) -> np.ndarray:
+        """The fitted function: (n, m), or (n, 1) with a task column."""
+        return self._means(*self._located(X))
+
+    def _means(self, X: np.ndarray, task: np.ndarray | None) -> np.ndarray:
         with jax.enable_x64(True):
-            if labels is None:
+            if task is None:
                 return self._evaluate(X, None)
-            task = locate(labels, self.tasks_)
-            unseen = task < 0
-            if unseen.any() and self.unseen_task != "average":
-                raise ValueError(
-                    f"X has tasks that were not seen in training: {listing(labels[unseen])}. "
-                    'Set unseen_task="average" to predict them as the mean of the known tasks.'
-                )
-            values = self._evaluate(X, np.maximum(task, 0))
+            values, unseen = self._evaluate(X, np.maximum(task, 0)), task < 0
             if unseen.any():
                 values[unseen, 0] = self._evaluate(X[unseen], None).mean(1)
             return values
@@ -112,6 +122,8 @@ class Estimator(BaseEstimator):
 
 
 class Regressor(MultiOutputMixin, RegressorMixin, Estimator):
+    _training: dict[str, Any]
+
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.target_tags.multi_output = self.task_column is None
@@ -132,10 +144,53 @@ class Regressor(MultiOutputMixin, RegressorMixin, Estimator):
     def _on_empty(self, message: str) -> None:
         checks.warn(f"{message}: its predictions rest on the other outputs alone.")
 
-    def predict(self, X: Any) -> np.ndarray:
-        """Predictions, (n, m), or (n,) if y was a vector."""
-        values = self._values(X)
+    def predict(self, X: Any, return_std: bool = False) -> Any:
+        """Predictions, (n, m), or (n,) if y was a vector.
+
+        With `return_std`, also the standard deviation of a new observation of weight 1, in y's
+        units. It is the Gaussian process's, and is right only as far as the kernel, λ and Gaussian
+        noise are. `predict_interval` assumes none of those.
+        """
+        X, task = self._located(X)
+        mean = self._shaped(self._means(X, task))
+        return (mean, self._shaped(self._deviations(X, task))) if return_std else mean
+
+    def predict_interval(self, X: Any, coverage: float = 0.9) -> tuple[np.ndarray, np.ndarray]:
+        """The ends of a band that holds about `coverage` of new observations, in y's units.
+
+        Its width follows the standard deviation, and its scale comes from each task's errors in
+        ten-fold cross-validation, which the first call runs. A task with too few rows takes all
+        tasks' scale. The rate holds on average over rows drawn as the training rows were. It is
+        approximate, since the fit and its tuning saw those rows: for an exact guarantee, use
+        `ovk.conformal` on rows kept aside.
+        """
+        coverage, (X, task) = read_coverage(coverage), self._located(X)
+        mean, deviations = self._means(X, task), self._deviations(X, task)
+        with jax.enable_x64(True):
+            own, pooled = self._spread().radii(float(coverage))
+        radius = own[None] if task is None else np.where(task < 0, pooled, own[task])[:, None]
+        half = (np.where(deviations > 0, radius, 0) * deviations).astype(mean.dtype)
+        return self._shaped(mean - half), self._shaped(mean + half)
+
+    def _shaped(self, values: np.ndarray) -> np.ndarray:
         return values[:, 0] if self._flat else values
+
+    def _inputs(self, X: np.ndarray) -> np.ndarray:
+        return X
+
+    def _spread(self) -> Spread:
+        if not hasattr(self, "_training"):
+            raise ValueError("Release 0.1.0 kept no targets, which this needs. Call fit again.")
+        return Spread.of(self.model_, self._training)
+
+    def _deviations(self, X: np.ndarray, task: np.ndarray | None) -> np.ndarray:
+        with jax.enable_x64(True):
+            spread, inputs = self._spread(), self._inputs(X)
+            values = spread.deviations(inputs, None if task is None else np.maximum(task, 0))
+            if task is not None and (unseen := task < 0).any():  # as one of the known, at random
+                within = np.mean(spread.deviations(inputs[unseen], None) ** 2, 1)
+                values[unseen, 0] = np.sqrt(within + self._evaluate(X[unseen], None).var(1))
+        return values.astype(self.model_.X.dtype)
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """R² on each output's observed entries, averaged over the outputs that have two or more.

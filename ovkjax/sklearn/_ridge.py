@@ -7,6 +7,7 @@ import numpy as np
 
 from ._base import Regressor
 from ._given import fit_given
+from ._spread import record
 
 
 class OVKRidge(Regressor):
@@ -74,4 +75,6 @@ class OVKRidge(Regressor):
         dtype = np.result_type(rows.X, rows.Y)
         with jax.enable_x64(True):
             self._keep(fit_given(self, rows._replace(X=rows.X.astype(dtype)), "squared"))
+        rows = rows.take(np.arange(rows.size))  # a copy, since the arrays may be the caller's
+        self._training = record(rows, self.intercept, self.solver, np.ones(rows.num_tasks))
         return self

@@ -18,6 +18,7 @@ from ._routes import is_direct
 from ._rows import Rows, evaluate
 from ._scaling import canonical, moments, target_moments
 from ._search import Choice, search
+from ._spread import record
 from ._tasks import edge_weights
 from ._trials import Pairs, Plan, plan
 
@@ -177,6 +178,8 @@ class OVKRidgeCV(Regressor):
         self.candidates_, self.errors_ = list(choice.errors), np.array([*choice.errors.values()])
         self.summary_ = _summary(choice, final, trials, rows.size)
         self._keep(final.model)
+        rows = rows._replace(Y=rows.Y / rows.spread(final.scales))
+        self._training = record(rows, family.intercept, final.route.solver, self.y_scale_ * varies)
 
     def _fit_constants(self, rows: Rows) -> None:
         self.lengthscale_ = np.full(len(self.x_mean_), np.inf)
@@ -185,6 +188,7 @@ class OVKRidgeCV(Regressor):
         self.summary_ = "Chose a constant for each task, since y does not vary."
         kernel = Separable(Linear(), OutputKernel.identity(rows.num_tasks))
         self._keep(fit(kernel, rows._replace(Y=0 * rows.Y).dataset(), self.lam_))
+        self._training = record(rows, False, None, np.zeros(rows.num_tasks))
 
 
 def _spectrum(edges: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

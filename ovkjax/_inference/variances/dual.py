@@ -47,6 +47,7 @@ class KroneckerVariances(Variances):
     @staticmethod
     @program
     def of(system: DualSystem, space: Subspace | None) -> "KroneckerVariances":
+        vectors: Any
         if space is None:
             spectrum = Spectrum.of(system._replace(intercept=Intercept()), None, None)  # type: ignore[arg-type]
             values, vectors = spectrum.values, spectrum.vectors

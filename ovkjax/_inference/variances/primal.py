@@ -53,7 +53,7 @@ class FeatureVariances(Variances):
     def _features(self, i: int, K: KernelMatrix, X: Array) -> Float[Array, "k p"]:
         rows = K.kernel._embed(X)
         if not self.centers:
-            return K.kernel._features(rows)
+            return K.kernel._features(rows)  # type: ignore[return-value]
         return lapack.solve_lower(self.centers[i], K.kernel._block(K.rows, rows)).T
 
     def _fitted(self, F: Float[Array, "k p"], query: Query) -> Array:

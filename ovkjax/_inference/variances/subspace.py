@@ -61,6 +61,7 @@ class Subspace(Node):
 def subspace(scaled: Scaled, ranks: tuple[int, ...], key: Array) -> Subspace | None:
     """At the first of `ranks` that is tight, or else the last. None on reaching a rank of 0."""
     eager = is_eager(scaled, key)
+    F: Any
     for rank in ranks:
         if not rank:
             return None

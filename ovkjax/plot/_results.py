@@ -1,43 +1,30 @@
-"""Pictures of results. Each function draws on `ax`, or on a new figure, and returns the axes.
-
-It needs Matplotlib: `pip install matplotlib`.
-"""
+"""Pictures of sweeps, searches, kernels and bounds."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.ticker import MaxNLocator
 
-try:
-    from matplotlib.axes import Axes
-    from matplotlib.ticker import MaxNLocator
-except ImportError as error:
-    raise ImportError("ovkjax.plot needs Matplotlib: pip install matplotlib.") from error
-
-from ._base import checks
-from ._base.programs import program
-from ._data.dataset import Dataset
-from ._gram.build import check_pair
-from ._kernels.operator import Kernel, Separable
-from ._kernels.output import OutputKernel
-from ._learning.output import Learned
-from ._learning.tune import Tuned
-from ._ridge.arguments import read_lam
-from ._ridge.model import Model
-from ._selection.sweep import Path
-from .bounds._certificate import Certificate
-from .bounds._dimension import dimension_at, warn_if_unresolved
-from .bounds._risk import _TERMS, ExcessRisk
-from .bounds._spectrum import operator_spectrum
-
-__all__ = ["bound_terms", "convergence", "history", "lam_path", "spectrum", "task_correlation"]
+from .._base.programs import program
+from .._data.dataset import Dataset
+from .._gram.build import check_pair
+from .._kernels.operator import Kernel, Separable
+from .._kernels.output import OutputKernel
+from .._learning.output import Learned
+from .._learning.tune import Tuned
+from .._ridge.arguments import read_lam
+from .._ridge.model import Model
+from .._selection.sweep import Path
+from ..bounds._certificate import Certificate
+from ..bounds._dimension import dimension_at, warn_if_unresolved
+from ..bounds._risk import _TERMS, ExcessRisk
+from ..bounds._spectrum import operator_spectrum
+from ._common import BATCH, GUIDE, LEGEND, LITERAL, axes_of, legend_label, on_host, read_names
 
 _FAILED: dict[str, Any] = {"marker": "x", "color": "C3", "ls": "", "label": "did not converge"}
-_GUIDE: dict[str, Any] = {"color": "0.35", "ls": "--", "lw": 1}
-_LEGEND: dict[str, Any] = {"framealpha": 0.9, "edgecolor": "none"}
-_LITERAL: dict[str, Any] = {"parse_math": False, "usetex": False}
-_BATCH = "This is a batch: draw jax.tree.map(lambda a: a[i], batch) for one i."
 # Beyond these numbers of tasks, text would overlap.
 _MOST_VALUES, _MOST_LABELS = 8, 30
 
@@ -51,29 +38,29 @@ def lam_path(path: Path, *, names: Sequence[Any] | None = None, ax: Axes | None 
             has chosen its own λ.
         ax: where to draw.
     """
-    path = _read(path, Path, "path must come from ovk.sweep", "at_edge")
+    path = on_host(path, Path, "path must come from ovk.sweep", "at_edge")
     order, m = np.argsort(path.lams), path.task_errors.shape[1]
-    lams, labels = np.asarray(path.lams)[order], _names(names, m)
-    ax = _axes(ax)
+    lams, labels = np.asarray(path.lams)[order], read_names(names, m)
+    ax = axes_of(ax)
     mean = ax.plot(lams, path.errors[order], ".-", label="all tasks", zorder=3)[0]
-    shown = {_legend_label(name): name for name in labels}
+    shown = {legend_label(name): name for name in labels}
     if names is not None or path.lam.ndim:
         mean.set_color("black")
         for t, errors in enumerate(path.task_errors[order].T):
-            label = _legend_label(labels[t]) if m <= _MOST_VALUES else None
+            label = legend_label(labels[t]) if m <= _MOST_VALUES else None
             line = ax.plot(lams, errors, lw=1, label=label)[0]
             if path.lam.ndim:
                 chosen = lams == path.lam[t]
                 ax.plot(lams[chosen], errors[chosen], "o", color=line.get_color())
     if path.lam.ndim == 0 and np.isfinite(path.lam):
-        ax.axvline(float(path.lam), label=f"λ = {path.lam:.2g}", **_GUIDE)
+        ax.axvline(float(path.lam), label=f"λ = {path.lam:.2g}", **GUIDE)
     if len(failed := np.asarray(path.lams)[~path.info.converged]):
         ax.plot(failed, np.full(len(failed), 0.96), transform=ax.get_xaxis_transform(), **_FAILED)
     ax.set(xscale="log", xlabel="λ", ylabel="held-out error")
-    legend = ax.legend(title="best λ is at an edge" if path.at_edge else None, **_LEGEND)
+    legend = ax.legend(title="best λ is at an edge" if path.at_edge else None, **LEGEND)
     for text in legend.get_texts():
         if text.get_text() in shown:
-            text.set(text=shown[text.get_text()], **_LITERAL)
+            text.set(text=shown[text.get_text()], **LITERAL)
     return ax
 
 
@@ -94,20 +81,20 @@ def task_correlation(
     output = output.kernel if isinstance(output, Model) else output
     output = output.output if isinstance(output, Separable) else output
     message = "kernel must be an OutputKernel, or one Separable kernel such as kernel.terms[0]"
-    output = _read(output, OutputKernel, message)
+    output = on_host(output, OutputKernel, message)
     if output._form.batch:
-        raise ValueError(_BATCH)
+        raise ValueError(BATCH)
     B = np.asarray(output.matrix, float)
     m, size = len(B), np.sqrt(np.where(B.diagonal() > 0, B.diagonal(), np.nan))
-    correlation, labels = B / size[:, None] / size[None], _names(names, m)
-    ax = _axes(ax)
+    correlation, labels = B / size[:, None] / size[None], read_names(names, m)
+    ax = axes_of(ax)
     image = ax.imshow(correlation, cmap="RdBu_r", vmin=-1, vmax=1, interpolation="nearest")
     ax.figure.colorbar(image, ax=ax, label="task correlation", ticks=[-1, 0, 1])
     ticks = range(0, m, 1 if m <= _MOST_LABELS else -(-m // 10))
     shown = [labels[t] for t in ticks]
     rotation = 90 if len(shown) * max(map(len, shown)) > 24 else 0
-    ax.set_xticks(ticks, shown, rotation=rotation, **_LITERAL)
-    ax.set_yticks(ticks, shown, **_LITERAL)
+    ax.set_xticks(ticks, shown, rotation=rotation, **LITERAL)
+    ax.set_yticks(ticks, shown, **LITERAL)
     ax.set_facecolor("0.7")
     for s, t in np.argwhere(np.isfinite(correlation)) if m <= _MOST_VALUES else ():
         color = "white" if abs(correlation[s, t]) > 0.6 else "black"
@@ -122,7 +109,7 @@ def convergence(result: Path | Model, *, ax: Axes | None = None) -> Axes:
         result: from `sweep`, a model, or models from `vmap` over a scalar λ.
         ax: where to draw.
     """
-    result = _read(result, (Path, Model), "result must come from ovk.sweep or ovk.fit")
+    result = on_host(result, (Path, Model), "result must come from ovk.sweep or ovk.fit")
     lams, info = np.asarray(result.lams if isinstance(result, Path) else result.lam), result.info
     if lams.ndim > 1 or lams.shape != info.residual.shape:
         raise ValueError("result must have one scalar λ for each solve. Read result.info instead.")
@@ -130,7 +117,7 @@ def convergence(result: Path | Model, *, ax: Axes | None = None) -> Axes:
     lams, residual, steps, converged = (
         np.ravel(a)[order] for a in (lams, info.residual, info.iterations, info.converged)
     )
-    ax = _axes(ax)
+    ax = axes_of(ax)
     # An exact zero has no place on a logarithmic axis.
     residual = np.where(residual == 0, np.finfo(residual.dtype).eps, residual)
     ax.plot(lams, residual, ".-", color="C0", label="residual")
@@ -150,7 +137,7 @@ def convergence(result: Path | Model, *, ax: Axes | None = None) -> Axes:
         lines += twin.plot(lams, steps, "s:", ms=3, color="C1", label="iterations")
         twin.set(ylabel="iterations", ylim=(0, 1.1 * steps.max()))
         twin.yaxis.set_major_locator(MaxNLocator(integer=True))
-    ax.legend(handles=lines, **_LEGEND)
+    ax.legend(handles=lines, **LEGEND)
     return ax
 
 
@@ -162,15 +149,15 @@ def history(result: Learned | Tuned, *, ax: Axes | None = None) -> Axes:
         ax: where to draw.
     """
     message = "result must come from ovk.learn_output_kernel or ovk.tune"
-    result = _read(result, (Learned, Tuned), message, "steps")
-    values, ax = result.history[: int(result.steps)], _axes(ax)
+    result = on_host(result, (Learned, Tuned), message, "steps")
+    values, ax = result.history[: int(result.steps)], axes_of(ax)
     label = "converged" if result.converged else "did not converge"
     ax.plot(np.arange(1, len(values) + 1), values, ".-", label=label)
     if isinstance(result, Learned) and np.isfinite(result.gap):
-        ax.axhline(float(result.objective - result.gap), label="lower bound", **_GUIDE)
+        ax.axhline(float(result.objective - result.gap), label="lower bound", **GUIDE)
     ax.set(xlabel="step", ylabel="objective")
     ax.xaxis.set_major_locator(MaxNLocator(integer=True))
-    ax.legend(**_LEGEND)
+    ax.legend(**LEGEND)
     return ax
 
 
@@ -189,13 +176,13 @@ def spectrum(kernel: Kernel, data: Dataset, lam: Any, *, ax: Axes | None = None)
     values, dimension = jax.device_get(_spectrum(kernel, data, lam))
     warn_if_unresolved(dimension)
     floor = max(np.finfo(values.dtype).eps * values.max(), -2 * values.min())
-    values, ax = np.sort(values[values > floor])[::-1], _axes(ax)
+    values, ax = np.sort(values[values > floor])[::-1], axes_of(ax)
     ax.plot(np.arange(1, len(values) + 1), values, ".-", ms=3, lw=1)
-    ax.axhline(float(lam), label=f"λ = {lam:.2g}", **_GUIDE)
+    ax.axhline(float(lam), label=f"λ = {lam:.2g}", **GUIDE)
     if dimension > 0:
         ax.axvline(dimension, color="C1", lw=1, label=f"effective dimension {dimension:.1f}")
     ax.set(xscale="log", yscale="log", xlabel="rank", ylabel="eigenvalue")
-    ax.legend(**_LEGEND, loc="lower left")
+    ax.legend(**LEGEND, loc="lower left")
     return ax
 
 
@@ -213,12 +200,12 @@ def bound_terms(bound: Certificate | ExcessRisk, *, ax: Axes | None = None) -> A
         ax: where to draw.
     """
     message = "bound must come from ovk.bounds.certify or ovk.bounds.excess_risk"
-    bound = _read(bound, (Certificate, ExcessRisk), message, "value")
-    caveats, ax = ["vacuous"] if bound.vacuous else [], _axes(ax)
+    bound = on_host(bound, (Certificate, ExcessRisk), message, "value")
+    caveats, ax = ["vacuous"] if bound.vacuous else [], axes_of(ax)
     if isinstance(bound, Certificate):
         title, names = "Error", ["ramp loss", "complexity", "confidence"]
         terms = [bound.ramp_loss, bound.complexity, bound.confidence]
-        ax.axvline(0.5, **_GUIDE)
+        ax.axvline(0.5, **GUIDE)
         ax.set_xlabel("mean error over tasks (a coin has 0.5)")
     else:
         title, names, terms = "Excess risk", list(_TERMS), list(bound.terms)
@@ -231,33 +218,3 @@ def bound_terms(bound: Certificate | ExcessRisk, *, ax: Axes | None = None) -> A
     ax.yaxis.set_inverted(True)
     ax.set_title(f"{title} ≤ {bound.value:.3g}" + (f" ({', '.join(caveats)})" if caveats else ""))
     return ax
-
-
-def _read(result: Any, kind: Any, message: str, scalar: str | None = None) -> Any:
-    """The result on the host. The field named by `scalar` has axes only in a batch."""
-    if not isinstance(result, kind):
-        raise ValueError(f"{message}; got {type(result).__name__}.")
-    if checks.is_traced(result):
-        raise ValueError("Traced values cannot be drawn: plot outside jit, vmap and grad.")
-    if scalar is not None and np.ndim(getattr(result, scalar)):
-        raise ValueError(_BATCH)
-    return jax.tree.map(np.asarray, result)
-
-
-def _names(names: Sequence[Any] | None, m: int) -> list[str]:
-    if names is not None and (isinstance(names, str) or len(names) != m):
-        raise ValueError(f"names must hold a name for each of the {m} tasks; got {names!r}.")
-    return [str(name) for name in (range(m) if names is None else names)]
-
-
-def _legend_label(name: str) -> str:
-    """Matplotlib reads text between dollars as a formula, and hides what starts with "_"."""
-    return (" " if name[:1] in ("", "_") else "") + name.replace("$", r"\$")
-
-
-def _axes(ax: Axes | None) -> Axes:
-    if ax is not None:
-        return ax
-    from matplotlib import pyplot  # choosing a back end is left to those who need one
-
-    return pyplot.subplots(figsize=(5, 3.4), layout="constrained")[1]
