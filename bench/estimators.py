@@ -1,6 +1,6 @@
 """Accuracy and time of `OVKRidgeCV()` with no settings, beside scikit-learn's models.
 
-    python bench/estimators.py [--mulan] [--school] [--jura] [--time]
+    python bench/estimators.py [--mulan] [--school] [--jura] [--intervals] [--time]
 
 With no flag it runs them all. It exits with status 1 if a target is missed.
 """
@@ -109,6 +109,29 @@ def jura() -> bool:
     return verdict("0.50 or less", ours <= 0.5)
 
 
+def intervals() -> bool:
+    print("Intervals at 90%: the share of test entries held, and the width in deviations of y")
+
+    def judge(model: Any, X: np.ndarray, Y: np.ndarray, train: Any, test: Any) -> list[float]:
+        low, high = model.fit(X[train], Y[train]).predict_interval(X[test])
+        held = np.mean((low <= Y[test]) & (Y[test] <= high))
+        return [held, np.mean((high - low) / Y[train].std(0))]
+
+    table = []
+    for name in MULAN:
+        data = datasets.mulan(name)
+        folds = KFold(5, shuffle=True, random_state=0).split(data.X)
+        table.append(np.mean([judge(OVKRidgeCV(), data.X, data.Y, *fold) for fold in folds], 0))
+        print("{:8}{:8.1%}{:8.2f}".format(name, *table[-1]), flush=True)
+    data = datasets.school()
+    X, model = np.c_[data.X, data.task], OVKRidgeCV(task_column=-1)
+    results = {"Mulan": table, "School": [judge(model, X, data.Y, *s) for s in data.splits]}
+    for name, rows in results.items():
+        print("{:8}{:8.1%}{:8.2f}".format(name, *np.mean(rows, 0)))
+    shares = [np.mean(rows, 0)[0] for rows in results.values()]
+    return verdict("87% to 94% on both", all(0.87 <= share <= 0.94 for share in shares))
+
+
 _TIMED = """
 import time
 {before}
@@ -145,7 +168,7 @@ def timing() -> bool:
 
 
 def main() -> int:
-    items = {"mulan": mulan, "school": school, "jura": jura, "time": timing}
+    items = {"mulan": mulan, "school": school, "jura": jura, "intervals": intervals, "time": timing}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     for name in items:
         parser.add_argument(f"--{name}", action="store_true")

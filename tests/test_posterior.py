@@ -1,5 +1,8 @@
 """Variances, covariances and samples against the dense bordered system and other libraries."""
 
+import json
+from pathlib import Path
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -328,3 +331,24 @@ def test_refusals():
         post.variance(np.zeros((4, 3)))
     with pytest.raises(ValueError, match="num must be"):
         post.sample(case.new, jax.random.key(0), 0)
+
+
+@pytest.mark.parametrize("rank", [0, 256])
+@pytest.mark.parametrize("layout", ["complete", "per-task"])
+def test_float32_understates_nothing_when_the_spectrum_is_steep(layout, rank, ranks):
+    ranks(rank or 1024)
+    case = make(layout, n=900, m=1, d=6).but(lengthscale=8.0, lam=1e-5)
+    case = case.but(new=make(layout, n=50, d=6, seed=1).X)
+    post = ovk.posterior(case.kernel(), case.data(np.float32), case.lam, solver=ovk.CG())
+    over = excess(case, post, False)
+    assert 0 <= over.min() <= over.max() <= post.looseness
+
+
+def test_it_is_gpytorchs_multitask_model():
+    """tests/fixtures/gpytorch.json is the output of bench/gpytorch_reference.py."""
+    saved = json.loads((Path(__file__).parent / "fixtures" / "gpytorch.json").read_text())
+    X, Y, new, F, v, noise, mean, covariance = map(np.array, saved.values())
+    kernel = ovk.Separable(ovk.RBF(1.25), ovk.OutputKernel.from_factor(F, v))
+    post = ovk.posterior(kernel, ovk.dataset(X, Y), noise / len(X), amplitude=1)
+    assert_close(post.model.predict(new), mean, 1e-8)
+    assert_close(post.covariance(new).reshape(covariance.shape), covariance, 1e-8)

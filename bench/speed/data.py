@@ -61,6 +61,19 @@ def magnetic() -> Data:
     return Data(X=X[train], Y=Y[train], new=X[~train], new_Y=Y[~train], **fields)
 
 
+def for_variances(name: str, weighted: bool) -> Data:
+    """The magnetic rows with 10,000 queries along run 5, or SARCOS with a fifth held out."""
+    if name == "magnetic":
+        d = magnetic()
+        extra = 10_000 - len(d.new)
+        d.new = np.r_[d.new, (d.new[:extra] + d.new[1 : extra + 1]) / 2]
+    else:
+        d = sarcos_standard(0.2)
+        d.scale, d.lam, d.tol = 5.0, 1e-4, 1e-3
+    d.weights = np.random.default_rng(0).lognormal(size=len(d.X)) if weighted else None
+    return d
+
+
 def fashion() -> Data:
     """B is the outputs' covariance, scaled to a mean diagonal of one."""
     with gzip.open(_file("fashion_mnist/t10k-images-idx3-ubyte.gz")) as file:

@@ -144,6 +144,34 @@ def gpytorch_fit(d: Any) -> Call:
     }
 
 
+def gpytorch_variances(d: Any) -> Call:
+    """Its fast variances, by Lanczos (Pleiss et al., 2018), for one output: all three share them."""
+    import gpytorch
+    import torch
+    from gpytorch import settings
+
+    X, Y, new = _torch(d, "X", "Y", "new")
+
+    class Process(gpytorch.models.ExactGP):
+        def forward(self, x: Any) -> Any:
+            return gpytorch.distributions.MultivariateNormal(x.new_zeros(len(x)), _rbf(d, X)(x))
+
+    def call() -> dict[str, Any]:
+        likelihood = gpytorch.likelihoods.GaussianLikelihood().to(X)
+        likelihood.noise = len(X) * d.lam
+        process = Process(X, Y[:, 0], likelihood).eval()
+        with (
+            torch.no_grad(),
+            settings.fast_pred_var(),
+            settings.eval_cg_tolerance(d.tol),
+            settings.max_preconditioner_size(400),
+        ):
+            parts = [process(rows).variance for rows in new.split(2500)]
+        return {"deviations": torch.cat(parts).sqrt().cpu().numpy()}
+
+    return call
+
+
 def gpytorch_masked(d: Any) -> Call:
     from linear_operator import operators
 

@@ -18,6 +18,7 @@ from checks import (
     tuned_scale,
     validation_error,
 )
+from variances import against_solves
 
 
 @dataclass(frozen=True)
@@ -142,6 +143,16 @@ for axis, sizes in SCALING.items():
         WORKLOADS[f"{axis}-{size}"] = Workload(
             partial(data.synthetic, **shape), {"ovkjax": "ours.one_fit"}, residuals, True
         )
+_VARIANCES = {"ovkjax": "variances.deviations", "one fit": "ours.one_fit"}
+WORKLOADS["magnetic-variances"] = Workload(
+    partial(data.for_variances, "magnetic", False),
+    _VARIANCES | {"GPyTorch": "peers.gpytorch_variances"},
+    against_solves,
+)
+for rows in ("magnetic", "sarcos"):
+    WORKLOADS[f"{rows}-weighted-variances"] = Workload(
+        partial(data.for_variances, rows, True), _VARIANCES, against_solves
+    )
 WORKLOADS["fifty-fits"] = Workload(
     partial(data.synthetic, 5_000, 4, 4),
     {"ovkjax": "ours.fifty_fits", "KernelRidge": "peers.fifty_fits"},

@@ -28,7 +28,6 @@ from .._solvers.intercept import Intercept
 from .._solvers.options import Solver
 from .._solvers.system import DualSystem
 from .variances.evaluate import covariance, margin, variances_of
-from .variances.primal import FeatureVariances
 from .variances.query import Query, Support, Variances
 from .variances.solved import Source
 
@@ -180,24 +179,22 @@ def posterior(
         ones = fit_checked(kernel, flat.data, lam, flat.settings)
         warn_if_failed(ones.info, settings)
         level = (ones, _energy(ones, flat))
-    variances, excess = variances_of(source)
+    variances, excess, exact = variances_of(source)
     amplitude = jnp.where(amplitude >= 0, amplitude, jnp.nan).astype(noise.dtype)
     result = Posterior(model, amplitude, excess, noise, variances, level, source)
-    looseness, rounding = _looseness(result, data, settings.key)
+    looseness = _looseness(result, data, settings.key)
     if is_eager(looseness) and not looseness <= _TOO_LOOSE:
-        _warn(float(looseness), by_rounding=not rounding < looseness / 2)
+        _warn(float(looseness), exact)
     return result._replace(looseness=looseness)
 
 
-def _warn(looseness: float, by_rounding: bool) -> None:
-    if by_rounding:
-        message = "Rounding may put the standard deviations off by {:.0%}. Use float64, or raise λ."
-    else:
-        message = (
-            "The standard deviations may be {:.0%} too large, though never too small. Raise the "
-            "rank with solver=CG(rank=), or use float64 or Direct()."
-        )
-    checks.warn(message.format(looseness), checks.ConvergenceWarning)
+def _warn(looseness: float, exact: bool) -> None:
+    share = f"{looseness:.0%}" if looseness < 1 else "over 100%"
+    message = f"The standard deviations may be {share} too large, though never too small. "
+    if exact:
+        message = f"Rounding may put the standard deviations off by {share}. "
+    remedy = "" if exact else "Raise the rank with solver=CG(rank=), or use Direct(). "
+    checks.warn(f"{message}{remedy}In float32, raise λ or use float64.", checks.ConvergenceWarning)
 
 
 @program
@@ -222,18 +219,16 @@ def _energy(model: Model, source: Source) -> Float[Array, ""]:
 
 
 @program
-def _looseness(post: Posterior, data: Dataset, key: Array) -> tuple[Array, Array]:
-    """In a standard deviation: all of it, and rounding's part, which is greatest at the data."""
+def _looseness(post: Posterior, data: Dataset, key: Array) -> Float[Array, ""]:
+    """In a standard deviation, with the margin for rounding, which counts most at the data."""
     post, data = lax.stop_gradient((post._replace(_source=None), data))
     rows = sample_rows(data._weights.dense(data.Y.shape[1]).sum(1), _CHECKED_ROWS, WHOLE, key)
     task = None if data.task is None else data.task[rows]
     query, held = Query(data.X[rows], layout_of(task, data.num_tasks)), post._variances
     spare, total = margin(held, post._support, query), post._unit(query)
-    rounding = jnp.max(jnp.where(spare == 0, 0, spare / jnp.maximum(total - spare, 0)))
+    rounding = jnp.max(jnp.where(spare == 0, 0, 2 * spare / jnp.maximum(total - spare, 0)))
     rounding = jnp.where(jnp.any(jnp.isnan(total)), jnp.inf, rounding)
-    if isinstance(held, FeatureVariances):  # whose own excess is rounding's too
-        return (jnp.sqrt(1 + post.looseness + rounding) - 1,) * 2
-    return jnp.sqrt(1 + post.looseness + rounding) - 1, jnp.sqrt(1 + rounding) - 1
+    return jnp.sqrt(1 + post.looseness + rounding) - 1
 
 
 @partial(program, static_argnames="noise")

@@ -17,7 +17,10 @@ from ..._solvers.system import DualSystem
 from .query import Query, Support, Variances, prior_of
 from .subspace import Scaled, Subspace
 
-_ROUNDINGS = 4
+# So that rounding understates no variance, each gains this many roundings of the prior, and the
+# noise this many of the Gram matrix's norm. Each is about twice the most error seen in float32.
+# The error may fall the other way, so each counts twice in the excess.
+_ROUNDINGS, _LIFT = 16, 0.5
 
 
 class KroneckerVariances(Variances):
@@ -46,14 +49,18 @@ class KroneckerVariances(Variances):
 
     @staticmethod
     @program
-    def of(system: DualSystem, space: Subspace | None) -> "KroneckerVariances":
+    def of(system: DualSystem, space: Subspace | None) -> tuple[Variances, Array]:
+        """The variances, and the share by which they may be too large."""
         vectors: Any
         if space is None:
             spectrum = Spectrum.of(system._replace(intercept=Intercept()), None, None)  # type: ignore[arg-type]
             values, vectors = spectrum.values, spectrum.vectors
+            lift = _LIFT * epsilon(values) * values.max()
+            values, excess = values + lift, 2 * lift / system.hardest
         else:
             values, rotation = lapack.psd_eigh(space.P)
             values, vectors = values * system.hardest, mm(space.U.T, rotation)
+            excess = space.excess
         directions = jnp.sqrt(system.weights.rows)[:, None] * vectors
         B, d = system.gram.parts()[1], jnp.sqrt(system.task_scale)
         b, basis = B.eigh(d)
@@ -61,7 +68,7 @@ class KroneckerVariances(Variances):
         rebuilt = b if basis.vectors is None else mm(basis.vectors**2, b)
         error = jnp.max(divide(jnp.abs(rebuilt / d**2 - B.diagonal()), B.diagonal()))
         constant = directions.sum(0) if system.intercept.fitted else None
-        return KroneckerVariances(directions, values, constant, b, basis.vectors, d, error)
+        return KroneckerVariances(directions, values, constant, b, basis.vectors, d, error), excess
 
     def between(self, support: Support, query: Query) -> Array:
         K = build(support.kernel, support.X, Shared(len(self.b))).parts()[0]
@@ -76,7 +83,7 @@ class KroneckerVariances(Variances):
         return query.mixed(c, self.Q, self.d)
 
     def rounding(self) -> Array:
-        return jnp.maximum(_ROUNDINGS * epsilon(self.b), self.error / 4)
+        return jnp.maximum(_ROUNDINGS * epsilon(self.b), self.error)
 
 
 class JointVariances(Variances):
@@ -102,24 +109,27 @@ class JointVariances(Variances):
 
     @staticmethod
     @program
-    def of(system: DualSystem, space: Subspace | None) -> "JointVariances":
+    def of(system: DualSystem, space: Subspace | None) -> tuple[Variances, Array]:
         root = system.root.ravel()
         if space is None:
             dense = DenseGram.of(system, None, None)  # type: ignore[arg-type]
             index, basis = dense.index, None
             P = root[index, None] * dense.values * root[None, index]
+            lift = _LIFT * epsilon(P) * jnp.abs(P).sum(1).max()
+            noise, excess = 1 + lift, 2 * lift
         else:
             index = jnp.argsort(root == 0)[: system.weights.observed(system.layout.width)]
             basis, P = space.U[:, index], space.P
-        cholesky = lapack.cholesky(P + jnp.eye(len(P), dtype=P.dtype))
+            noise, excess = jnp.ones((), P.dtype), space.excess
+        cholesky = lapack.cholesky(P + noise * jnp.eye(len(P), dtype=P.dtype))
         plain = JointVariances(index, root[index], basis, cholesky, None, None, None)
         if not system.intercept.fitted:
-            return plain
+            return plain, excess
         empty = system.layout.total(system.scale) == 0
         levels = plain._whiten(_constants(system, index))
         R = lapack.qr(jnp.vstack([levels, jnp.diag(empty.astype(P.dtype))]))[1]
         unseen = jnp.where(empty, jnp.inf, 0).astype(P.dtype)
-        return plain._replace(levels=levels, level_cholesky=R.T, unseen=unseen)
+        return plain._replace(levels=levels, level_cholesky=R.T, unseen=unseen), excess
 
     def _whiten(self, g: Float[Array, "e c"]) -> Float[Array, "r c"]:
         return lapack.solve_lower(self.cholesky, g if self.basis is None else mm(self.basis, g))

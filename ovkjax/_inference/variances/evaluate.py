@@ -22,18 +22,17 @@ from .solved import Source, solved
 from .subspace import subspace
 
 
-def variances_of(source: Source) -> tuple[Variances, Float[Array, ""]]:
-    """The form that suits the problem, and the share by which a variance may be too large."""
+def variances_of(source: Source) -> tuple[Variances, Float[Array, ""], bool]:
+    """The form that suits the problem, its excess as a share, and whether that is only rounding."""
     source = lax.stop_gradient(source)
     system, settings = _system(source), source.settings
     if system.gram.structure.features:
-        return from_features(system, settings.key)
+        return *from_features(system, settings.key), True
     sizes = Sizes.of(system.gram, system.weights, system.intercept)
     ranks = plans.for_variances(sizes, settings.options, devices.current(), is_eager(system))
     form: Any = KroneckerVariances if sizes.complete else JointVariances
     space = subspace(form.scaled(system), ranks, settings.key) if ranks[0] else None
-    excess = jnp.zeros((), system.root.dtype) if space is None else space.excess
-    return form.of(system, space), excess
+    return *form.of(system, space), space is None
 
 
 @program

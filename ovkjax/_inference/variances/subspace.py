@@ -111,19 +111,20 @@ def _project(
     values = jnp.maximum(values, 0)
     rotation = divide(vectors, jnp.sqrt(values + rounding)[None]).T
     U = mm(rotation[:, : len(F)], F) + mm(rotation[:, len(F) :], C)
+    identity = jnp.eye(len(U), dtype=U.dtype)
     dropped = _FAINT if len(values) < len(vectors) else 0
 
     def bounded() -> tuple[Array, Array]:
-        levels = mm(U, C.T)
-        return jnp.diag(values + rounding + tau) - mm(levels, levels.T), tau + dropped
+        # Not diag(values): rounding leaves a trace of the strongest direction in the weakest.
+        seen = mm(U, F.T)
+        return mm(seen, seen.T) + (rounding + tau) * identity, tau + dropped
 
     def measured() -> tuple[Array, Array]:
-        lift = rounding * jnp.eye(len(U), dtype=U.dtype)
-        P = symmetrize(mm(scaled.times(U), U.T)) + lift
+        P = symmetrize(mm(scaled.times(U), U.T)) + rounding * identity
         return P, jnp.minimum(tau + dropped, _sampled_excess(scaled, U, P, key))
 
     P, excess = lax.cond(tau <= _TIGHT, bounded, measured)
-    return Subspace(U, P, excess + rounding)
+    return Subspace(U, P, excess + 2 * rounding)
 
 
 def _sampled_excess(scaled: Scaled, U: Array, P: Array, key: Array) -> Array:
