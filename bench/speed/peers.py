@@ -145,7 +145,7 @@ def gpytorch_fit(d: Any) -> Call:
 
 
 def gpytorch_variances(d: Any) -> Call:
-    """Its fast variances, by Lanczos (Pleiss et al., 2018), for one output: all three share them."""
+    """Its fast variances, by Lanczos (Pleiss et al., 2018), for one output: all share them."""
     import gpytorch
     import torch
     from gpytorch import settings

@@ -32,5 +32,5 @@ def against_solves(d: Any, ours: dict[str, Any], theirs: dict[str, Any]) -> str:
     exact = np.sqrt(1 - np.sum(g * np.asarray(model.coef), 0))
     own, *other = (s["deviations"][rows] / exact - 1 for s in (ours, theirs) if "deviations" in s)
     remark = " and ".join(f"{e.min():+.2%} to {e.max():+.2%}" for e in (own, *other))
-    assert 0 <= own.min() <= own.max() <= 0.02, remark
+    assert -1e-9 <= own.min() <= own.max() <= 0.02, remark  # float64 meets the solve to rounding
     return f"errors of the deviations {remark}; looseness {ours['looseness']:.2%}"

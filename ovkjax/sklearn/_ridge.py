@@ -76,5 +76,5 @@ class OVKRidge(Regressor):
         with jax.enable_x64(True):
             self._keep(fit_given(self, rows._replace(X=rows.X.astype(dtype)), "squared"))
         rows = rows.take(np.arange(rows.size))  # a copy, since the arrays may be the caller's
-        self._training = record(rows, self.intercept, self.solver, np.ones(rows.num_tasks))
+        self._training = record(rows, self.intercept, self.solver, None)
         return self

@@ -20,8 +20,11 @@ _ENOUGH = 500
 _MOST_RESIDUALS, _PRIOR = 4096, 10
 
 
-def record(rows: Rows, intercept: Any, solver: Any, units: np.ndarray) -> dict[str, Any]:
-    """What a fit keeps for its posterior. `units` take each task back to y's, and are 0 if flat."""
+def record(rows: Rows, intercept: Any, solver: Any, units: np.ndarray | None) -> dict[str, Any]:
+    """What a fit keeps for its posterior.
+
+    If the tasks were rescaled, `units` take each back to y's, and are 0 for a constant one.
+    """
     nystrom = isinstance(solver, Nystrom)
     return {"rows": tuple(rows), "intercept": intercept, "nystrom": nystrom, "units": units}
 
@@ -41,12 +44,14 @@ class Spread:
         rows = Rows(*training["rows"])
         rows = rows.take(rows.useful)
         self.rows = rows._replace(X=rows.X.astype(float), Y=rows.Y.astype(float))
-        self.kernel, self.units = model.kernel, training["units"]
+        rescaled = training["units"] is not None
+        self.kernel = model.kernel
+        self.units = training["units"] if rescaled else np.ones(rows.num_tasks)
         self.shift = model.lam.astype(float) * rows.weights.sum()
         solver = Nystrom(model.X.astype(float)) if training["nystrom"] else None
         self.options = {"solver": solver, "intercept": training["intercept"]}
         self.whole = self._posterior(self.rows, None if self.units.any() else 1.0)
-        self.factors = self._factors()
+        self.factors = self._factors() if rescaled else self.units
 
     def _factors(self) -> np.ndarray:
         """Each task's own deviation over the shared one: its residuals by their free degrees."""

@@ -5,6 +5,7 @@ by more, whatever U is. Here U spans a pivoted Cholesky factor F of the Gram mat
 the noise. If ‖G − FᵀF‖ ≤ τ, the variance is at most 1 + τ times the exact one.
 """
 
+import math
 from functools import partial
 
 import jax
@@ -60,16 +61,15 @@ class Subspace(Node):
 
 def subspace(scaled: Scaled, ranks: tuple[int, ...], key: Array) -> Subspace | None:
     """At the first of `ranks` that is tight, or else the last. None on reaching a rank of 0."""
-    eager = is_eager(scaled, key)
     F: Any
     for rank in ranks:
         if not rank:
             return None
         F = None  # the last factor is freed before the next is made
         F, filled, tau = _factor(scaled, rank, key)
-        if not eager or tau <= _TIGHT:
+        eager = is_eager(F)
+        if not eager or tau <= _TIGHT or filled < rank:
             break
-    eager = eager and is_eager(F)  # a kernel may close over a tracer
     F = F[: max(int(filled), 1)] if eager else F
     values, vectors = _spectrum(scaled, F, filled)
     if eager:
@@ -87,11 +87,14 @@ def _factor(scaled: Scaled, rank: int, key: Array) -> tuple[Array, Array, Array]
     trace = left * jnp.sum(weights > 0)
 
     def probed() -> Array:
-        """Twice an estimate of the Frobenius norm, which is never below the spectral norm."""
+        """From the rest's Schatten 4-norm, a bound on its spectral norm, with room for luck."""
         probes = jax.random.normal(key, (_PROBES, len(weights)), weights.dtype)
         rest = scaled.times(probes) - mm(mm(probes, F.T), F)
-        return jnp.minimum(trace, 2 * jnp.linalg.norm(rest) / _PROBES**0.5)
+        pairs = jnp.triu(mm(rest, rest.T), 1)  # the square of each has the mean tr(rest⁴)
+        return 1.5 * jnp.sqrt(jnp.linalg.norm(pairs) / math.comb(_PROBES, 2) ** 0.5)
 
+    if weights.itemsize < 8:  # rounding leaves a rest of both signs, which its trace hides
+        return F, filled, probed()
     return F, filled, lax.cond(trace <= _TIGHT, lambda: trace, probed)
 
 
