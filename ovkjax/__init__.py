@@ -3,9 +3,11 @@
 from importlib import import_module as _import_module
 from types import ModuleType as _ModuleType
 
-from . import bounds, objectives, penalties
+from . import bounds, losses, objectives, penalties
 from ._base.checks import ConvergenceWarning
+from ._base.pytree import parameter
 from ._data.dataset import Dataset, dataset
+from ._data.stack import stack
 from ._gram.build import GramOperator, gram
 from ._gram.validity import check_kernel
 from ._inference.conformal import Band, conformal
@@ -15,9 +17,10 @@ from ._io.pickles import install as _install_old_names
 from ._kernels.blocks import CustomMatrix
 from ._kernels.columns import Columns
 from ._kernels.curves import quadrature
-from ._kernels.custom import Custom, Features, Precomputed
+from ._kernels.custom import Categorical, Custom, Features, Precomputed
 from ._kernels.dot import Linear, Polynomial
 from ._kernels.fields import CurlFree, DivFree
+from ._kernels.gradient import WithGradient
 from ._kernels.operator import Kernel, Separable
 from ._kernels.output import OutputKernel
 from ._kernels.scalar import ScalarKernel
@@ -35,6 +38,7 @@ __all__ = [
     "CG",
     "RBF",
     "Band",
+    "Categorical",
     "Columns",
     "ConvergenceWarning",
     "CurlFree",
@@ -62,6 +66,7 @@ __all__ = [
     "Separable",
     "SolveInfo",
     "Tuned",
+    "WithGradient",
     "bounds",
     "check_kernel",
     "conformal",
@@ -70,11 +75,14 @@ __all__ = [
     "gram",
     "learn_output_kernel",
     "load",
+    "losses",
     "objectives",
+    "parameter",
     "penalties",
     "posterior",
     "quadrature",
     "save",
+    "stack",
     "sweep",
     "tune",
     "unconstrain",

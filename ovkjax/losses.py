@@ -1,90 +1,180 @@
-"""Losses of the margin t = y·f(x). Each is the maximum of dual(α) - αt over 0 ≤ α ≤ 1."""
+"""Losses for `fit`, `sweep`, `tune` and `objectives.holdout`, beyond those named by a string.
 
+Each replaces the squared error, and is minimised by Newton's method, one ridge solve a step. The
+fit has first derivatives in everything, a loss's own number included.
+"""
+
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
-from jax.scipy.special import entr
+from jax import Array, lax
 
 from ._base import checks
-from ._data.dataset import Dataset
-from ._solvers.intercept import Intercept
+from ._base.linalg import full_precision
+from ._base.pytree import parameter, static
+from ._kernels.base import Parameter, Parametric, check_scalar
+from ._kernels.custom import check_function
+from ._kernels.supplied import explaining
+from ._solvers.margins import Clipped, Margin
 
-__all__: list[str] = []
+__all__ = ["Custom", "Huber", "Quantile"]
+
+# A loss of one's own is checked for convexity at this many targets and predictions.
+_CHECKED = 65
 
 
-class Margin:
-    def value(self, t: Array) -> Array:
+class Loss(Parametric):
+    def _value(self, y: Array, f: Array) -> Array:
         raise NotImplementedError
 
-    def dual(self, alpha: Array) -> Array:
+    def _on(self, y: Array, used: Array) -> Margin:
+        """The loss as a function of the predictions for these targets."""
         raise NotImplementedError
 
-    def slopes(self, t: Array, anchor: Array, stiffness: Array) -> tuple[Array, Array]:
-        """α, which is minus the first derivative, and the second derivative.
-
-        A loss with a kink is smoothed by an augmented Lagrangian that draws α to `anchor`.
-        """
-        raise NotImplementedError
+    def _check(self, y: Any, used: Any) -> None:
+        """Raise if the loss does not suit these concrete targets."""
 
 
-class Logistic(Margin):
-    def value(self, t: Array) -> Array:
-        return jax.nn.softplus(-t)
-
-    def dual(self, alpha: Array) -> Array:
-        return entr(alpha) + entr(1 - alpha)
-
-    def slopes(self, t: Array, anchor: Array, stiffness: Array) -> tuple[Array, Array]:
-        alpha = jax.nn.sigmoid(-t)
-        return alpha, alpha * jax.nn.sigmoid(t)
+def _spread(y: Array, used: Array) -> Array:
+    """The mean distance of the targets from their mean, or one."""
+    y = lax.stop_gradient(y)
+    spread = jnp.mean(jnp.abs(y - jnp.mean(y, where=used)), where=used)
+    return jnp.where(spread > 0, spread, 1)
 
 
-class Hinge(Margin):
-    def value(self, t: Array) -> Array:
-        return jnp.maximum(1 - t, 0)
+class Huber(Loss):
+    """r² for |r| ≤ δ, and 2δ|r| - δ² beyond, so that a wild target pulls no harder than one at δ.
 
-    def dual(self, alpha: Array) -> Array:
-        return alpha
+    Args:
+        delta: δ, in y's units. About 1.35 deviations of the ordinary noise is usual.
 
-    def slopes(self, t: Array, anchor: Array, stiffness: Array) -> tuple[Array, Array]:
-        alpha = anchor + stiffness * (1 - t)
-        return jnp.clip(alpha, 0, 1), jnp.where((alpha > 0) & (alpha < 1), stiffness, 0)
+    Example:
+        >>> kernel = ovk.Separable(ovk.Linear(), ovk.OutputKernel.identity(1))
+        >>> data = ovk.dataset([1.0, 2.0, 3.0, 4.0], [1.0, 50.0, 3.0, 4.0])
+        >>> print(ovk.fit(kernel, data, 1e-4, loss=ovk.losses.Huber(0.1)).predict([1.0]).round(1))
+        [1.]
+    """
+
+    delta: Parameter = parameter("positive", default=1.0)
+
+    def _check_structure(self) -> None:
+        check_scalar(self.delta, "delta")
+
+    def _value(self, y: Array, f: Array) -> Array:
+        size, delta = jnp.abs(y - f), self.delta.astype(f.dtype)
+        return jnp.where(size <= delta, (y - f) ** 2, delta * (2 * size - delta))
+
+    def _on(self, y: Array, used: Array) -> Margin:
+        most = 2 * self.delta.astype(y.dtype)
+        reach = jnp.maximum(_spread(y, used) / lax.stop_gradient(most), 1)
+        return Clipped(y, -most, most, reach, kinked=False)
 
 
-MARGINS = {"hinge": Hinge(), "logistic": Logistic()}
+class Quantile(Loss):
+    """max(τr, (τ - 1)r) for r = y - f. About a share τ of the targets then lies below the fit.
+
+    The loss is in y's units and not their square, so a good λ depends on those units.
+
+    Args:
+        tau: τ, between 0 and 1. `vmap` over it gives several quantiles, which may cross.
+
+    Example:
+        >>> kernel = ovk.Separable(ovk.Linear(), ovk.OutputKernel.identity(1))
+        >>> data = ovk.dataset(np.ones(5), [1.0, 2.0, 3.0, 4.0, 5.0])
+        >>> print(ovk.fit(kernel, data, 1e-4, loss=ovk.losses.Quantile(0.7)).predict([1]).round(1))
+        [4.]
+    """
+
+    tau: Parameter = parameter("real", default=0.5)
+
+    def _check_structure(self) -> None:
+        check_scalar(self.tau, "tau")
+
+    def _own_conditions(self) -> Iterator[checks.Condition]:
+        tau = checks.concrete(self.tau)
+        yield (tau > 0) & (tau < 1), "tau must lie strictly between 0 and 1."
+
+    def _value(self, y: Array, f: Array) -> Array:
+        tau = self.tau.astype(f.dtype)
+        return jnp.maximum(tau * (y - f), (tau - 1) * (y - f))
+
+    def _on(self, y: Array, used: Array) -> Margin:
+        tau = self.tau.astype(y.dtype)
+        return Clipped(y, tau - 1, tau, _spread(y, used), kinked=True)
 
 
-def pointwise(loss: str, y: Array, f: Array) -> Array:
-    return (y - f) ** 2 if loss == "squared" else MARGINS[loss].value(y * f)
+class Custom(Loss):
+    """A loss of your own, which must be convex and twice differentiable in the prediction.
 
+    The search starts from predictions of zero, where the loss must be finite. One that is found not
+    to be convex is refused, or under `jit` leaves `info.converged` false.
 
-def check_labels(data: Dataset, loss: str, intercept: Intercept) -> None:
-    if checks.is_traced(data):
-        return
+    Args:
+        function: `function(y, prediction)`, from two scalars to one, in JAX. A new function object
+            means a new compilation.
 
-    def survey(xp: Any, y: Any, weights: Any, mask: Any) -> Any:
-        used = (weights > 0)[:, None] & (True if mask is None else mask)
-        wrong = xp.min(xp.where(used & (abs(y) != 1), y, np.inf))
-        signs = used & (y > 0), used & (y < 0)
-        return wrong, [side.any(0) if data.task is None else side[:, 0] for side in signs]
+    Example:
+        >>> poisson = ovk.losses.Custom(lambda y, f: jnp.exp(f) - y * f)
+        >>> kernel = ovk.Separable(ovk.Linear(), ovk.OutputKernel.identity(1))
+        >>> model = ovk.fit(kernel, ovk.dataset([1.0, 1.0], [2.0, 4.0]), 1e-4, loss=poisson)
+        >>> print(jnp.exp(model.predict([1.0])).round(1))
+        [3.]
+    """
 
-    wrong, signs = checks.ask(survey, data.Y, data.weights, data.mask)
-    if wrong < np.inf:
-        raise ValueError(
-            f'loss="{loss}" needs labels of -1 and +1 in Y, but it holds {wrong:g}. '
-            "For labels of 0 and 1, pass 2 * Y - 1."
+    function: Callable[[Array, Array], Any] = static()
+
+    def _check_structure(self) -> None:
+        check_function(self.function, "function")
+
+    def _derivative(self, order: int, y: Array, f: Array) -> Array:
+        def one(y: Array, f: Array) -> Array:
+            value = jnp.asarray(self.function(y, f), f.dtype)
+            if value.ndim:
+                raise ValueError(f"A loss must return a scalar; got shape {value.shape}.")
+            return value
+
+        for _ in range(order):
+            one = jax.grad(one, 1)
+        with full_precision(), explaining("The loss"):
+            return jnp.vectorize(one)(y, f)
+
+    def _value(self, y: Array, f: Array) -> Array:
+        return self._derivative(0, y, f)
+
+    def _on(self, y: Array, used: Array) -> Margin:
+        return _Smooth(self, jnp.where(used, y, y.ravel()[jnp.argmax(used)]), used)
+
+    def _check(self, y: Any, used: Any) -> None:
+        y = np.quantile(np.asarray(y)[np.asarray(used)], np.linspace(0, 1, _CHECKED)).astype(
+            y.dtype
         )
-    if loss != "logistic" or not intercept.fitted:
-        return
-    task = np.arange(data.num_tasks) if data.task is None else np.asarray(data.task)
-    group = task * intercept.per_task
-    pure = np.setxor1d(group[signs[0]], group[signs[1]])
-    if len(pure):
-        where = f"task {pure[0]}" if intercept.per_task else "Y"
-        raise ValueError(
-            f"All labels of {where} are equal, so its logistic intercept would be infinite. "
-            'Use intercept=False or "shared", or loss="hinge".'
-        )
+        f = np.linspace(min(y[0], -1), max(y[-1], 1), _CHECKED, dtype=y.dtype)
+        y, f = np.meshgrid(y, f)
+        curvature = self._derivative(2, jnp.asarray(y), jnp.asarray(f))
+        if not checks.is_traced(curvature) and (bent := np.asarray(_bent(curvature))).any():
+            raise ValueError(
+                f"The loss is not convex: it bends downwards at y = {y[bent][0]:.3g} "
+                f"and a prediction of {f[bent][0]:.3g}. For wild targets, use losses.Huber."
+            )
+
+
+def _bent(curvature: Array) -> Array:
+    """Whether each second derivative is negative beyond rounding."""
+    largest = jnp.max(jnp.where(jnp.isfinite(curvature), jnp.abs(curvature), 0))
+    return curvature < -100 * jnp.finfo(curvature.dtype).eps * largest
+
+
+class _Smooth(Margin):
+    def __init__(self, loss: Custom, y: Array, used: Array) -> None:
+        self.loss, self.y, self.used = loss, y, used
+
+    def slopes(self, t: Array, anchor: Array, stiffness: Array) -> tuple[Array, Array]:
+        t = jnp.where(self.used, t, 0)
+        slope, curvature = (self.loss._derivative(order, self.y, t) for order in (1, 2))
+        return jnp.where(self.used, -slope, 0), jnp.where(self.used, curvature, 0)
+
+    def is_convex(self, t: Array) -> Array:
+        return ~jnp.any(_bent(self.slopes(t, t, t)[1]))

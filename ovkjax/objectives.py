@@ -17,9 +17,11 @@ from ._data.dataset import Dataset
 from ._data.splits import read_splits
 from ._inference.bound import Bound
 from ._inference.criteria import Criterion, Evidence, Holdout, LeaveOneOut, ProbedEvidence
+from ._kernels.custom import shaped
 from ._kernels.operator import Kernel
 from ._ridge.arguments import Settings, read_lam, read_settings, warn_if_failed
 from ._solvers.options import Solver
+from .losses import Loss
 
 __all__ = ["evidence", "holdout", "loo"]
 
@@ -57,6 +59,7 @@ def evidence(
         >>> bool(jax.grad(lambda lam: ovk.objectives.evidence(kernel, data, lam))(1e-2) > 0)
         True
     """
+    kernel = shaped(kernel, data)
     settings = read_settings(kernel, data, solver, intercept, "squared", key)
     probed = ProbedEvidence(checks.count(probes, "probes"))
     criteria = {"cg": probed, "nystrom": Bound()}
@@ -71,6 +74,7 @@ def loo(
     It takes a direct solve. The gradient costs a few more factorisations, or n solves if it is in
     the weights. It has second derivatives too.
     """
+    kernel = shaped(kernel, data)
     settings = read_settings(kernel, data, None, intercept, "squared", None)
     return _value(LeaveOneOut(), kernel, data, lam, settings)
 
@@ -83,13 +87,14 @@ def holdout(
     *,
     solver: Solver | None = None,
     intercept: bool | Literal["shared"] = False,
-    loss: Literal["squared", "hinge", "logistic"] = "squared",
+    loss: Literal["squared", "hinge", "logistic"] | Loss = "squared",
     key: Array | None = None,
 ) -> Float[Array, ""]:
     """The weighted mean loss on held-out entries, as in `sweep`. It runs matrix-free at any n.
 
     `cv` is a number of folds or a list of splits. One hold-out set is `[(train, test)]`.
     """
+    kernel = shaped(kernel, data)
     settings = read_settings(kernel, data, solver, intercept, loss, key)
     return _value(Holdout(read_splits(cv, data)), kernel, data, lam, settings)
 

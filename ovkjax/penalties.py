@@ -16,7 +16,7 @@ from jaxtyping import Float
 
 from ._base import checks, lapack
 from ._base.autodiff import forbid_derivative
-from ._base.linalg import divide, epsilon, magnitude, mm
+from ._base.linalg import divide, epsilon, mm
 from ._base.pytree import Node, static
 from ._kernels.operator import Separable, check_output
 from ._kernels.output import OutputKernel
@@ -65,9 +65,9 @@ def schatten_norm(matrix: Any, q: float) -> Float[Array, ""]:
     return _schatten(jnp.asarray(matrix), float(q))
 
 
-def _norm(values: Array, q: float) -> Array:
-    unit = magnitude(values)
-    return jnp.max(values) if q == math.inf else unit * jnp.sum((values / unit) ** q) ** (1 / q)
+def _norm(values: Array, q: Any) -> Array:
+    top = jnp.max(values)
+    return top * jnp.sum(divide(values, top) ** q) ** (1 / q)
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(1,))
@@ -89,15 +89,15 @@ def _schatten_jvp(q: float, primals: Any, tangents: Any) -> tuple[Array, Array]:
     return norm, jnp.sum(mm(U * slopes[None], Vt) * tangents[0])
 
 
-@partial(jax.custom_jvp, nondiff_argnums=(1,))
-def _size(B: Float[Array, "m m"], r: float) -> Float[Array, ""]:
+@jax.custom_jvp
+def _size(B: Float[Array, "m m"], r: Any) -> Float[Array, ""]:
     """(tr Bʳ)^{1/r} for a positive semidefinite B and 1 < r < inf, with second derivatives."""
     return _norm(jnp.maximum(lapack.eigvalsh(B), 0), r)
 
 
 @_size.defjvp
-def _size_jvp(r: float, primals: Any, tangents: Any) -> tuple[Array, Array]:
-    size = _size(primals[0], r)
+def _size_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    size, r = _size(*primals), primals[1]
     return size, jnp.sum(_power(primals[0] / size, r - 1) * tangents[0])
 
 
@@ -106,21 +106,22 @@ def _spectrum(B: Array) -> tuple[Array, Array]:
     return jnp.where(values <= len(B) * epsilon(B) * values[-1], 0, values), vectors
 
 
-@partial(jax.custom_jvp, nondiff_argnums=(1,))
-def _power(B: Float[Array, "m m"], p: float) -> Float[Array, "m m"]:
+@jax.custom_jvp
+def _power(B: Float[Array, "m m"], p: Any) -> Float[Array, "m m"]:
     values, vectors = _spectrum(B)
     return mm(vectors * values[None] ** p, vectors.T)
 
 
 @_power.defjvp
-def _power_jvp(p: float, primals: Any, tangents: Any) -> tuple[Array, Array]:
+def _power_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
     # In B's eigenbasis, each entry moves by a divided difference of xᵖ. Between two zero
     # eigenvalues that may be infinite, but a factor's step leaves those entries of B as they are.
-    (B,) = forbid_derivative(primals, "A penalty has no third derivatives.")
+    B, p = forbid_derivative(primals, "A penalty has no third derivatives.")
     values, Q = _spectrum(B)
     high, low = (pick(values[:, None], values[None]) for pick in (jnp.maximum, jnp.minimum))
     t = jnp.log(divide(low, high))
-    slopes = divide(high**p, high) * jnp.where(t == 0, p, divide(jnp.expm1(p * t), jnp.expm1(t)))
+    ratio = divide(jnp.expm1(jnp.where(p == 0, 0, p * t)), jnp.expm1(t))
+    slopes = divide(high**p, high) * jnp.where(t == 0, p, ratio)
     return _power(B, p), mm(Q, mm(slopes * mm(Q.T, mm(tangents[0], Q)), Q.T))
 
 
@@ -185,13 +186,17 @@ class Schatten(Penalty):
 
     Args:
         q: from 1, the trace norm, which favours few shared functions, to 2, independent tasks.
+            `vmap` can sweep it. It has no derivative.
     """
 
     q: float = static()
 
+    def __new__(cls, q: Any = None) -> Any:
+        return _Swept(q) if isinstance(q, jax.Array) and not q.ndim else super().__new__(cls)
+
     def __post_init__(self) -> None:
         if not isinstance(self.q, numbers.Real) or not 1 <= self.q <= 2:
-            raise ValueError(f"q must be a concrete number from 1 to 2; got {self.q!r}.")
+            raise ValueError(f"q must be a number from 1 to 2; got {self.q!r}.")
         vars(self)["q"] = float(self.q)
 
     @property
@@ -217,6 +222,43 @@ class Schatten(Penalty):
     def _support(self, M: Array) -> Array:
         conjugate = math.inf if self.q == 1 else 1 / (1 - 1 / self._r)
         return len(M) ** (1 / self._r) * _norm(jnp.maximum(lapack.eigvalsh(M), 0), conjugate)
+
+
+class _Swept(Penalty):
+    """`Schatten` at a q that may be traced, and so has no shortcut for either end."""
+
+    q: Float[Array, ""]
+
+    def __post_init__(self) -> None:
+        checks.require(self._conditions())
+        vars(self)["q"] = forbid_derivative(self.q * 1.0, "The Schatten q has no derivative.")
+
+    def _conditions(self) -> list[checks.Condition]:
+        q = checks.concrete(self.q)
+        return [((q >= 1) & (q <= 2), "q must be a number from 1 to 2.")]
+
+    def _r(self, dtype: Any) -> Array:
+        q = checks.poison(self.q.astype(dtype), self._conditions())
+        return q / jnp.maximum(2 - q, 1e-6)
+
+    def _of(self, B: Array) -> Array:
+        r = self._r(B.dtype)
+        return _size(B, r) / len(B) ** (1 / r)
+
+    def __call__(self, output: OutputKernel) -> Float[Array, ""]:
+        check_output(output)
+        return checks.poison(self._of(output.matrix), output._conditions())
+
+    def _has_choice(self, m: int) -> bool:
+        return m > 1
+
+    def _matrix(self, factor: Array) -> Array:
+        B = mm(factor, factor.T)
+        return jnp.where(self.q == 2, jnp.eye(len(B), dtype=B.dtype), B / self._of(B))
+
+    def _support(self, M: Array) -> Array:
+        share = jnp.where(self.q == 2, 0, 1 / self._r(M.dtype))
+        return len(M) ** share * _norm(jnp.maximum(lapack.eigvalsh(M), 0), 1 / (1 - share))
 
 
 class TraceInverse(Schatten):

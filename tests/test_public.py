@@ -16,7 +16,16 @@ from reference import make
 
 import ovkjax as ovk
 
-MODULES = [ovk, ovk.bounds, ovk.objectives, ovk.penalties, ovk.sklearn, ovk.plot, ovk.datasets]
+MODULES = [
+    ovk,
+    ovk.bounds,
+    ovk.losses,
+    ovk.objectives,
+    ovk.penalties,
+    ovk.sklearn,
+    ovk.plot,
+    ovk.datasets,
+]
 # Users receive these, and never build them.
 RESULTS = {"Dataset", "GramOperator", "Learned", "Model", "Path", "SolveInfo", "Tuned", "Table"}
 RESULTS |= {"Band", "Posterior"}

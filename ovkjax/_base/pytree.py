@@ -12,13 +12,33 @@ from .printing import describe
 T = TypeVar("T")
 
 
+_DOMAINS = ("positive", "nonnegative", "real", "semidefinite", "tree")
+
+
 def static(*, default: Any = dataclasses.MISSING) -> Any:
     """A hashable field that belongs to the pytree's structure."""
     return dataclasses.field(default=default, metadata={"static": True})
 
 
-def parameter(domain: str, *, default: Any = dataclasses.MISSING) -> Any:
-    """A field that can be learned. Its domain drives the checks and `unconstrain`."""
+def parameter(domain: str = "positive", *, default: Any = dataclasses.MISSING) -> Any:
+    """Declare a field of your own `ScalarKernel` that `tune` and `unconstrain` move.
+
+    Args:
+        domain: "positive", "nonnegative" or "real" for an array of such numbers, "semidefinite"
+            for a matrix, or "tree" for any pytree of real arrays. It is checked at each use.
+        default: the value if none is given.
+
+    Example:
+        >>> class Laplace(ovk.ScalarKernel):
+        ...     rate: float = ovk.parameter("positive", default=1.0)
+        ...
+        ...     def pair(self, x, z):
+        ...         return jnp.exp(-self.rate * jnp.abs(x - z).sum())
+        >>> list(ovk.unconstrain(Laplace())[0])
+        ['rate']
+    """
+    if not isinstance(domain, str) or domain not in (*_DOMAINS, "definite", "factor", "graph"):
+        raise ValueError(f"domain must be one of {_DOMAINS}; got {domain!r}. A value is default=.")
     return dataclasses.field(default=default, metadata={"domain": domain})
 
 

@@ -1,6 +1,7 @@
 """Training data in its three layouts."""
 
 import contextlib
+import math
 from collections.abc import Iterator
 from typing import Any, Literal
 
@@ -11,6 +12,7 @@ from jax import Array
 from jaxtyping import Bool, Float, Int
 
 from .._base import checks
+from .._base.devices import require_room
 from .._base.linalg import divide
 from .._base.programs import program
 from .._base.pytree import Node, assemble, static, take
@@ -50,6 +52,12 @@ class Dataset(Node):
     _task_weights: Float[Array, " m"] | None
     _counts: Counts | None
     _flat: bool = static()
+    # Each entry's weight over its row's, if they differ. There is then a mask.
+    _scales: Float[Array, "n m"] | None = None
+    # The shape of one input, if it is not a vector. X holds it flattened.
+    _shape: tuple[int, ...] | None = static(default=None)
+    # q, if each task has several targets. Task t's are then the outputs from tq on.
+    _targets: int = static(default=0)
 
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
         raise TypeError("Make a Dataset with ovk.dataset(X, Y), in lower case.")
@@ -71,7 +79,10 @@ class Dataset(Node):
             weights = Weights(self.weights * lookup(self._task_weights, self.task))
         if self.mask is None:
             return weights
-        return weights.times(self.mask.astype(self.Y.dtype), self._counts)
+        if self._scales is None:
+            return weights.times(self.mask.astype(self.Y.dtype), self._counts)
+        counts = self._counts and self._counts._replace(missing=self.mask.size)
+        return weights.times(jnp.where(self.mask, self._scales, 0), counts)
 
     @property
     def _entry_weights(self) -> Float[Array, "n k"]:
@@ -82,12 +93,15 @@ class Dataset(Node):
         X, Y, mask, task, weights = take(
             (self.X, self.Y, self.mask, self.task, self.weights), index
         )
-        return self._replace(X=X, Y=Y, mask=mask, task=task, weights=weights * copies)
+        rows = self._replace(X=X, Y=Y, mask=mask, task=task, weights=weights * copies)
+        return rows._replace(_scales=take(self._scales, index))
 
     def _conditions(self) -> Iterator[checks.Condition]:
         yield checks.finite(self.X, "X")
         yield checks.finite(self.Y, "Y")
         yield from _weight_conditions(self.weights)
+        if self._scales is not None:
+            yield checks.nonnegative(self._scales, "weights")
         if self._task_weights is not None:
             yield checks.positive(self._task_weights, "task_weights")
         if self.task is not None:
@@ -110,14 +124,17 @@ def dataset(
     JAX has 64-bit types enabled, else float32.
 
     Args:
-        X: inputs, (n, d) or (n,).
+        X: inputs, (n, d) or (n,). For `Features` they may have any shape, such as (n, 28, 28).
         Y: targets, (n, m) or (n,). NaN means "not observed". A traced Y cannot be inspected, so
             it is taken as complete unless `mask` is given.
-        task: each row's task in 0..m-1, (n,), when tasks have their own inputs. Y is then (n,).
+        task: each row's task in 0..m-1, (n,), when tasks have their own inputs. Y is then (n,), or
+            (n, q) for q targets a task. Target j of task t is then output tq + j of mq, as in
+            `OutputKernel.kron`, and `predict(X, task=)` gives q columns.
         mask: true where Y is observed, in Y's shape. Whatever Y holds elsewhere is ignored.
         num_tasks: m. Needed if `task` is traced, or if a task has no rows.
         weights: a weight per row, (n,), or "balanced" to make every task count equally. A row
-            of weight 2 is two rows, and one of weight 0 is padding.
+            of weight 2 is two rows, and one of weight 0 is padding. In Y's shape it is a weight for
+            each entry, and a row counts in n by the mean over its observed entries.
         task_weights: a positive weight per task, (m,), which multiplies its loss and does not
             count towards n. For curves, `quadrature(grid)` gives the L² loss.
 
@@ -139,35 +156,36 @@ def _read(X: Any, Y: Any, task: Any, mask: Any, num_tasks: int | None, weights: 
     checks.fixed(num_tasks, "num_tasks")
     X, Y = checks.read(X, "X"), checks.read(Y, "Y")
     dtype = precision(X, Y)
-    X = read_inputs(X, dtype)
+    shape = X.shape[1:] if X.ndim > 2 else None
+    X = read_inputs(X.reshape(len(X), math.prod(shape)) if shape else X, dtype)
     n = len(X)
     if n == 0:
         raise ValueError("X has no rows.")
     if Y.ndim not in (1, 2) or len(Y) != n or Y.size == 0:
         raise ValueError(f"Y must have shape ({n},) or ({n}, m) to match X; got {Y.shape}.")
-    if task is not None and Y.ndim != 1:
-        raise ValueError(
-            f"With task=, Y must have shape ({n},), one target a row; got {Y.shape}. "
-            "For tasks that share their inputs, leave out task=."
-        )
-    flat = Y.ndim == 1
+    flat, targets = Y.ndim == 1, 0 if task is None or Y.ndim == 1 else Y.shape[1]
     given, (Y, mask) = Y, _read_targets(Y, mask, dtype)
     if task is not None:
         task = read_task(task, n, num_tasks and checks.count(num_tasks, "num_tasks"))
     if given.dtype.itemsize >= dtype.itemsize and given.dtype != dtype:
-        check_targets(given, Y, mask, task)
+        check_targets(given, Y, mask, None if targets else task)
     m = _count_tasks(Y, task, num_tasks)
     balanced = isinstance(weights, str)
     if balanced and weights != "balanced":
         raise ValueError(f'weights must be an array of shape (n,) or "balanced"; got {weights!r}.')
-    weights = _read_weights(None if balanced else weights, n, dtype)
+    weights, scales, mask = _read_weights(None if balanced else weights, Y, mask)
     if not checks.is_traced(mask, task, weights):
-        _check_coverage(mask, task, weights, m, quiet=num_tasks is not None)
+        seen = mask.any(1, keepdims=True) if targets and mask is not None else mask
+        _check_coverage(seen, task, weights, m, quiet=num_tasks is not None)
+    if targets:
+        Y, mask, scales = _in_columns(task, m, Y, mask, scales)
+        task, m = None, m * targets
 
     counts = None if mask is None or checks.is_traced(mask) else Counts.of(mask)
-    X, Y, mask, task, weights = jax.tree.map(to_device, (X, Y, mask, task, weights))
+    X, Y, mask, task, weights, scales = jax.tree.map(to_device, (X, Y, mask, task, weights, scales))
     public = {"X": X, "Y": Y, "mask": mask, "task": task, "weights": weights, "num_tasks": m}
-    data = assemble(Dataset, public | {"_task_weights": None, "_counts": counts, "_flat": flat})
+    private = {"_task_weights": None, "_counts": counts, "_flat": flat, "_scales": scales}
+    data = assemble(Dataset, public | private | {"_shape": shape, "_targets": targets})
     return _balance(data) if balanced and data.layout != "complete" else data
 
 
@@ -207,13 +225,34 @@ def _weight_conditions(weights: Any) -> Iterator[checks.Condition]:
     yield checks.ask(lambda xp, w: xp.any(w > 0), weights), "weights are all zero."
 
 
-def _read_weights(weights: Any, n: int, dtype: np.dtype) -> Any:
+def _read_weights(weights: Any, Y: Any, mask: Any) -> tuple[Any, Any, Any]:
+    """Each row's weight, each entry's over that if they may differ, and the mask."""
     if weights is None:
-        return np.ones(n, dtype)
-    weights = convert(checks.read(weights, "weights"), dtype, "weights")
-    checks.shape(weights, (n,), f"weights must have shape ({n},), one a row")
+        return np.ones(len(Y), Y.dtype), None, mask
+    weights = checks.read(weights, "weights")
+    if weights.shape not in (Y.shape[:1], Y.shape):
+        raise ValueError(
+            f"weights must have shape ({len(Y)},), one a row, or Y's; got {weights.shape}."
+        )
+    weights, xp = convert(weights, Y.dtype, "weights"), checks.namespace(weights, mask)
+    if weights.ndim == 2 and mask is not None:  # a gap's weight may be a gap too
+        weights = xp.where(mask | xp.isfinite(weights), weights, 0)
     checks.require(_weight_conditions(weights))
-    return weights
+    if weights.size == len(Y):
+        return weights.reshape(-1), None, mask
+    mask = xp.ones(Y.shape, bool) if mask is None else mask
+    rows = xp.mean(weights, 1, where=mask | ~mask.any(1, keepdims=True))
+    return rows, weights / xp.where(rows > 0, rows, 1)[:, None], mask
+
+
+def _in_columns(task: Any, m: int, Y: Any, mask: Any, scales: Any) -> tuple[Any, Any, Any]:
+    """Each row's targets, in its task's columns of a table of all the outputs."""
+    (n, q), xp = Y.shape, checks.namespace(task, Y, mask, scales)
+    require_room("The table of rows by outputs", (n, m * q), Y.dtype, 4, "Fit fewer tasks at once.")
+    own = xp.repeat(task[:, None] == xp.arange(m)[None], q, 1)
+    Y, mask, scales = jax.tree.map(lambda table: xp.tile(table, (1, m)), (Y, mask, scales))
+    valid = xp.all((task >= 0) & (task < m))
+    return xp.where(valid, xp.where(own, Y, 0), np.nan), own if mask is None else own & mask, scales
 
 
 def _weigh_tasks(data: Dataset, weights: Any) -> Dataset:

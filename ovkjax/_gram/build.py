@@ -18,6 +18,7 @@ from .._data.dataset import Dataset
 from .._data.layouts import Layout, PerTask
 from .._kernels.blocks import BlockKernel
 from .._kernels.closures import with_closures
+from .._kernels.custom import input_shape, shaped
 from .._kernels.operator import Kernel, Separable
 from .._kernels.task_matrix import TaskMatrix
 from .blocks import BlockGram
@@ -63,6 +64,11 @@ def check_pair(kernel: Any, data: Any) -> None:
         )
     if data.X.ndim != 2:
         raise ValueError("This is a batch of data sets: call it under jax.vmap, or index it.")
+    if data._shape and input_shape(kernel) != data._shape:
+        raise ValueError(
+            f"X must have shape (n, d) or (n,), but each input has shape {data._shape}. Flatten "
+            f"them, or use ovk.Features(..., shape={data._shape})."
+        )
     m = kernel._num_tasks(data.X.shape[1])
     if m != data.num_tasks:
         hint = "" if data.task is None else " If the last tasks have no rows, pass num_tasks=."
@@ -122,6 +128,7 @@ def gram(kernel: Kernel, data: Dataset, *, memory: int | None = None) -> GramOpe
         >>> ovk.gram(kernel, ovk.dataset(np.zeros(3), np.zeros((3, 2)))).dense().shape
         (6, 6)
     """
+    kernel = shaped(kernel, data)
     check_pair(kernel, data)
     memory = budget(read_memory(memory), current(data))
     return _operator(kernel, data, memory, Shards.of(data.X))

@@ -35,9 +35,10 @@ class Band(Node):
     def interval(self, X: Any, task: Any = None) -> tuple[Array, Array]:
         """The lower and upper ends at `X`, each shaped like the model's `predict(X, task)`."""
         mean, unit = _center_and_unit(self.model, X, task)
-        task = model_of(self.model)._read_task(task, len(mean))
-        radius = self.radius.astype(mean.dtype)
-        radius = jnp.broadcast_to(radius if task is None else radius[task], mean.shape)
+        model, radius = model_of(self.model), self.radius.astype(mean.dtype)
+        if (task := model._read_task(task, len(mean))) is not None:
+            radius = radius.reshape(-1, model._targets)[task] if model._targets else radius[task]
+        radius = jnp.broadcast_to(radius, mean.shape)
         endless = jnp.isinf(radius) | jnp.isinf(unit)
         half = jnp.where(endless, jnp.inf, jnp.where(endless, 0, radius) * unit)
         return mean - half, mean + half

@@ -1,5 +1,8 @@
 """The criteria that judge a kernel and a λ."""
 
+from collections.abc import Callable
+from typing import Any
+
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -10,6 +13,7 @@ from .._data.dataset import Dataset
 from .._data.splits import Splits
 from .._gram.build import build
 from .._kernels.operator import Kernel, Separable
+from .._kernels.supplied import explaining
 from .._ridge.arguments import Settings, shift_of, total_weight
 from .._ridge.fit import fit_checked
 from .._ridge.model import Model
@@ -27,6 +31,8 @@ from .scores import loo_score, over_splits, pose_exactly, refit_scores, within_p
 class Criterion(Node):
     # Whether the value is a logarithm, which Y's units only shift.
     logarithmic = False
+    # Whether it is a user's, and so is minimised as it is.
+    supplied = False
 
     def __call__(
         self, kernel: Kernel, data: Dataset, lam: Array, settings: Settings
@@ -58,6 +64,20 @@ class Criterion(Node):
     def model(self, kernel: Kernel, data: Dataset, lam: Array, settings: Settings) -> Model:
         """The fit to all the data."""
         return fit_checked(kernel, data, lam, settings)
+
+
+class Supplied(Criterion):
+    function: Callable[[Kernel, Dataset, Array], Any] = static()
+    supplied = True
+
+    def __call__(
+        self, kernel: Kernel, data: Dataset, lam: Array, settings: Settings
+    ) -> tuple[Array, SolveInfo]:
+        with explaining("The objective"):
+            value = jnp.asarray(self.function(kernel, data, lam), lam.dtype)
+        if value.ndim:
+            raise ValueError(f"objective must return a scalar; got shape {value.shape}.")
+        return value, SolveInfo(jnp.isfinite(value), jnp.zeros_like(value), jnp.int32(0))
 
 
 class _Exact(Criterion):

@@ -18,6 +18,7 @@ from .._data.dataset import Dataset
 from .._data.layouts import layout_of
 from .._gram.nystrom import sample_rows
 from .._kernels.closures import with_all_closures
+from .._kernels.custom import shaped
 from .._kernels.operator import Kernel
 from .._ridge.arguments import read_lam, read_settings, warn_if_failed
 from .._ridge.fit import fit_checked
@@ -65,6 +66,8 @@ class Posterior(Node):
         """
         X = self.model._read(X)
         task = self.model._read_task(task, len(X))
+        if self.model._targets and task is not None:
+            return self.model._of_task(_variance(self, X, None, bool(noise)), task)
         values = _variance(self, X, task, bool(noise))
         return values[:, 0] if task is not None or self.model._flat else values
 
@@ -156,6 +159,7 @@ def posterior(
             f"Only the squared loss has a posterior, not {loss!r}. For a band around any model, "
             "use ovkjax.conformal."
         )
+    kernel = shaped(kernel, data)
     settings = read_settings(kernel, data, solver, intercept, loss, key)
     lam = read_lam(lam, data)
     if amplitude is not None:

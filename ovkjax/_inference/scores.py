@@ -24,7 +24,6 @@ from .._ridge.model import Model
 from .._ridge.problem import Problem
 from .._solvers.options import Direct
 from .._solvers.route import SolveInfo, worst_of
-from ..losses import pointwise
 from .loo import leave_one_out
 from .smoother import by_smoother, smoother_losses
 
@@ -45,7 +44,8 @@ class Score(Node):
 
     @classmethod
     def of_model(cls, model: Model, test: Dataset, settings: Settings) -> "Score":
-        losses = pointwise(model.loss, test.Y, model._at(test, settings.shards))
+        losses = settings.pointwise(test.Y, model._at(test, settings.shards))
+        losses = jnp.where(test._entry_weights > 0, losses, 0)
         return cls.of(losses, test._entry_weights, test._layout, model.info)
 
     def mean(self) -> Float[Array, " *l"]:

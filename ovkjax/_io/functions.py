@@ -4,11 +4,9 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .._base.linalg import full_precision
 from .._base.programs import program
 from .._base.pytree import Node
 from .._inference.conformal import model_of
@@ -90,8 +88,7 @@ def _first(model: Model) -> Model:
 def _evaluate(holder: Any, X: Array) -> Array:
     if not isinstance(holder, Features):
         return pairwise(holder.function, holder.params, X, X)
-    with full_precision():
-        return jnp.asarray(holder.apply(holder.params, X), X.dtype).reshape(len(X), -1)
+    return holder._select(X)
 
 
 def _values(holder: Any, X: np.ndarray) -> np.ndarray:

@@ -19,6 +19,7 @@ from .._data.weights import Counts
 from .._gram.matrix import KernelMatrix
 from .._gram.operators import Gram
 from .._inference.posterior import Posterior
+from .._kernels.custom import Features
 from .._kernels.task_matrix import TaskMatrix
 from .._ridge.model import Model
 from .._solvers.options import CG, Direct, Nystrom
@@ -52,6 +53,10 @@ def upgrade(node: Any, state: dict[str, Any]) -> None:
         state = _model_state(state)
     if isinstance(node, Posterior):
         state.setdefault("_source", None)
+    if isinstance(node, Dataset):
+        state = {"_scales": None, "_shape": None, "_targets": 0} | state
+    if isinstance(node, Features):
+        state.setdefault("shape", None)
     if isinstance(node, TaskMatrix):
         state.setdefault("is_identity", False)
     if isinstance(node, Gram) and "tasks" in state:
@@ -67,6 +72,7 @@ def _model_state(state: dict[str, Any]) -> dict[str, Any]:
     if state.pop("_to_device", False):
         with jax.enable_x64(True):
             state |= jax.device_put({name: state[name] for name in _ARRAYS})
+    state.setdefault("_targets", 0)
     if "_float64" not in state:
         # JAX may have rounded an old pickle's arrays already. Then only the residual tells.
         residual, rounded = np.asarray(state["info"].residual), isinstance(state["X"], jax.Array)

@@ -11,7 +11,18 @@ from .._inference.conformal import Band
 from .._inference.posterior import Posterior
 from .._inference.variances.dual import JointVariances, KroneckerVariances
 from .._inference.variances.primal import FeatureVariances
-from .._kernels import blocks, columns, custom, dot, fields, forms, operator, scalar, stationary
+from .._kernels import (
+    blocks,
+    columns,
+    custom,
+    dot,
+    fields,
+    forms,
+    gradient,
+    operator,
+    scalar,
+    stationary,
+)
 from .._ridge.model import Model
 from .._solvers import options
 from .._solvers.route import SolveInfo
@@ -50,8 +61,9 @@ NODES = {
             "vector_output": "_flat",
             "float64": "_float64",
             "times_in_seconds": "_times_in_seconds",
+            "targets": "_targets",
         },
-        optional=("float64", "times_in_seconds"),  # since version 2
+        optional=("float64", "times_in_seconds", "targets"),  # since version 2
     ),
     "posterior": _entry(
         Posterior,
@@ -81,6 +93,7 @@ NODES = {
     "kernel.scaled": _entry(blocks.ScaledBlocks, base="base", scale="scale"),
     "kernel.curl_free": _entry(fields.CurlFree, input="input"),
     "kernel.div_free": _entry(fields.DivFree, input="input"),
+    "kernel.with_gradient": _entry(gradient.WithGradient, input="input"),
     "kernel.custom": _entry(blocks.CustomMatrix, function="function", params="params"),
     "scalar.rbf": _entry(stationary.RBF, lengthscale="lengthscale"),
     "scalar.matern": _entry(stationary.Matern, lengthscale="lengthscale", nu="nu"),
@@ -98,7 +111,12 @@ NODES = {
     "scalar.columns": _entry(columns.Columns, base="base", positions="_positions", slice="_slice"),
     "scalar.precomputed": _entry(custom.Precomputed, matrix="matrix"),
     "scalar.custom": _entry(custom.Custom, function="function", params="params"),
-    "scalar.features": _entry(custom.Features, base="base", function="apply", params="params"),
+    "scalar.features": Entry(
+        custom.Features,
+        {"base": "base", "function": "apply", "params": "params", "shape": "shape"},
+        optional=("shape",),  # since version 2
+    ),
+    "scalar.categorical": _entry(custom.Categorical, lengthscale="lengthscale"),
     # Each of these stands for an `OutputKernel` of that form.
     "output.identity": _entry(forms.Identity, num_tasks="m"),
     "output.diagonal": _entry(forms.Diagonal, diagonal="diagonal"),
@@ -108,6 +126,7 @@ NODES = {
     "output.graph": _entry(forms.Graph, edge_weights="edge_weights", eta="eta"),
     "output.mean_coupled": _entry(forms.Mean, num_tasks="m", c="c", eta="eta"),
     "output.kernel": _entry(forms.Sampled, kernel="kernel", grid="grid"),
+    "output.kron": _entry(forms.Kron, tasks="tasks", targets="targets"),
     # The rest occur as the settings of estimators.
     "penalty.schatten": _entry(penalties.Schatten, q="q"),
     "penalty.trace_inverse": _entry(penalties.TraceInverse, q="q"),

@@ -12,8 +12,9 @@ from .._base.linalg import einsum
 from .._base.printing import brief
 from .._base.pytree import cast, parameter, static
 from .base import Parameter, check_scalar
-from .custom import check_function, pairwise
+from .custom import check_function
 from .operator import Kernel
+from .supplied import pairwise
 
 
 class BlockKernel(Kernel):

@@ -184,3 +184,22 @@ class Sampled(Form):
 
     def values(self) -> Array:
         return symmetrize(self.towards(self.grid))
+
+
+class Kron(Form):
+    tasks: Any  # each is an OutputKernel
+    targets: Any
+
+    @property
+    def size(self) -> int:
+        return int(self.tasks.num_tasks * self.targets.num_tasks)
+
+    @property
+    def batch(self) -> tuple[int, ...]:
+        return tuple(self.tasks._form.batch or self.targets._form.batch)
+
+    def values(self) -> Array:
+        parts = self.tasks._form.values(), self.targets._form.values()
+        if parts[0].ndim != parts[1].ndim:
+            return jnp.kron(*(part if part.ndim == 2 else jnp.diag(part) for part in parts))
+        return jnp.kron(*parts)

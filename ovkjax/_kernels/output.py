@@ -14,7 +14,7 @@ from .._base.linalg import epsilon
 from .._base.printing import describe
 from .._base.pytree import assemble, cast
 from .base import Parametric, eigenvalues
-from .forms import Coupling, Diagonal, Factor, Form, Full, Graph, Identity, Mean, Sampled
+from .forms import Coupling, Diagonal, Factor, Form, Full, Graph, Identity, Kron, Mean, Sampled
 from .scalar import ScalarKernel
 from .task_matrix import TaskMatrix, require_square
 
@@ -27,6 +27,7 @@ _CONSTRUCTORS = {
     Graph: ".from_graph",
     Mean: ".mean_coupled",
     Sampled: ".from_kernel",
+    Kron: ".kron",
 }
 
 
@@ -102,6 +103,13 @@ class OutputKernel(Parametric):
         """
         return cls._of(Sampled(kernel, grid))
 
+    @classmethod
+    def kron(cls, tasks: "OutputKernel", targets: "OutputKernel") -> "OutputKernel":
+        """B = tasks ⊗ targets, for m tasks with q targets each. Output tq + j is target j of t."""
+        if not isinstance(tasks, OutputKernel) or not isinstance(targets, OutputKernel):
+            raise ValueError("kron takes two output kernels. Wrap a matrix in ovk.OutputKernel.")
+        return cls._of(Kron(tasks, targets))
+
     @property
     def num_tasks(self) -> int:
         return self._form.size
@@ -109,8 +117,8 @@ class OutputKernel(Parametric):
     @property
     def parameters(self) -> dict[str, Any]:
         """The constructor's arrays and kernels, by name."""
-        if isinstance(self._form, Sampled):
-            return {"kernel": self._form.kernel, "grid": self._form.grid}
+        if isinstance(self._form, Sampled | Kron):
+            return dict(vars(self._form))
         return {name: value for name, _, value in self._form._parameters()}
 
     @property

@@ -16,6 +16,7 @@ from .._base.pytree import cast, parameter
 from .._data.arrays import precision, read_inputs
 from .base import Parameter, Parametric, check_scalar
 from .jet import Jet, Vectors
+from .supplied import pairwise
 
 # What a kernel keeps of each row: a pytree of arrays whose leading axis runs over the rows.
 Rows = Any
@@ -25,6 +26,10 @@ class ScalarKernel(Parametric):
     """A positive semidefinite function k(x, z).
 
     Kernels combine as `k1 + k2`, `k1 * k2` and `2.0 * k`. `k(X, Z)` is the matrix of values.
+
+    For a kernel of your own, subclass this, declare its fields with `ovk.parameter`, and define
+    `pair`. A subclass is a frozen dataclass and a pytree. Mark a setting that must not be traced
+    with `dataclasses.field(metadata={"static": True})`.
     """
 
     __array_ufunc__ = None  # so that a NumPy scalar on the left defers to __rmul__
@@ -65,8 +70,21 @@ class ScalarKernel(Parametric):
         """The work that is done once a row, and not once a tile."""
         return X
 
+    def pair(self, x: Float[Array, " d"], z: Float[Array, " d"]) -> Float[Array, ""]:
+        """k(x, z) for two rows, in JAX. It must be symmetric and positive semidefinite."""
+        if type(self)._block is ScalarKernel._block:
+            raise NotImplementedError(f"{type(self).__name__} must define pair(self, x, z).")
+        return self(x[None], z[None])[0, 0]
+
+    @property
+    def _supplied(self) -> bool:  # type: ignore[override]
+        return not type(self).__module__.startswith("ovkjax.")
+
     def _block(self, a: Rows, b: Rows) -> Float[Array, "a b"]:
-        raise NotImplementedError
+        values = pairwise(self.pair, None, a, b)
+        if values.ndim != 2:
+            raise ValueError(f"pair must return a scalar; got shape {values.shape[2:]}.")
+        return values
 
     def _diagonal(self, a: Rows) -> Float[Array, " a"]:
         def one(row: Rows) -> Array:

@@ -1,11 +1,14 @@
 """Kernels that users supply, whose values and code are not known to be sound."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+from jax import Array
 
+from .._base.linalg import full_precision
 from .base import Parametric
 
 _PACKAGE = __name__.split(".")[0]
@@ -46,3 +49,13 @@ def explaining(name: str) -> Iterator[None]:
             "the math module or a boolean index on them. Write it with jax.numpy, and jnp.where "
             "for a choice, or compute the matrix yourself for ovk.Precomputed."
         ) from error
+
+
+def pairwise(function: Callable[..., Any], params: Any, a: Array, b: Array) -> Array:
+    """A user's function of two rows, at every pair."""
+
+    def one(x: Array, z: Array) -> Array:
+        return jnp.asarray(function(x, z) if params is None else function(params, x, z), a.dtype)
+
+    with full_precision(), explaining("The kernel's function"):
+        return jax.vmap(jax.vmap(one, (None, 0)), (0, None))(a, b)

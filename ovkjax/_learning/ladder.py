@@ -23,6 +23,7 @@ from .._data.dataset import Dataset
 from .._data.layouts import PerTask
 from .._gram.build import build
 from .._kernels.base import Parametric
+from .._kernels.custom import Categorical
 from .._kernels.forms import Sampled
 from .._kernels.operator import Kernel
 from .._kernels.scalar import ScalarKernel
@@ -40,7 +41,7 @@ _RATIOS = np.geomspace(1e-4, 10, 21)
 _TOLL = 0.3
 # A lengthscale of this many spreads still has a gradient.
 _LONGEST = 10
-# A periodic kernel's lengthscale has no unit. Below this its functions are mere spikes.
+# A periodic or categorical lengthscale has no unit. Below this its functions are mere spikes.
 _SHORTEST_PERIODIC = 0.05
 
 
@@ -82,7 +83,7 @@ def _rungs(scale: Lengthscale) -> tuple[Array, Float[Array, "r ..."]]:
     squares = d * squares if given.size > 1 else jnp.sum(squares, keepdims=True)
     spread = jnp.sqrt(jnp.where(squares > 0, squares, 1))
     natural = jnp.where(squares > 0, jnp.log(unit * spread), given.ravel())
-    if isinstance(scale.owner, Periodic):
+    if isinstance(scale.owner, Periodic | Categorical):
         natural, low = jnp.zeros_like(natural), jnp.asarray(_SHORTEST_PERIODIC, X.dtype)
     elif radial:
         X /= spread[None]

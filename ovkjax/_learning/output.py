@@ -14,6 +14,7 @@ from .._base.linalg import divide, mm
 from .._base.programs import program
 from .._base.pytree import Node, assemble
 from .._data.dataset import Dataset
+from .._kernels.custom import shaped
 from .._kernels.forms import Full
 from .._kernels.operator import Kernel, Separable
 from .._kernels.output import OutputKernel
@@ -22,8 +23,8 @@ from .._optimize import loop
 from .._optimize.objective import Evaluation, Objective
 from .._optimize.optimum import ONCE, at_optimum
 from .._ridge.arguments import Settings, read_lam, read_settings, shift_of, total_weight
-from .._ridge.classifier import Classifier
 from .._ridge.model import Model
+from .._ridge.newton import NewtonFit
 from .._solvers.options import Solver
 from ..penalties import Penalty, TraceInverse
 from .profiles import MarginProfile, Profile, SquaredProfile
@@ -108,6 +109,7 @@ def learn_output_kernel(
         [[ 1. -1.]
          [-1.  1.]]
     """
+    kernel = shaped(kernel, data)
     settings = read_settings(kernel, data, solver, intercept, loss, key)
     goal = read_goal(kernel, settings, penalty or TraceInverse(), tol, optimizer, max_steps)
     lam = read_lam(lam, data, scalar=True)
@@ -124,6 +126,11 @@ def read_goal(
         raise ValueError(
             f"Learning A under a penalty needs one Separable kernel, and a {type(kernel).__name__} "
             "has no single A. Use ovk.tune, which learns any kernel's parameters."
+        )
+    if settings.own_loss is not None:
+        raise ValueError(
+            f"The duality gap is not known for the {settings.loss} loss. Use ovk.tune with "
+            'objective="holdout" and penalty=.'
         )
     if settings.options.method == "nystrom":
         raise ValueError(
@@ -158,7 +165,7 @@ def pose_profile(
     gram = settings.gram(kernel, data)
     gram = gram.with_output(TaskMatrix(jnp.eye(data.num_tasks, dtype=n.dtype)))
     if settings.loss != "squared":
-        return MarginProfile(n, jnp.ones_like(n), Classifier(gram, data._weights, data.Y, settings))
+        return MarginProfile(n, jnp.ones_like(n), NewtonFit(gram, data._weights, data.Y, settings))
     solves = _SOLVES * lams.size
     columns = solves * max(data.num_tasks, _LEAST_COLUMNS)
     least = n * lams.min() / data.num_tasks  # no eigenvalue of B will exceed m

@@ -10,7 +10,7 @@ from .._base.linalg import divide, magnitude, mm, symmetrize
 from .._base.pytree import Node
 from .._gram.operators import Gram
 from .._kernels.task_matrix import TaskMatrix
-from .._ridge.classifier import Classifier
+from .._ridge.newton import NewtonFit
 from .._ridge.problem import Problem, Solution
 
 
@@ -108,12 +108,12 @@ class SquaredProfile(Profile):
 
 
 class MarginProfile(Profile):
-    classifier: Classifier
+    classifier: NewtonFit
 
     def cold_start(self) -> Solution:
         return self.classifier.zero()
 
-    def _at(self, B: Array) -> Classifier:
+    def _at(self, B: Array) -> NewtonFit:
         return self.classifier._replace(gram=self.classifier.gram.with_output(TaskMatrix(B)))
 
     def _value(self, solution: Solution, shift: Array) -> Array:
@@ -143,7 +143,7 @@ class MarginProfile(Profile):
         return self._value(solution, shift), -weighted
 
 
-def _balanced(own: Classifier, alpha: Array, W: Array) -> Array:
+def _balanced(own: NewtonFit, alpha: Array, W: Array) -> Array:
     """Shrink the heavier class's α, as the dual of a problem with an intercept requires."""
     intercept, layout = own.settings.intercept, own.gram.layout
     if not intercept.fitted:

@@ -92,7 +92,7 @@ class Search(Objective):
         kernel, lam = self.decode(params)
         arguments = _nudged(kernel, nudges), self.data, lam * self.stretch, self.settings
         objective, info, worked = self.criterion.examine(*arguments)
-        value = objective if self.logarithmic else jnp.log(objective)
+        value = objective if self.logarithmic or self.criterion.supplied else jnp.log(objective)
         for term in kernel.terms:
             if self.penalty is not None and isinstance(term, Separable):
                 with full_precision():

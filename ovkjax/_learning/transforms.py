@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .._base import lapack
+from .._base import checks, lapack
 from .._base.linalg import mm, symmetrize
 from .._base.pytree import fields_of
 from .._kernels.base import Parametric
@@ -44,6 +44,17 @@ def _map_parameters(function: Callable[[str, str, Any], Any], node: Any, path: s
     return node._replace(**changes)
 
 
+def _undeclared(node: Any, path: str = "") -> Iterator[str]:
+    """The fields of a user's own kernels that hold real numbers and are no parameters."""
+    own = isinstance(node, Parametric) and not type(node).__module__.startswith("ovkjax.")
+    for name, _ in _fields(node, path) if own else ():
+        leaves = jax.tree.leaves(getattr(node, name), lambda x: isinstance(x, Parametric))
+        if any(jnp.issubdtype(getattr(leaf, "dtype", type(leaf)), jnp.floating) for leaf in leaves):
+            yield path + name
+    for inner, child in children(node, path):
+        yield from _undeclared(child, inner)
+
+
 def free_names(kernel: Parametric, fixed: Any, also: Iterable[str] = ()) -> tuple[str, ...]:
     """The parameters, and the names in `also`, that no entry of `fixed` matches."""
     names: list[str] = []
@@ -54,9 +65,17 @@ def free_names(kernel: Parametric, fixed: Any, also: Iterable[str] = ()) -> tupl
     def matches(pattern: Any, name: str) -> bool:
         return f".{pattern}." in f".{name}."
 
+    plain = list(_undeclared(kernel))
+    if left := [name for name in plain if not any(matches(p, name) for p in patterns)]:
+        checks.warn(
+            f"The fields {left} hold numbers that will not be tuned. Declare each with "
+            "ovk.parameter(), or name it in fixed=."
+        )
     for pattern in patterns:
         # These two name parts of any separable kernel, even parts with no parameters.
-        if pattern not in ("input", "output") and not any(matches(pattern, n) for n in names):
+        if pattern not in ("input", "output") and not any(
+            matches(pattern, n) for n in names + plain
+        ):
             raise ValueError(f"fixed names {pattern!r}, but the parameters are {names}.")
     return tuple(name for name in names if not any(matches(p, name) for p in patterns))
 

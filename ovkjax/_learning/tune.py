@@ -17,8 +17,16 @@ from .._base.pytree import Node, cast
 from .._data.dataset import Dataset
 from .._data.splits import read_splits
 from .._inference.bound import Bound
-from .._inference.criteria import Criterion, Evidence, Holdout, LeaveOneOut, ProbedEvidence
+from .._inference.criteria import (
+    Criterion,
+    Evidence,
+    Holdout,
+    LeaveOneOut,
+    ProbedEvidence,
+    Supplied,
+)
 from .._inference.scores import check_exact
+from .._kernels.custom import shaped
 from .._kernels.operator import Kernel, Separable
 from .._kernels.output import OutputKernel
 from .._optimize import loop
@@ -29,6 +37,7 @@ from .._ridge.padding import sizes_of
 from .._solvers import limits, plans
 from .._solvers.options import Nystrom, Solver
 from .._solvers.sizes import Sizes
+from ..losses import Loss
 from . import stages, verdict
 from .search import Search
 from .starts import with_units
@@ -62,7 +71,7 @@ def tune(
     data: Dataset,
     lam: Any = None,
     *,
-    objective: Literal["evidence", "loo", "holdout"] = "evidence",
+    objective: Literal["evidence", "loo", "holdout"] | Callable[..., Any] = "evidence",
     cv: Any = None,
     fixed: Any = (),
     penalty: Callable[[OutputKernel], Any] | None = None,
@@ -72,7 +81,7 @@ def tune(
     progress: bool = True,
     solver: Solver | None = None,
     intercept: bool | Literal["shared"] = False,
-    loss: Literal["squared", "hinge", "logistic"] = "squared",
+    loss: Literal["squared", "hinge", "logistic"] | Loss = "squared",
     key: Array | None = None,
 ) -> Tuned:
     """Minimise one of `ovk.objectives` over the kernel's parameters and λ.
@@ -90,7 +99,9 @@ def tune(
         data, intercept, loss: as in `fit`.
         lam: by default each task gets its own λ, but for those of under 20 entries, which follow
             the others. Or a start: a scalar to tune one λ, or (m,) to tune one for each task.
-        objective: "loo" needs a direct solve. "evidence" and "holdout" run at any n.
+        objective: "loo" needs a direct solve. "evidence" and "holdout" run at any n. A function
+            `objective(kernel, data, lam)` is minimised as it is. `tol` is then in its units, so
+            return the logarithm of an error.
         solver: for the evidence, `Direct()` makes it exact, `CG()` estimates it from random
             probes, and `Nystrom(centers)` bounds it. The default picks by size, and `model` is a
             Nyström model if it picks that. Otherwise as in `fit`.
@@ -116,6 +127,7 @@ def tune(
         >>> bool(ovk.tune(kernel, data).kernel.input.lengthscale > 1)
         True
     """
+    kernel = shaped(kernel, data)
     settings = read_settings(kernel, data, solver, intercept, loss, key)
     dtype, lam_given = data.X.dtype, lam is not None
     lam = read_lam(lam if lam_given else np.ones(data.num_tasks), data)
@@ -155,7 +167,8 @@ def tune(
     given, schedule, course = stages.plan(given, sizes, kind, shapes, schedule, lam_given)
     search, divisors = _prepare(given, lam_given, kind)
     held, traced = _held(search), checks.is_traced(search)
-    ran, run = stages.run(held, schedule, course, f"Tuning by {objective}" if progress else None)
+    label = "Tuning" if callable(objective) else f"Tuning by {objective}"
+    ran, run = stages.run(held, schedule, course, label if progress else None)
 
     params, value = run.best, run.at.objective
     if traced:  # what the run has factored has no derivative
@@ -189,10 +202,14 @@ def _read_criterion(
     """The policy's name for how the criterion is computed, the criterion, and its settings."""
     if objective == "holdout":
         return "direct", Holdout(read_splits(5 if cv is None else cv, data)), settings
-    if objective not in ("evidence", "loo"):
-        raise ValueError(f'objective must be "evidence", "loo" or "holdout"; got {objective!r}.')
+    if objective not in ("evidence", "loo") and not callable(objective):
+        raise ValueError(
+            f'objective must be "evidence", "loo" or "holdout", or a function; got {objective!r}.'
+        )
     if cv is not None:
         raise ValueError(f'cv applies only to objective="holdout", not to "{objective}".')
+    if callable(objective):
+        return "direct", Supplied(objective), settings
     if objective == "loo" or settings.loss != "squared":
         check_exact(settings, f'objective="{objective}"')
         return "direct", LeaveOneOut(), settings

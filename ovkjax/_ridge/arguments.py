@@ -18,10 +18,11 @@ from .._gram.operators import Gram
 from .._kernels.operator import Kernel
 from .._solvers import limits, policy
 from .._solvers.intercept import Intercept, read_intercept
+from .._solvers.margins import MARGINS, check_labels
 from .._solvers.options import Options, Solver, read_solver
 from .._solvers.route import Route, SolveInfo
 from .._solvers.sizes import Sizes
-from ..losses import MARGINS, check_labels
+from ..losses import Loss
 from .problem import Problem
 
 
@@ -31,6 +32,12 @@ class Settings(Node):
     loss: str = static()
     seed: Array | None
     shards: Shards
+    own_loss: Loss | None = None  # if it is not one that a string names
+
+    def pointwise(self, y: Array, f: Array) -> Array:
+        if self.own_loss is not None:
+            return self.own_loss._value(y, f)
+        return (y - f) ** 2 if self.loss == "squared" else MARGINS[self.loss].value(y * f)
 
     @property
     def options(self) -> Options:
@@ -63,13 +70,25 @@ def read_settings(
     """Check the arguments that every entry point shares."""
     check_pair(kernel, data)
     checks.fixed(intercept, "intercept")
-    if not isinstance(loss, str) or loss not in ("squared", *MARGINS):
-        raise ValueError(f'loss must be "squared", "hinge" or "logistic"; got {loss!r}.')
+    own = loss if isinstance(loss, Loss) else None
+    if own is None and (not isinstance(loss, str) or loss not in ("squared", *MARGINS)):
+        hint = " Wrap a function in ovk.losses.Custom." if callable(loss) else ""
+        raise ValueError(
+            f'loss must be "squared", "hinge" or "logistic", or from ovk.losses; '
+            f"got {loss!r}.{hint}"
+        )
     solver, intercept, key = read_solver(solver), read_intercept(intercept), checks.read_key(key)
-    if loss != "squared":
+    if own is not None:
+        loss = type(own).__name__.lower()
+        checks.require(own._conditions())
+        if not checks.is_traced(data):
+            with jax.ensure_compile_time_eval():
+                own._check(data.Y, data._entry_weights > 0)
+    elif loss != "squared":
         check_labels(data, loss, intercept)
     solver._check(kernel, data, loss)
-    return Settings(solver, intercept, loss, key, Shards.of(data.X, mesh=solver._options.mesh))
+    shards = Shards.of(data.X, mesh=solver._options.mesh)
+    return Settings(solver, intercept, loss, key, shards, own)
 
 
 def read_lams(lams: Any, data: Dataset, name: str) -> Any:
@@ -113,6 +132,10 @@ def explain_failure(info: SolveInfo, settings: Settings) -> str:
         return (
             f"Newton's method for the {settings.loss} loss ended with a residual of "
             f"{residual:.1e}, in {residual.dtype} precision. Raise lam{wider}."
+            + (
+                " Check that the loss is smooth, convex and bounded below."
+                * (settings.loss == "custom")
+            )
         )
     if steps >= settings.options.max_iter:
         centered = settings.options.method == "nystrom"

@@ -24,6 +24,7 @@ from .._data.dataset import Dataset
 from .._data.layouts import layout_of
 from .._gram.build import build
 from .._gram.operators import Gram
+from .._kernels.custom import input_shape
 from .._kernels.operator import Kernel, Separable
 from .._kernels.task_matrix import require_square
 from .._solvers.route import SolveInfo
@@ -65,6 +66,8 @@ class Model(Node):
     # Whether it was fitted in float64. JAX rounds arrays without a word when that type is off.
     _float64: bool = static(default=False)
     _times_in_seconds: bool = static(default=True)
+    # q, if each task has several targets, as in `Dataset`.
+    _targets: int = static(default=0)
 
     @classmethod
     def _of(
@@ -87,6 +90,7 @@ class Model(Node):
             _primal=weights if on_rows else None,
             _expansion=None if on_rows else weights,
             _flat=data._flat and data.task is None,
+            _targets=data._targets,
             _float64=data.X.dtype.itemsize == 8,
         )
 
@@ -113,6 +117,8 @@ class Model(Node):
                 grid = self._numbers(grid, "grid", forms[0].grid)
             return continuum.predict_on_grid(self, X, grid)
         task = self._read_task(task, len(X))
+        if self._targets and task is not None:
+            return self._of_task(self.predict(X), task)
         shards = Shards.of(X, task, self.X, self.coef)
         if not len(X) or shards.count > 1 or not is_eager(self, X, task):
             return _predict(self, X, task, shards)
@@ -202,12 +208,21 @@ class Model(Node):
             return None
         if not isinstance(task, list | tuple) and jnp.ndim(task) == 0:
             task = checks.namespace(task).broadcast_to(task, (rows,))
-        return read_task(task, rows, len(self.intercept))
+        return read_task(task, rows, len(self.intercept) // (self._targets or 1))
+
+    def _of_task(self, values: Float[Array, "p m"], task: Any) -> Float[Array, "p q"]:
+        """Each row's own task's targets, where a task has several."""
+        blocks = values.reshape(len(values), len(self.intercept) // self._targets, self._targets)
+        chosen = jnp.take_along_axis(blocks, jnp.asarray(task)[:, None, None], 1)[:, 0]
+        return jnp.where(task[:, None] < 0, jnp.nan, chosen)
 
     def _read(self, X: Any) -> Any:
         if self.intercept.ndim != 1:
             raise ValueError("This is a batch of models: use jax.vmap(lambda m: m.predict(X)).")
-        X = read_inputs(self._numbers(X, "X", self.X), self.X.dtype)
+        X = self._numbers(X, "X", self.X)
+        if (shape := input_shape(self.kernel)) and (X := checks.read(X, "X")).shape[1:] == shape:
+            X = X.reshape(len(X), self.X.shape[1])
+        X = read_inputs(X, self.X.dtype)
         if X.shape[1] != self.X.shape[1]:
             hint = " Pass a single point as X[None]." if X.shape == (self.X.shape[1], 1) else ""
             raise ValueError(

@@ -64,6 +64,7 @@ def padded(
             return own._replace(observed=own.rows * own.width)
         whole = Counts(rows * own.width, rows * own.width)
         missing, observed = vars(counts or whole).values()
+        missing = missing if data._scales is None else whole.missing
         return own._replace(missing=missing, observed=min(observed, own.rows * own.width))
 
     def work(rows: int, counts: Counts | None) -> tuple[str, float]:
@@ -86,7 +87,8 @@ def padded(
             X, task = resized((data.X, data.task), rows, "edge")
             Y, weights = resized((data.Y, data.weights), rows)
             mask = resized(data.mask, rows, constant_values=filler)
-            return data._replace(X=X, Y=Y, mask=mask, task=task, weights=weights, _counts=counts)
+            data = data._replace(_scales=resized(data._scales, rows, "edge"), _counts=counts)
+            return data._replace(X=X, Y=Y, mask=mask, task=task, weights=weights)
     return data
 
 

@@ -22,6 +22,7 @@ from .._inference.scores import (
     pose_exactly,
     refit_scores,
 )
+from .._kernels.custom import shaped
 from .._kernels.operator import Kernel
 from .._learning.output import Goal, learn, pose_profile, read_goal, warn_if_unfinished
 from .._ridge.arguments import (
@@ -38,6 +39,7 @@ from .._ridge.model import Model
 from .._ridge.padding import padded
 from .._solvers.options import Solver
 from .._solvers.route import SolveInfo
+from ..losses import Loss
 from ..penalties import Penalty
 
 
@@ -76,7 +78,7 @@ def sweep(
     max_steps: int | None = None,
     solver: Solver | None = None,
     intercept: bool | Literal["shared"] = False,
-    loss: Literal["squared", "hinge", "logistic"] = "squared",
+    loss: Literal["squared", "hinge", "logistic"] | Loss = "squared",
     key: Array | None = None,
 ) -> Path:
     """Cross-validate a grid of λ, and fit at the best.
@@ -106,6 +108,7 @@ def sweep(
         >>> path.errors.shape, bool(path.at_edge)
         ((7,), False)
     """
+    kernel = shaped(kernel, data)
     settings = read_settings(kernel, data, solver, intercept, loss, key)
     checks.fixed(per_task, "per_task")
     checks.fixed(refit, "refit")

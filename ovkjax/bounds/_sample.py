@@ -69,7 +69,7 @@ def check_sample(kernel: Any, data: Any, *, sharp: Any = True, separable: str = 
             f"{separable or 'sharp=False'} needs one Separable kernel, whose tasks share a "
             "feature space. ovk.bounds.rademacher, with sharp=True, takes any kernel."
         )
-    if data.layout == "complete" and data._task_weights is not None:
+    if data._scales is not None or (data.layout == "complete" and data._task_weights is not None):
         raise ValueError("These bounds are for tasks that count equally, not weighted outputs.")
     checks.require(_conditions(None if sharp else kernel, data, sharp))
 

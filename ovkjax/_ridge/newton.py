@@ -1,8 +1,8 @@
-"""The hinge and logistic losses, by Newton's method. Each step is one weighted ridge solve.
+"""Losses other than the squared, by Newton's method. Each step is one weighted ridge solve.
 
-At the optimum c = w·y·α/(2nλ), with α from the loss at the margins. For the logistic loss this
-is iteratively reweighted least squares. The hinge is smoothed by an augmented Lagrangian, whose
-minimiser is found by semismooth Newton steps (Yan and Li, 2020).
+At the optimum c = w·s·α/(2nλ), with α from the loss at t = s·f, where s is the label or one. For a
+smooth loss this is iteratively reweighted least squares. A kink is smoothed by an augmented
+Lagrangian, whose minimiser is found by semismooth Newton steps (Yan and Li, 2020).
 """
 
 from typing import Any, NamedTuple
@@ -19,8 +19,9 @@ from .._base.pytree import Node, select
 from .._data.weights import Weights
 from .._gram.features import FeatureMap
 from .._gram.operators import Gram
+from .._solvers.margins import MARGINS, Margin
 from .._solvers.route import Route, SolveInfo
-from ..losses import MARGINS, Margin
+from .._solvers.system import DualSystem
 from .arguments import Settings
 from .problem import Problem, Solution
 
@@ -40,7 +41,7 @@ class _State(NamedTuple):
     drift: Array  # what failed solves may have left between the weights and the coefficients
 
 
-class Classifier(Node):
+class NewtonFit(Node):
     gram: Gram
     weights: Weights
     y: Float[Array, "n k"]
@@ -48,7 +49,16 @@ class Classifier(Node):
 
     @property
     def margin(self) -> Margin:
-        return MARGINS[self.settings.loss]
+        own = self.settings.own_loss
+        return MARGINS[self.settings.loss] if own is None else own._on(self.y, self._used)
+
+    @property
+    def sign(self) -> Float[Array, "n k"]:
+        return self.y if self.settings.own_loss is None else jnp.ones_like(self.y)
+
+    @property
+    def _used(self) -> Array:
+        return self.weights.dense(self.gram.layout.width) > 0
 
     def _weights(self, curvature: Array) -> Weights:
         return Weights(jnp.ones(len(curvature), curvature.dtype)).times(curvature)
@@ -65,10 +75,10 @@ class Classifier(Node):
         return self.weights.dense(self.gram.layout.width) / (2 * self.gram.layout.spread(shift))
 
     def alpha(self, coef: Array, shift: Array) -> Float[Array, "n k"]:
-        return divide(coef * self.y, self.capacity(shift))
+        return divide(coef * self.sign, self.capacity(shift))
 
     def margins(self, solution: Solution) -> Float[Array, "n k"]:
-        return self.y * (solution.values + self.gram.layout.spread(solution.intercept))
+        return self.sign * (solution.values + self.gram.layout.spread(solution.intercept))
 
     def zero(self) -> Solution:
         route, m, dtype = self.route, self.gram.layout.count, self.y.dtype
@@ -96,23 +106,34 @@ class Classifier(Node):
         use = {"solves": _SOLVES, "uneven": True, "purpose": purpose}
         return settings.pose(gram, self._weights(scale), one, **use).unrepresented()
 
-    def fit(self, shift: Array) -> Solution:
-        """The solution as a model holds it."""
-        solution, features = self.solve(shift), self._features()
+    def _levels(self, values: Array, shift: Array) -> Float[Array, " m"]:
+        """The means of entries that the intercepts would take."""
+        return DualSystem.of(self.gram, self.weights, self.settings.intercept, shift).mean(values)
+
+    def fit(self, shift: Array, guess: tuple[Array, Array] | None = None) -> Solution:
+        """The solution as a model holds it. `guess` has coefficients and intercepts."""
+        start, features = None, self._features()
+        if guess is not None:  # no step would mend a sum of coefficients that an intercept forbids
+            (coef, intercept), capacity = guess, self.capacity(shift)
+            coef -= capacity * self.gram.layout.spread(self._levels(divide(coef, capacity), shift))
+            spread = jnp.broadcast_to(self.gram.layout.spread(intercept), coef.shape)
+            start = self.zero()._replace(coef=coef, intercept=self._levels(spread, shift))
+        solution = self.solve(shift, start)
         if features is None:
             return solution
         Z = self.gram.outputs().corrected(features.contract(solution.coef), solution.unknown)
         return solution.through(features, Z)
 
     def solve(self, shift: Array, start: Solution | None = None) -> Solution:
-        labels = (jnp.abs(self.y) == 1) | (self.weights.dense(self.gram.layout.width) == 0)
-        return _solve(self, checks.poison(shift, [(labels, "")]), lax.stop_gradient(start))
+        own = self.settings.own_loss
+        valid = [((jnp.abs(self.y) == 1) | ~self._used, "")] if own is None else own._conditions()
+        return _solve(self, checks.poison(shift, valid), lax.stop_gradient(start))
 
     def _minimize(self, shift: Array, start: Solution | None) -> Solution:
-        y, route, capacity = self.y, self.route, self.capacity(shift)
+        y, route, capacity, margin = self.sign, self.route, self.capacity(shift), self.margin
         one, features = jnp.ones((), y.dtype), self._features()
         # Where the loss is straight, a curvature too small to matter keeps the step defined.
-        floor = 1e-2 / jnp.maximum(jnp.sum(capacity * self.gram.diagonal()), 1)
+        floor = 1e-2 / jnp.maximum(jnp.sum(capacity * self.gram.diagonal()), margin.reach)
 
         def norm(v: Array) -> Array:
             return jnp.sqrt(jnp.sum(capacity * v**2))
@@ -120,7 +141,7 @@ class Classifier(Node):
         def step(state: _State) -> _State:
             now, best, anchor, stiffness, steps, drift = state
             t = self.margins(now)
-            alpha, curvature = self.margin.slopes(t, anchor, stiffness)
+            alpha, curvature = margin.slopes(t, anchor, stiffness)
             scale = capacity * jnp.maximum(curvature, floor)
             problem = self._newton_problem(scale, shift)
             if features is None:  # else a step's error would stay between V and the coefficients
@@ -129,7 +150,7 @@ class Classifier(Node):
             dt = self.margins(move)
 
             def slope(length: Array) -> Array:
-                alpha = self.margin.slopes(t + length * dt, anchor, stiffness)[0]
+                alpha = margin.slopes(t + length * dt, anchor, stiffness)[0]
                 return jnp.sum(dt * (y * (now.coef + length * move.coef) - capacity * alpha))
 
             length = _line_search(slope, one)
@@ -142,7 +163,7 @@ class Classifier(Node):
             now = Solution(coef, intercept, values, V, now.info)
 
             t, own = self.margins(now), self.alpha(coef, shift)
-            optimal = self.margin.slopes(t, own, jnp.max(jnp.abs(own)))[0]
+            optimal = margin.slopes(t, own, jnp.max(jnp.abs(own)))[0]
             residual = divide(norm(own - optimal), jnp.maximum(norm(own), norm(optimal)))
             if route.in_features and route.max_iter:  # that error is unseen by the residual
                 error = jnp.where(move.info.converged, 0, move.info.residual)
@@ -153,7 +174,7 @@ class Classifier(Node):
             )
             best = select(residual >= best.info.residual, best, now)
 
-            alpha = self.margin.slopes(t, anchor, stiffness)[0]
+            alpha = margin.slopes(t, anchor, stiffness)[0]
             settled = norm(own - alpha) <= 0.3 * norm(alpha - anchor)
             stiffer = jnp.minimum(4 * stiffness, 1e-2 / epsilon(y) ** 0.5)
             anchor, stiffness = select(settled, (alpha, stiffer), (anchor, stiffness))
@@ -165,16 +186,19 @@ class Classifier(Node):
             return (info.residual > route.aim) & (state.steps < _MAX_STEPS) & ~stalled
 
         now = zero = self.zero()
+        if margin.targets is not None:
+            now = now._replace(intercept=self._levels(margin.targets, shift))
         if start is not None:
             values, V = self._expanded(start.coef)
             now = Solution(start.coef, start.intercept, values, V, zero.info)
-        anchor = jnp.clip(self.alpha(now.coef, shift), 0, 1)
+        anchor = jnp.clip(self.alpha(now.coef, shift), 0 if margin.targets is None else -1, 1)
         first = _State(now, zero, anchor, one / 2, jnp.int32(0), 0 * one)
         final = loops.while_loop(unfinished, step, first)
         best = final.best
+        converged = best.info.converged & margin.is_convex(self.margins(best))
         return best._replace(
             intercept=self._fill_empty(best.intercept),
-            info=best.info._replace(iterations=final.steps),
+            info=best.info._replace(converged=converged, iterations=final.steps),
         )
 
     def _fill_empty(self, intercept: Array) -> Array:
@@ -196,30 +220,34 @@ def _line_search(slope: Any, one: Array) -> Array:
 
 
 @jax.custom_jvp
-def _solve(classifier: Classifier, shift: Array, start: Solution | None) -> Solution:
+def _solve(classifier: NewtonFit, shift: Array, start: Solution | None) -> Solution:
     return classifier._minimize(shift, start)
 
 
 def _solve_jvp(primals: Any, tangents: Any) -> tuple[Solution, Solution]:
-    message = "The hinge and logistic fits have no second derivatives."
+    message = "A fit has no second derivatives, except under the squared loss."
     own, shift, start = forbid_derivative(primals, message)
     solution = own._minimize(shift, start)
     alpha, t = own.alpha(solution.coef, shift), own.margins(solution)
     capacity, unit = own.capacity(shift), 1 / jnp.max(own.gram.diagonal())
     eps = epsilon(t)
-    slope, curvature = own.margin.slopes(t, alpha, jnp.max(alpha))
+    stiffness, kinked = jnp.max(jnp.abs(alpha)), own.margin.kinked
+    curvature = own.margin.slopes(t, alpha, stiffness)[1]
     scale = capacity * curvature
-    hinge = own.settings.loss == "hinge"
-    if hinge:  # Entries on the margin stay on it. Such weights would ruin a solve in feature space.
+    if kinked:  # Entries on the kink stay on it. Such weights would ruin a solve in feature space.
         scale = jnp.where(scale > 0, unit / eps**0.7, 0)
     scale = jnp.maximum(scale, unit * eps**1.5)
 
-    def pull(inputs: tuple[Classifier, Array]) -> Array:
+    def pull(inputs: tuple[NewtonFit, Array]) -> Array:
         moved, shift = inputs
-        return moved.capacity(shift) * own.y * slope / scale - moved._expanded(solution.coef)[0]
+        margin = moved.margin
+        force = moved.capacity(shift) * own.sign * margin.slopes(t, alpha, stiffness)[0] / scale
+        if kinked and margin.targets is not None:
+            force = jnp.where(capacity * curvature > 0, margin.targets, force)
+        return force - moved._expanded(solution.coef)[0]
 
     problem, one = (
-        own._newton_problem(scale, shift, "entries" if hinge else "fit"),
+        own._newton_problem(scale, shift, "entries" if kinked else "fit"),
         jnp.ones((), t.dtype),
     )
     source = tangent_of(pull, (own, shift), tangents[:2])
