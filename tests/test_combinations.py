@@ -141,9 +141,11 @@ def test_what_is_offered_is_the_optimum(name, layout, solver, loss, intercept):
         kernel, case.data(), LAM, solver=solver_named(solver, case), loss=loss, intercept=intercept
     )
     f, y, W = np.asarray(model.predict(case.X)), case.Y, case.w[:, None] * case.mask
-    shift, coef = case.w.sum() * LAM, np.asarray(model.coef).reshape(20, -1) * case.mask
+    shift = case.w.sum() * LAM
     if solver == "Nystrom":  # its coefficients are on the centers
         coef = W * (y - f) / shift
+    else:
+        coef = np.asarray(model.coef).reshape(20, -1) * case.mask
     values = (dense(case.X) @ coef.ravel()).reshape(f.shape)
     assert_close(values + np.asarray(model.intercept)[None], f, 1e-5)
     constraint = {False: model.intercept, True: coef.sum(0), "shared": coef.sum()}[intercept]

@@ -23,7 +23,7 @@ from .._solvers.system import DualSystem
 
 # The most working matrices that XLA was found to hold for a gradient and for a second derivative
 # in one direction, beside the factor and the stored kernel. LAPACK's workspace is among them.
-_COPIES, _COPIES_TWICE = 6.5, 20
+_COPIES, _COPIES_TWICE = 9, 20
 
 
 def negative_log_evidence(

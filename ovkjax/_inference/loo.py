@@ -11,6 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.flatten_util import ravel_pytree
 from jaxtyping import Bool, Float
 
 from .._base import devices
@@ -28,7 +29,7 @@ from .._solvers.route import SolveInfo
 _SLIGHT = 100
 # The most working matrices that XLA was found to hold, beside the factor and the stored kernel: for
 # a gradient, for one that may take n solves, and for a second derivative in one direction.
-_COPIES, _COPIES_OF_SOLVES, _COPIES_TWICE = 8, 12, 24
+_COPIES, _COPIES_OF_SOLVES, _COPIES_TWICE = 11, 15, 24
 # Fewer solves at once than this make slow products.
 _LEAST_BATCH = 64
 
@@ -132,13 +133,17 @@ def _unfit_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
         return solve(sources[0] - blocks_change(sources[1])), sources[1]
 
     sources = tangent_of(lambda r: r, primals[2], tangents[2]), changes
-    change, _ = lax.custom_linear_solve(
-        equation,
-        sources,
-        lambda _, sources: forward(sources),
-        lambda _, cotangents: jax.linear_transpose(forward, cotangents)(cotangents)[0],
-    )
-    return left_out, change
+    # As one vector: JAX cannot transpose a solve in which only some leaves are unknown.
+    packed, unpack = ravel_pytree(sources)
+
+    def flat(function: Callable[[Any], Any]) -> Callable[..., Array]:
+        return lambda *arguments: ravel_pytree(function(unpack(arguments[-1])))[0]
+
+    def backward(cotangents: tuple[Array, Leaves]) -> Any:
+        return jax.linear_transpose(forward, cotangents)(cotangents)[0]
+
+    change = lax.custom_linear_solve(flat(equation), packed, flat(forward), flat(backward))
+    return left_out, unpack(change)[0]
 
 
 _unfit.defjvp(_unfit_jvp, symbolic_zeros=True)
