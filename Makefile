@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 PYTEST = $(BIN)/python -m pytest -n 2 --dist loadfile
 
-.PHONY: demo docs h100 test test-slow lint wheel
+.PHONY: demo docs h100 test test-slow test-all lint wheel
 
 $(VENV)/.ready: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -22,7 +22,10 @@ test: $(VENV)/.ready
 	$(PYTEST) -m 'not slow'
 
 test-slow: $(VENV)/.ready
-	$(PYTEST) -m slow
+	$(PYTEST) -m 'slow and not exhaustive'
+
+test-all: $(VENV)/.ready
+	$(PYTEST)
 
 lint: $(VENV)/.ready
 	$(BIN)/ruff check .
@@ -42,7 +45,7 @@ h100: $(VENV)/h100/.ready
 # Outside the checkout, install the built wheel alone and run the demo, then a part of the tests.
 # WHEEL_PYTHON picks the interpreter, and with it the version of JAX.
 WHEEL_PYTHON ?= $(PYTHON)
-WHEEL_TESTS = fit sweep learn tune classifier nystrom io public entry_points compilation sklearn_ridge
+WHEEL_TESTS = fit tune posterior pickles public
 wheel: $(VENV)/.ready
 	set -e; away=$$(mktemp -d); trap 'rm -rf "$$away"' EXIT; \
 	$(BIN)/python -m build --wheel --outdir "$$away" . >/dev/null; \

@@ -1,4 +1,5 @@
 import os
+from collections import Counter
 from contextlib import ExitStack
 from dataclasses import replace
 
@@ -16,6 +17,19 @@ collect_ignore = ["h100"]  # `make h100` installs the compiler that those need
 
 jax.config.update("jax_enable_x64", True)
 jax.config.update("jax_numpy_rank_promotion", "raise")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Of the slow cases of a `grid(k)`, one in k is only slow. The others are exhaustive too."""
+    seen = Counter()
+    for item in items:
+        if (grid := item.get_closest_marker("grid")) and item.get_closest_marker("slow"):
+            name = item.nodeid.partition("[")[0]
+            seen[name] += 1
+            # Each test starts at its own place, so that tests of one grid cover more of it.
+            if (seen[name] + len(name)) % grid.args[0]:
+                item.add_marker("exhaustive")
 
 
 @pytest.fixture(scope="module", autouse=True)

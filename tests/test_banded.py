@@ -44,6 +44,7 @@ CASES = [
 
 
 @pytest.mark.parametrize(("layout", "kind", "intercept"), CASES)
+@pytest.mark.grid(3)
 def test_the_evidence_and_its_gradient(layout, kind, intercept):
     case = banded(layout, kind)
     used = (case.w[:, None] * case.mask > 0).ravel()
@@ -63,6 +64,7 @@ def test_the_evidence_and_its_gradient(layout, kind, intercept):
 
 
 @pytest.mark.parametrize(("layout", "kind", "intercept"), CASES)
+@pytest.mark.grid(3)
 def test_the_fit_and_leave_one_out(layout, kind, intercept):
     case = banded(layout, kind)
     model = ovk.fit(case.kernel(), case.data(), LAM, intercept=intercept)
@@ -84,6 +86,7 @@ def test_the_fit_and_leave_one_out(layout, kind, intercept):
         *(slow("curvature", "masked", kind, True) for kind in ("narrow", "wide")),
     ],
 )
+@pytest.mark.grid(4)
 def test_other_derivatives(objective, layout, kind, intercept):
     case = banded(layout, kind)
 

@@ -36,6 +36,7 @@ def plain():
 @pytest.mark.parametrize("diagonal", [False, pytest.param(True, marks=slow)])
 @pytest.mark.parametrize("k", [rbf, linear])
 @pytest.mark.parametrize("layout", ["complete", "masked", "per-task"])
+@pytest.mark.grid(2)
 def test_effective_dimension_is_the_trace_of_the_hat_matrix(layout, k, diagonal):
     case, output = make(layout).but(k=k), None
     if diagonal:
@@ -55,6 +56,7 @@ def test_effective_dimension_is_the_trace_of_the_hat_matrix(layout, k, diagonal)
         pytest.param("per-task", rbf, marks=slow),
     ],
 )
+@pytest.mark.grid(2)
 def test_gradient_with_repeated_eigenvalues_rows_and_zero_weights(layout, k):
     case = make(layout).but(k=k)
     case.X[1], case.w[2:4] = case.X[0], 0

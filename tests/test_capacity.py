@@ -131,6 +131,7 @@ def temporary_bytes(layout, k, solver, n, m):
 @pytest.mark.parametrize(
     ("k", "solver"), [(ovk.RBF(), None), (ovk.Linear(), ovk.CG()), (ovk.RBF(), ovk.Nystrom(500))]
 )
+@pytest.mark.grid(2)
 def test_a_fits_arrays_grow_no_faster_than_the_data(layout, k, solver):
     usual = temporary_bytes(layout, k, solver, 30_000, 20)
     assert temporary_bytes(layout, k, solver, 300_000, 20) <= 10.5 * usual

@@ -105,6 +105,7 @@ def check_cell(call, name, layout, solver, loss, intercept):
 @pytest.mark.slow
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("name", KERNELS)
+@pytest.mark.grid(5)
 def test_every_fit_is_offered_or_refused(name, layout):
     for rest in itertools.product(SOLVERS, LOSSES, INTERCEPTS):
         check_cell("fit", name, layout, *rest)
@@ -112,6 +113,7 @@ def test_every_fit_is_offered_or_refused(name, layout):
 
 @pytest.mark.parametrize("offered", [False, pytest.param(True, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("call", CALLS)
+@pytest.mark.grid(3)
 def test_every_call_is_offered_or_refused(call, offered):
     names = enumerate(["rbf", "linear", "sum", "field"])
     for (i, name), (j, solver), (k, loss) in itertools.product(
@@ -134,6 +136,7 @@ def covering():
 
 
 @pytest.mark.parametrize(("name", "layout", "solver", "loss", "intercept"), list(covering()))
+@pytest.mark.grid(5)
 def test_what_is_offered_is_the_optimum(name, layout, solver, loss, intercept):
     """By a dense duality gap, which is zero only there."""
     case, (_, kernel, dense) = labelled(layout), KERNELS[name]

@@ -65,6 +65,7 @@ def evidence_of(case, intercept):
     ("layout", "intercept", "k"),
     cases(("few-missing", True, rbf), ("masked", "shared", rbf), ("per-task", True, linear)),
 )
+@pytest.mark.grid(10)
 def test_the_evidences_curvature(layout, intercept, k):
     case = awkward(layout, k)
     mode = reverse_over_reverse if intercept == "shared" else forward_over_reverse
@@ -73,6 +74,7 @@ def test_the_evidences_curvature(layout, intercept, k):
 
 @slow
 @pytest.mark.parametrize("layout", ["few-missing", "masked"])
+@pytest.mark.grid(2)
 def test_the_evidences_curvature_with_independent_tasks(layout, monkeypatch):
     """The Cholesky route takes the rule that needs only solves."""
     monkeypatch.setattr(CholeskyInverse, "log_determinant_near", ExactInverse.log_determinant_near)
@@ -107,6 +109,7 @@ def test_the_evidences_hessian_and_no_more():
 
 
 @pytest.mark.parametrize(("layout", "intercept", "k"), cases())
+@pytest.mark.grid(11)
 def test_leave_one_outs_curvature(layout, intercept, k):
     mode = reverse_over_reverse if intercept == "shared" else forward_over_reverse
     dense = partial(dense_loo, intercept=intercept)
@@ -142,6 +145,7 @@ def test_leave_one_outs_slope_at_every_gap_between_eigenvalues(diagonal):
     ("layout", "intercept", "route"),
     [("complete", "shared", "each-cholesky"), ("masked", True, "each-thin")],
 )
+@pytest.mark.grid(4)
 def test_curvature_where_each_task_has_its_own_mix(objective, layout, intercept, route, device):
     device(tile=16)  # so that the solves go in several batches
     k = linear if route == "each-thin" else rbf
@@ -166,6 +170,7 @@ def test_curvature_where_each_task_has_its_own_mix(objective, layout, intercept,
 @slow
 @pytest.mark.parametrize("objective", [ovk.objectives.evidence, ovk.objectives.loo])
 @pytest.mark.parametrize(("layout", "k"), [("few-missing", rbf), ("per-task", linear)])
+@pytest.mark.grid(4)
 def test_curvature_of_a_batch(objective, layout, k):
     case, lams = make(layout, n=15).but(k=k), np.array([1e-2, 0.1])
 

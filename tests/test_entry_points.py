@@ -102,6 +102,7 @@ def test_bad_arguments_raise(name):
 
 
 @each_compiled
+@pytest.mark.grid(3)
 def test_bad_traced_values_give_nan_and_padding_and_units_change_nothing(name):
     case, arrays = padded(np.float32)
     run, power = compiled(name, case), CALLS[name][1]
@@ -138,6 +139,7 @@ def test_bad_traced_values_give_nan_and_padding_and_units_change_nothing(name):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", [n for n in CALLS if CALLS[n][1] and n != "evidence"])
+@pytest.mark.grid(3)
 def test_targets_of_zero_give_zero(name):
     case, arrays = padded(float)
     result = compiled(name, case)(arrays | {"Y": 0 * case.Y})

@@ -167,6 +167,7 @@ def test_validation_and_the_evidence(setting, change):
 
 @every_setting
 @pytest.mark.parametrize("other", ["direct", "tiled"])
+@pytest.mark.grid(5)
 def test_the_route(setting, other):
     usual = setting[2].replace("nystrom", "cg")  # Nyström's is another model
     given = [arguments(setting, *draw(setting, seed)[:2]) for seed in SEEDS]
@@ -174,6 +175,7 @@ def test_the_route(setting, other):
 
 
 @every_setting
+@pytest.mark.grid(4)
 def test_a_batch_against_an_eager_loop(setting):
     given = [arguments(setting, *draw(setting, seed)[:2]) for seed in SEEDS]
     batch = jax.vmap(fitter(setting[2]))(*jax.tree.map(lambda *leaves: np.stack(leaves), *given))

@@ -214,6 +214,7 @@ slow = pytest.mark.slow
         pytest.param("per-task", Rank(1), 1e-2, 1, {"reverse": True}, marks=slow),
     ],
 )
+@pytest.mark.grid(3)
 def test_derivatives_equal_finite_differences(layout, penalty, lam, rank, options):
     names = "lam", "lengthscale", "X", "Y", "w"
     compare_with_differences(make(layout).but(lam=lam), names, rank, penalty=penalty, **options)

@@ -33,6 +33,7 @@ CASES = [
 
 
 @pytest.mark.parametrize(("layout", "intercept", "k"), CASES)
+@pytest.mark.grid(5)
 def test_evidence(layout, intercept, k):
     case = make(layout, n=15).but(k=k)
     case.X[1], case.w[4] = case.X[0], 0
@@ -41,6 +42,7 @@ def test_evidence(layout, intercept, k):
 
 
 @pytest.mark.parametrize(("layout", "intercept", "k"), CASES)
+@pytest.mark.grid(5)
 def test_loo(layout, intercept, k):
     case = make(layout, n=15).but(k=k)
     case.X[1], case.w[4] = case.X[0], 0

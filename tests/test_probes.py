@@ -41,6 +41,7 @@ def assert_unbiased(estimate, exact, arrays):
         pytest.param("per-task", False, 3, False, linear, marks=slow),
     ],
 )
+@pytest.mark.grid(3)
 def test_the_value_and_the_gradient_are_unbiased(layout, intercept, m, diagonal, k):
     case = make(layout, n=30, m=m).but(lam=np.geomspace(1e-3, 3e-2, m), k=k)
     case.w[4] = 0

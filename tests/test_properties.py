@@ -99,6 +99,7 @@ BOTH = None, ovk.CG(rank=8)
 
 
 @settings_for(BOTH, every=7)
+@pytest.mark.grid(5)
 def test_fit(layout, k, dtype, solver, intercept, shape):
     @jax.jit
     def run(kernel, data, lam, new):
@@ -114,6 +115,7 @@ def test_fit(layout, k, dtype, solver, intercept, shape):
 
 
 @settings_for(BOTH, every=13)
+@pytest.mark.grid(7)
 def test_gradient_in_the_targets(layout, k, dtype, solver, intercept, shape):
     """Predictions are linear in Y, so the gradient times Y is the prediction."""
 
@@ -143,6 +145,7 @@ def errors_agree(squares, weights, error, case, tol):
 
 
 @settings_for(BOTH, every=11)
+@pytest.mark.grid(7)
 def test_sweep(layout, k, dtype, solver, intercept, shape):
     rows = np.arange(shape[0])
     splits = [(rows[rows % 2 != f], rows[f::2]) for f in range(2)]
@@ -161,6 +164,7 @@ def test_sweep(layout, k, dtype, solver, intercept, shape):
 
 
 @settings_for([None], every=7)
+@pytest.mark.grid(5)
 def test_leave_one_out(layout, k, dtype, solver, intercept, shape):
     @jax.jit
     def run(kernel, data, lam, new):
@@ -174,6 +178,7 @@ def test_leave_one_out(layout, k, dtype, solver, intercept, shape):
 
 
 @settings_for([None], every=9)
+@pytest.mark.grid(5)
 def test_evidence(layout, k, dtype, solver, intercept, shape):
     @jax.jit
     def run(kernel, data, lam, new):
@@ -187,6 +192,7 @@ def test_evidence(layout, k, dtype, solver, intercept, shape):
 
 
 @settings_for([None], every=9)
+@pytest.mark.grid(5)
 def test_effective_dimension(layout, k, dtype, solver, intercept, shape):
     @jax.jit
     def run(kernel, data, lam, new):

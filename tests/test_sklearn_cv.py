@@ -11,9 +11,11 @@ from sklearn.metrics import r2_score
 from sklearn.model_selection import GroupKFold, TimeSeriesSplit
 
 import ovkjax as ovk
-from ovkjax.sklearn import OVKRidgeCV, _routes, _trials
-from ovkjax.sklearn._rows import Rows
-from ovkjax.sklearn._scaling import canonical
+from ovkjax._auto import routes as _routes
+from ovkjax._auto import trials as _trials
+from ovkjax._auto.rows import Rows
+from ovkjax._auto.scaling import canonical
+from ovkjax.sklearn import OVKRidgeCV
 
 rng = np.random.default_rng(0)
 X, NEW = rng.uniform(-2, 2, (90, 3)), rng.uniform(-2, 2, (90, 3))

@@ -1,6 +1,7 @@
 """Data sets of different sizes as one batch."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -40,7 +41,7 @@ def stack(datasets: Sequence[Dataset]) -> Dataset:
     )
 
     def padded(data: Dataset) -> Dataset:
-        def filled(array: jax.Array | None, wanted: bool, shape: tuple, dtype: type) -> object:
+        def filled(array: jax.Array | None, wanted: bool, shape: tuple, dtype: Any) -> object:
             return jnp.ones(shape, dtype) if array is None and wanted else array
 
         mask = filled(data.mask, masked, data.Y.shape, bool)

@@ -8,13 +8,13 @@ from sklearn.base import BaseEstimator, MultiOutputMixin, RegressorMixin
 from sklearn.metrics import r2_score
 from sklearn.utils.validation import check_is_fitted, column_or_1d
 
+from .._auto.rows import Rows, evaluate
+from .._auto.spread import Spread
 from .._base import checks
 from .._inference.conformal import read_coverage
 from .._ridge.model import Model
 from ._given import with_parameter
 from ._inputs import column_names, read_weights, read_X, read_y, require_y
-from ._rows import Rows, evaluate
-from ._spread import Spread
 from ._tasks import distinct, graph_labels, listing, locate
 
 

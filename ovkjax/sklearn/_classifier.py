@@ -10,10 +10,10 @@ from sklearn.utils.metaestimators import available_if
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_array, column_or_1d
 
+from .._auto.rows import Rows
 from ._base import Estimator
 from ._given import fit_given
 from ._inputs import check_length, column_names, read_weights, read_y
-from ._rows import Rows
 from ._tasks import listing, locate
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from .._auto.rows import Rows
 from .._base.pytree import fields_of
 from .._kernels.base import Parametric
 from .._kernels.operator import Kernel, Separable
@@ -15,7 +16,6 @@ from .._learning.output import learn_output_kernel
 from .._ridge.fit import fit
 from .._ridge.model import Model
 from ..penalties import Penalty, TraceInverse
-from ._rows import Rows
 from ._tasks import edge_weights, listing, locate
 
 

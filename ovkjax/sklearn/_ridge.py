@@ -5,9 +5,9 @@ from typing import Any, Self
 import jax
 import numpy as np
 
+from .._auto.spread import record
 from ._base import Regressor
 from ._given import fit_given
-from ._spread import record
 
 
 class OVKRidge(Regressor):

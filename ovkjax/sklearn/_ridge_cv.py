@@ -7,20 +7,20 @@ import jax
 import numpy as np
 from sklearn.model_selection import KFold, check_cv
 
+from .._auto.family import Family
+from .._auto.final import Final, finish
+from .._auto.routes import is_direct
+from .._auto.rows import Rows, evaluate
+from .._auto.scaling import canonical, moments, target_moments
+from .._auto.search import Choice, search
+from .._auto.spread import record
+from .._auto.trials import Pairs, Plan, plan
 from .._kernels.dot import Linear
 from .._kernels.operator import Separable
 from .._kernels.output import OutputKernel
 from .._ridge.fit import fit
 from ._base import Regressor
-from ._family import Family
-from ._final import Final, finish
-from ._routes import is_direct
-from ._rows import Rows, evaluate
-from ._scaling import canonical, moments, target_moments
-from ._search import Choice, search
-from ._spread import record
 from ._tasks import edge_weights
-from ._trials import Pairs, Plan, plan
 
 # With fewer rows than this in the tuning sample, a task has no scale or noise level of its own.
 _OWN_SCALE = 20

@@ -1,5 +1,7 @@
 """Variances from the training entries: the prior, less what the entries explain."""
 
+from typing import Any
+
 import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float, Int

@@ -27,12 +27,14 @@ def variances_of(source: Source) -> tuple[Variances, Float[Array, ""], bool]:
     source = lax.stop_gradient(source)
     system, settings = _system(source), source.settings
     if system.gram.structure.features:
-        return *from_features(system, settings.key), True
+        exact, excess = from_features(system, settings.key)
+        return exact, excess, True
     sizes = Sizes.of(system.gram, system.weights, system.intercept)
     ranks = plans.for_variances(sizes, settings.options, devices.current(), is_eager(system))
     form: Any = KroneckerVariances if sizes.complete else JointVariances
     space = subspace(form.scaled(system), ranks, settings.key) if ranks[0] else None
-    return *form.of(system, space), space is None
+    variances, excess = form.of(system, space)
+    return variances, excess, space is None
 
 
 @program

@@ -7,6 +7,7 @@ the noise. If ‖G − FᵀF‖ ≤ τ, the variance is at most 1 + τ times the
 
 import math
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ._rows import Rows
+from .rows import Rows
 
 
 def canonical(rows: Rows) -> tuple[Rows, np.ndarray]:

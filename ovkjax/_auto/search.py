@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ._family import OFF, Family, Params, tuned
-from ._final import finish
-from ._rows import Rows, evaluate
-from ._trials import Plan
+from .family import OFF, Family, Params, tuned
+from .final import finish
+from .rows import Rows, evaluate
+from .trials import Plan
 
 # Up to this size all trials are padded to the sample's, so that they share its compilation.
 _SHARED_UP_TO = 400

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ._rows import Rows
+from .rows import Rows
 
 Pairs = list[tuple[np.ndarray, np.ndarray]]
 

@@ -11,7 +11,7 @@ from .._inference.conformal import quantiles, radii
 from .._inference.posterior import Posterior, posterior
 from .._ridge.model import Model
 from .._solvers.options import Nystrom
-from ._rows import Rows, padded_size
+from .rows import Rows, padded_size
 
 _FOLDS = 10
 # Folds are fitted until each task has this many errors, on average.

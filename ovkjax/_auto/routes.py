@@ -14,8 +14,8 @@ from .._ridge.fit import fit
 from .._ridge.model import Model
 from .._selection.sweep import sweep
 from .._solvers.options import CG, Nystrom
-from ._rows import Rows, padded_size
-from ._trials import Pairs, entry_folds
+from .rows import Rows, padded_size
+from .trials import Pairs, entry_folds
 
 # The most rows for an eigendecomposition, and the most entries for a Cholesky factor at each λ.
 _EIGEN, _CHOLESKY = 3072, 1536

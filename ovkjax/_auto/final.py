@@ -12,10 +12,10 @@ from .._kernels.operator import Separable
 from .._kernels.output import OutputKernel
 from .._learning.output import learn_output_kernel
 from .._ridge.model import Model
-from ._family import NOISE_RANGE, OFF, Family, Params
-from ._routes import Route, route_for
-from ._rows import Rows
-from ._trials import Pairs
+from .family import NOISE_RANGE, OFF, Family, Params
+from .routes import Route, route_for
+from .rows import Rows
+from .trials import Pairs
 
 # The most grids to try, when the best λ keeps falling at an edge.
 _GRIDS = 4
