@@ -54,4 +54,4 @@ wheel: $(VENV)/.ready
 	env/bin/python -m ovkjax; \
 	env/bin/python -m pip install --quiet cvxpy hypothesis matplotlib pandas pytest pytest-xdist; \
 	env/bin/python -c 'import jax; print("JAX", jax.__version__)'; \
-	env/bin/pytest -n 2 --dist loadfile -m 'not slow' $(WHEEL_TESTS:%=tests/test_%.py)
+	XLA_FLAGS= env/bin/pytest -n 2 --dist loadfile -m 'not slow' $(WHEEL_TESTS:%=tests/test_%.py)

@@ -2,6 +2,7 @@ import os
 from collections import Counter
 from contextlib import ExitStack
 from dataclasses import replace
+from unittest import mock
 
 # Idle BLAS threads spin, and starve the other test workers.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
@@ -14,6 +15,15 @@ import pytest
 from ovkjax._base import devices
 
 collect_ignore = ["h100"]  # `make h100` installs the compiler that those need
+
+# The tests' time is compilation, which these flags cut to a third. XLA reads them once, and
+# subprocesses never see them. XLA_FLAGS, even if empty, takes their place.
+_HASTY = "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
+_HASTY += " --xla_cpu_parallel_codegen_split_count=1"
+_HASTY += " --xla_cpu_use_fusion_emitters=false" * (jax.__version_info__ < (0, 11))
+if "XLA_FLAGS" not in os.environ:
+    with mock.patch.dict(os.environ, XLA_FLAGS=_HASTY):
+        jax.numpy.ones(2).block_until_ready()
 
 jax.config.update("jax_enable_x64", True)
 jax.config.update("jax_numpy_rank_promotion", "raise")

@@ -3,10 +3,10 @@
 import pytest
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
-from ovkjax.sklearn import OVKClassifier, OVKRidge, OVKRidgeCV
+from ovkjax.sklearn import OVKClassifier, OVKClassifierCV, OVKRidge, OVKRidgeCV
 
 
 @pytest.mark.slow
-@parametrize_with_checks([OVKRidge(), OVKRidgeCV(), OVKClassifier()])
+@parametrize_with_checks([OVKRidge(), OVKRidgeCV(), OVKClassifier(), OVKClassifierCV()])
 def test_estimator(estimator, check):
     check(estimator)

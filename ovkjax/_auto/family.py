@@ -1,7 +1,7 @@
 """The kernels that `OVKRidgeCV` searches, and their tuning by evidence.
 
-Every candidate is one kernel, (Matérn + linear)·(WWᵀ + diagonal), with some parameters held. So
-one compiled gradient serves all candidates and folds, where `tune` would compile one for each.
+Most candidates are one kernel, (Matérn + linear)·(WWᵀ + diagonal), with some parameters held. So
+one compiled gradient serves them in all folds, where `tune` would compile one for each.
 """
 
 from collections.abc import Iterable
@@ -9,22 +9,24 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from scipy.optimize import minimize
 
 from .._base import checks
 from .._base.programs import program
-from .._base.pytree import Node, static
+from .._base.pytree import Node, parameter, static
 from .._data.dataset import Dataset
+from .._kernels.base import Parameter
 from .._kernels.dot import Linear
-from .._kernels.operator import Separable
+from .._kernels.operator import Kernel, Separable
 from .._kernels.output import OutputKernel
 from .._kernels.scalar import ScalarKernel
-from .._kernels.stationary import Matern
+from .._kernels.stationary import Matern, Radial
 from ..objectives import evidence
 
-# All but "factor" are logarithms, and all are zero at a neutral guess for standardised data.
+# All but "factor" and "nu" are logarithms. Those that are tuned are zero at a neutral guess.
 Params = dict[str, Any]
 
 # A logarithm that switches its term off.
@@ -56,7 +58,31 @@ _PRIORS = {
     "mean": _Prior(3, -8, 8),
     "factor": _Prior(1, -10, 10),
     "eta": _Prior(3, -8, 8),
+    "own": _Prior(3, -12, 5),
+    "own_length": _Prior(3, -7, 7),
 }
+
+
+class _AnyMatern(Radial):
+    """`Matern` with a traced ν, so that all three share their programs."""
+
+    nu: Parameter = parameter("positive", default=1.5)
+
+    def _profile(self, r2: Array) -> Array:
+        s = jnp.where(r2 > 0, jnp.sqrt(2 * self.nu * jnp.where(r2 > 0, r2, 1)), 0)
+        return (1 + (self.nu > 1) * s + (self.nu > 2) * s * s / 3) * jnp.exp(-s)
+
+
+def public(tree: Any) -> Any:
+    """A kernel or a model, with `Matern` for each stand-in."""
+
+    def stands_in(node: Any) -> bool:
+        return isinstance(node, _AnyMatern)
+
+    def swap(node: Any) -> Any:
+        return Matern(node.lengthscale, nu=float(node.nu)) if stands_in(node) else node
+
+    return jax.tree.map(swap, tree, is_leaf=stands_in)
 
 
 class Family(Node):
@@ -67,16 +93,30 @@ class Family(Node):
         inputs: how many inputs there are, the constant aside.
         pooled: whether tasks are too small for a scale, a noise level and an intercept of their
             own. X then ends in a column of ones, through which their offsets are shrunk.
+        targets: how many each task has. Task t's target j counts as the task t·targets + j.
+        own: whether each task adds a Matérn term of its own, with another lengthscale.
+        apart: whether the tasks are independent, and known to be so by the solvers.
     """
 
     graph: tuple[Any, Any] | None
     inputs: int = static()
     tasks: int = static()
     pooled: bool = static()
+    targets: int = static(default=1)
+    own: bool = static(default=False)
+    apart: bool = static(default=False)
 
     @property
     def intercept(self) -> Any:
         return "shared" if self.pooled else True
+
+    @property
+    def levels(self) -> int:
+        """How many noise levels there are."""
+        return self.targets if self.pooled else self.tasks
+
+    def _each(self, logs: Any) -> Any:
+        return checks.namespace(logs).exp(logs)[np.arange(self.tasks) % self.levels]
 
     @property
     def basics(self) -> tuple[str, ...]:
@@ -84,16 +124,17 @@ class Family(Node):
         names = ["noise", "length", "slope"]
         if self.pooled:
             names += ["offset"]
-        elif self.tasks > 1:
+        if self.levels > 1:
             names += ["noises", "gains"]
         return tuple(names)
 
     def start(self) -> Params:
         """Independent tasks, and one lengthscale."""
         m = self.tasks
-        shapes = {"relevance": self.inputs, "noises": m, "gains": m}
+        shapes = {"relevance": self.inputs} | dict.fromkeys(("noises", "gains", "own"), self.levels)
         params: Params = {name: np.zeros(shapes.get(name, ())) for name in _PRIORS}
         params["factor"] = np.zeros((m, min(m, _MAX_RANK)))
+        params["nu"] = np.array(1.5)
         return params | {"curve": np.zeros(()), "mean": np.array(OFF), "edges": np.array(OFF)}
 
     def lengthscales(self, params: Params) -> Any:
@@ -108,14 +149,16 @@ class Family(Node):
     def input(self, params: Params) -> ScalarKernel:
         xp = checks.namespace(params)
         lengths = self.lengthscales(params)
-        curve = Matern(xp.append(lengths, 1.0) if self.pooled else lengths, nu=1.5)
+        curve = _AnyMatern(xp.append(lengths, 1.0) if self.pooled else lengths, params["nu"])
         return curve * xp.exp(params["curve"]) + self.linear(params)
 
     def output(self, params: Params) -> OutputKernel:
         xp = checks.namespace(params)
-        ones = xp.ones((self.tasks, 1))
-        columns = [xp.exp(params["mean"] / 2) * ones, params["factor"]]
-        diagonal = xp.exp(params["gains"])
+        diagonal = self._each(params["gains"])
+        means = np.tile(np.eye(self.targets), (self.tasks // self.targets, 1))
+        if self.pooled:
+            means = xp.sqrt(diagonal)[:, None] * means
+        columns = [xp.exp(params["mean"] / 2) * means, params["factor"]]
         if self.graph is not None:
             # (I + L/η)⁻¹ at a mean diagonal of one, which takes the diagonal's place when on.
             values, vectors = self.graph
@@ -125,23 +168,39 @@ class Family(Node):
             diagonal = diagonal * (1 - on)
         return OutputKernel.from_factor(xp.hstack(columns), diagonal)
 
-    def kernel(self, params: Params) -> Separable:
-        return Separable(self.input(params), self.output(params))
+    def kernel(self, params: Params, output: OutputKernel, scales: Any = 1.0) -> Kernel:
+        """With this output kernel, for targets that are divided by `scales`."""
+        if self.apart:
+            output = OutputKernel.from_diagonal(output.parameters["diagonal"])
+        kernel = Separable(self.input(params), output)
+        if not self.own:
+            return kernel
+        lengths = self.lengthscales(params) * checks.namespace(params).exp(params["own_length"])
+        own = OutputKernel.from_diagonal(self._each(params["own"]) / scales**2)
+        return kernel + Separable(_AnyMatern(lengths, params["nu"]), own)
 
     def noise(self, params: Params) -> Any:
         """Each task's nλ, for weights that average one."""
-        return _NOISE * checks.namespace(params).exp(params["noise"] + params["noises"])
+        return _NOISE * self._each(params["noise"] + params["noises"])
 
 
 @partial(program, optimize=False)
 @jax.value_and_grad
 def _evidence(params: Params, family: Family, data: Dataset) -> Array:
     lam = family.noise(params) / data.weights.sum()
-    return evidence(family.kernel(params), data, lam, intercept=family.intercept)
+    kernel = family.kernel(params, family.output(params))
+    return evidence(kernel, data, lam, intercept=family.intercept)
 
 
-def tuned(family: Family, start: Params, free: Iterable[str], data: Dataset, count: int) -> Params:
-    """The most probable values of the `free` parameters, given `count` observed entries."""
+def tuned(
+    family: Family, starts: list[Params], free: Iterable[str], data: Dataset, count: int
+) -> Params:
+    """The most probable values of the `free` parameters, given `count` observed entries.
+
+    The search begins at the start with the best evidence.
+    """
+    values = [_evidence(one, family, data)[0] for one in starts] if starts[1:] else [0]
+    start = starts[np.argmin(np.nan_to_num(values, nan=np.inf))]
     names = sorted(set(free))
     sizes = [start[name].size for name in names]
     deviation, low, high = np.repeat([_PRIORS[name] for name in names], sizes, 0).T

@@ -8,7 +8,7 @@ import numpy as np
 
 from .._base.checks import ConvergenceWarning, warn
 from .._data.dataset import Dataset
-from .._kernels.operator import Separable
+from .._kernels.operator import Kernel, Separable
 from .._kernels.output import OutputKernel
 from .._learning.output import learn_output_kernel
 from .._ridge.model import Model
@@ -41,7 +41,7 @@ class Final(NamedTuple):
 
 
 class _Posed(NamedTuple):
-    kernel: Separable
+    kernel: Kernel
     data: Dataset
     lam: float
     scales: np.ndarray
@@ -67,7 +67,7 @@ def finish(
 
     The family knows only the tasks in `varies`. The others are constant.
     """
-    route = route_for(rows, splits, family.intercept, linear=params["curve"] == OFF, size=size)
+    route = route_for(rows, splits, family, linear=params["curve"] == OFF, size=size)
     varies = np.ones(rows.num_tasks, bool) if varies is None else varies
     problem = _Problem(family, params, rows, varies, route)
     best, relearned = problem.validate(params), None
@@ -124,15 +124,15 @@ class _Problem:
         rows, level = self.rows, np.exp(np.log(noises).mean())
         scales = np.sqrt(noises / level)
         data = rows._replace(Y=rows.Y / rows.spread(scales)).dataset(self.route.size)
-        input_ = self.family.input(params)
         output = OutputKernel.from_factor(self.factor / scales[:, None], self.diagonal / scales**2)
         # Dropping the terms that are off speeds a large solve, and costs a small one a compilation.
         small = self.route.is_direct or self.route.can_relearn
         if not small and self.independent:
             output = OutputKernel.from_diagonal(self.diagonal / scales**2)
+        kernel = self.family.kernel(params, output, scales)
         if not self.route.is_direct and params["curve"] == OFF:
-            input_ = self.family.linear(params)
-        return _Posed(Separable(input_, output), data, level / rows.weights.sum(), scales)
+            kernel = Separable(self.family.linear(params), output)
+        return _Posed(kernel, data, level / rows.weights.sum(), scales)
 
     def validate(self, params: Params) -> _Validated:
         """Scale the noises by a grid of factors, and move on while the best is at an edge."""
@@ -158,9 +158,7 @@ class _Problem:
         """The same problem with B learned under the trace penalty, without the held-out entries."""
         ((train, _),) = self.route.cv
         rows, m = self.rows.only(train[: self.rows.size]), self.rows.num_tasks
-        kernel = Separable(
-            self.pose(best.params, best.noises).kernel.input, OutputKernel.identity(m)
-        )
+        kernel = Separable(self.family.input(best.params), OutputKernel.identity(m))
         # The sample's noise levels are as uncertain as its B, so the tasks share their median.
         # A learned B wants about twice the λ of independent tasks.
         noise = 2 * np.median(best.noises / self.signal)

@@ -9,16 +9,19 @@ import numpy as np
 from .._base.checks import ConvergenceWarning
 from .._base.programs import program
 from .._data.dataset import Dataset
-from .._kernels.operator import Separable
+from .._kernels.operator import Kernel
 from .._ridge.fit import fit
 from .._ridge.model import Model
 from .._selection.sweep import sweep
 from .._solvers.options import CG, Nystrom
+from .family import Family
 from .rows import Rows, padded_size
-from .trials import Pairs, entry_folds
+from .trials import Pairs, entry_folds, has_few_gaps, moved_gaps
 
 # The most rows for an eigendecomposition, and the most entries for a Cholesky factor at each λ.
 _EIGEN, _CHOLESKY = 3072, 1536
+# The most tasks times the cube of the rows, for a Cholesky factor of each task.
+_APART = 4e9
 # The most rows for conjugate gradients, and the centres of the Nyström estimator beyond them.
 _ITERATIVE, _CENTERS = 20_000, 2048
 # The most rows from which a coupling is learned by conjugate gradients.
@@ -65,7 +68,7 @@ class Route(NamedTuple):
             held[test] = True
         return rows.total(held[: rows.size])
 
-    def task_errors(self, kernel: Separable, data: Dataset, lams: np.ndarray) -> np.ndarray:
+    def task_errors(self, kernel: Kernel, data: Dataset, lams: np.ndarray) -> np.ndarray:
         if self.cv == "loo":
             return np.asarray(_LEAVE_ONE_OUT[self.intercept](kernel, data, lams).task_errors)
         options = {"cv": self.cv, "solver": self.solver, "intercept": self.intercept}
@@ -75,7 +78,7 @@ class Route(NamedTuple):
             warnings.filterwarnings("ignore", category=ConvergenceWarning)
             return np.asarray(sweep(kernel, data, lams, refit=False, **options).task_errors)
 
-    def fit(self, kernel: Separable, data: Dataset, lam: float) -> Model:
+    def fit(self, kernel: Kernel, data: Dataset, lam: float) -> Model:
         if self.cv == "loo":
             # A grid of one value fits by a program that is compiled already, or soon.
             lams = np.full(len(self.steps) if self.is_cheap else 1, lam)
@@ -85,8 +88,11 @@ class Route(NamedTuple):
         return fit(kernel, data, lam, solver=self.solver, intercept=self.intercept)
 
 
-def is_direct(rows: Rows) -> bool:
-    if _is_complete(rows):
+def is_direct(rows: Rows, family: Family) -> bool:
+    if family.apart:
+        return rows.num_tasks * rows.size**3 <= _APART
+    nearly = _is_complete(rows) or (rows.task is None and has_few_gaps(rows.observed)[-1])
+    if nearly and not family.own:
         return rows.size <= _EIGEN
     return bool(rows.observed.sum() <= _CHOLESKY)
 
@@ -95,17 +101,17 @@ def _is_complete(rows: Rows) -> bool:
     return rows.task is None and bool(rows.observed.all())
 
 
-def route_for(rows: Rows, splits: Pairs | None, intercept: Any, linear: bool, size: int) -> Route:
-    size, direct = padded_size(max(size, rows.size)), is_direct(rows)
-    solver, how = _solver(rows, linear)
-    cv, validation = _validation(rows, splits, size)
-    cheap = direct and _is_complete(rows)
-    return Route(solver, cv, intercept, size, direct, cheap, f"by {validation}. Fitted by {how}")
+def route_for(rows: Rows, splits: Pairs | None, family: Family, linear: bool, size: int) -> Route:
+    size, direct = padded_size(max(size, rows.size)), is_direct(rows, family)
+    solver, how = (None, "a direct solve") if direct else solver_for(rows, linear)
+    cv, validation = _validation(rows, splits, size, direct)
+    cheap = direct and _is_complete(rows) and not family.own
+    description = f"by {validation}. Fitted by {how}"
+    return Route(solver, cv, family.intercept, size, direct, cheap, description)
 
 
-def _solver(rows: Rows, linear: bool) -> tuple[Any, str]:
-    if is_direct(rows):
-        return None, "a direct solve"
+def solver_for(rows: Rows, linear: bool) -> tuple[Any, str]:
+    """For rows that are too many for leave-one-out."""
     if linear:
         return None, "a solve in feature space"
     if rows.size > _ITERATIVE:
@@ -113,13 +119,15 @@ def _solver(rows: Rows, linear: bool) -> tuple[Any, str]:
     return CG(tol=_TOL), "conjugate gradients"
 
 
-def _validation(rows: Rows, splits: Pairs | None, size: int) -> tuple[Any, str]:
+def _validation(rows: Rows, splits: Pairs | None, size: int, direct: bool) -> tuple[Any, str]:
     if splits is not None:
         return splits, "the given splits"
-    if is_direct(rows):
+    if direct:
         return "loo", "leave-one-out"
     if rows.observed.all():
         test = np.random.default_rng(0).permutation(rows.size) % _HELD_OUT == 0
         return [(np.flatnonzero(~test), np.flatnonzero(test))], f"{test.sum()} held-out rows"
-    folds = np.pad(entry_folds(rows, _HELD_OUT), [(0, size - rows.size), (0, 0)], constant_values=1)
-    return [(folds > 0, folds == 0)], f"{np.sum(folds == 0)} held-out entries"
+    held = next(iter(moved_gaps(rows)), entry_folds(rows, _HELD_OUT) == 0)
+    test = np.pad(held, [(0, size - rows.size), (0, 0)])
+    train = np.pad(rows.observed & ~held, [(0, size - rows.size), (0, 0)], constant_values=True)
+    return [(train, test)], f"{test.sum()} held-out entries"

@@ -43,6 +43,18 @@ class Rows(NamedTuple):
     def only(self, entries: np.ndarray) -> "Rows":
         return self._replace(Y=np.where(entries, self.Y, np.nan))
 
+    def joined(self, other: "Rows") -> "Rows":
+        task = None if self.task is None else np.r_[self.task, other.task]
+        X, Y = np.r_[self.X, other.X], np.r_[self.Y, other.Y]
+        return Rows(X, Y, task, np.r_[self.weights, other.weights], self.num_tasks)
+
+    def renumbered(self, was: np.ndarray) -> "Rows":
+        """The same rows among more tasks. `was` has each one's former place, or -1."""
+        if self.task is None:
+            return self._replace(Y=np.where(was < 0, np.nan, self.Y[:, was]), num_tasks=len(was))
+        places = np.argsort(was)[-self.num_tasks :]
+        return self._replace(task=places[self.task], num_tasks=len(was))
+
     def spread(self, values: np.ndarray) -> np.ndarray:
         """One value a task, shaped to broadcast against Y."""
         return values[None] if self.task is None else values[self.task, None]
@@ -54,15 +66,18 @@ class Rows(NamedTuple):
             return values.sum(0)
         return np.bincount(self.task, values[:, 0], self.num_tasks)
 
-    def dataset(self, size: int = 0) -> Dataset:
-        """The rows, followed by some of weight zero."""
+    def dataset(self, size: int = 0, entries: np.ndarray | None = None) -> Dataset:
+        """The rows, followed by some of weight zero. `entries` weigh Y's, within their rows."""
         extra = padded_size(max(size, self.size)) - self.size
-        rows = self.take(np.r_[: self.size, np.zeros(extra, int)])
+        rows = self.take(index := np.r_[: self.size, np.zeros(extra, int)])
         # A direct solve pays for the missing entries if they are few, and else for the observed.
         filler = 1 if self.observed.mean() >= 0.75 else np.nan
         rows.weights[self.size :], rows.Y[self.size :] = 0, filler
         Y = rows.Y if rows.task is None else rows.Y[:, 0]
-        return dataset(rows.X, Y, task=rows.task, weights=rows.weights, num_tasks=self.num_tasks)
+        weights = rows.weights
+        if entries is not None:
+            weights = (weights[:, None] * entries[index]).reshape(Y.shape)
+        return dataset(rows.X, Y, task=rows.task, weights=weights, num_tasks=self.num_tasks)
 
 
 def padded_size(n: int) -> int:

@@ -12,6 +12,7 @@ from .._inference.posterior import Posterior, posterior
 from .._ridge.model import Model
 from .._solvers.options import Nystrom
 from .rows import Rows, padded_size
+from .trials import row_folds
 
 _FOLDS = 10
 # Folds are fitted until each task has this many errors, on average.
@@ -27,6 +28,17 @@ def record(rows: Rows, intercept: Any, solver: Any, units: np.ndarray | None) ->
     """
     nystrom = isinstance(solver, Nystrom)
     return {"rows": tuple(rows), "intercept": intercept, "nystrom": nystrom, "units": units}
+
+
+def shift_of(model: Model, rows: Rows) -> np.ndarray:
+    """nλ."""
+    return model.lam.astype(float) * rows.weights.sum()
+
+
+def options_of(model: Model, training: dict[str, Any]) -> dict[str, Any]:
+    """Those that fit the model again."""
+    solver = Nystrom(model.X.astype(float)) if training["nystrom"] else None
+    return {"solver": solver, "intercept": training["intercept"]}
 
 
 class Spread:
@@ -47,9 +59,7 @@ class Spread:
         rescaled = training["units"] is not None
         self.kernel = model.kernel
         self.units = training["units"] if rescaled else np.ones(rows.num_tasks)
-        self.shift = model.lam.astype(float) * rows.weights.sum()
-        solver = Nystrom(model.X.astype(float)) if training["nystrom"] else None
-        self.options = {"solver": solver, "intercept": training["intercept"]}
+        self.shift, self.options = shift_of(model, rows), options_of(model, training)
         self.whole = self._posterior(self.rows, None if self.units.any() else 1.0)
         self.factors = self._factors() if rescaled else self.units
 
@@ -73,9 +83,8 @@ class Spread:
     def deviations(self, X: np.ndarray, task: np.ndarray | None) -> np.ndarray:
         """Of a new observation, in y's units: (n, m), or (n, 1) with `task`."""
         units = self.units * self.factors
-        return (units[None] if task is None else units[task, None]) * _moments(self.whole, X, task)[
-            1
-        ]
+        deviations = _moments(self.whole, X, task)[1]
+        return (units[None] if task is None else units[task, None]) * deviations
 
     def radii(self, coverage: float) -> tuple[np.ndarray, float]:
         """Each task's half width in deviations, and that of all tasks, which a thin one takes."""
@@ -92,10 +101,7 @@ class Spread:
     def _scores(self) -> np.ndarray:
         """Errors in deviations, each from a fit without its row. NaN where there is none."""
         rows = self.rows
-        order = np.random.default_rng(0).permutation(rows.size)
-        if rows.task is not None:
-            order = order[np.argsort(rows.task[order], kind="stable")]
-        folds, scores = np.argsort(order) % _FOLDS, np.full(rows.Y.shape, np.nan)
+        folds, scores = row_folds(rows, _FOLDS), np.full(rows.Y.shape, np.nan)
         for fold in range(min(_FOLDS, rows.size) if rows.size > 1 else 0):
             out = folds == fold
             train, test = rows._replace(weights=rows.weights * ~out), rows.take(out)

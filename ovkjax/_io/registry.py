@@ -149,24 +149,29 @@ TAGS = {entry.cls: tag for tag, entry in NODES.items()}
 @cache
 def estimators() -> dict[str, Entry]:
     """Apart from the others, because these import scikit-learn."""
-    from ..sklearn import OVKClassifier, OVKRidge, OVKRidgeCV
+    from ..sklearn import OVKClassifier, OVKClassifierCV, OVKRidge, OVKRidgeCV
 
     def fitted(*names: str) -> dict[str, str]:
         return {f"fitted_{name}": f"{name}_" for name in names}
 
     shared = _same("task_graph", "task_column", "unseen_task") | fitted("model", "tasks")
     shared |= fitted("n_features_in", "feature_names_in") | {"named_outputs": "_named"}
-    shared |= {"times_in_seconds": "_times_in_seconds"}
+    shared |= {"times_in_seconds": "_times_in_seconds", "targets": "_targets"}
     given = shared | _same("kernel", "lam", "output", "eta", "intercept", "solver")
     regressor = {"vector_output": "_flat", "training": "_training"}
     chosen = fitted("x_mean", "x_scale", "y_mean", "y_scale", "lengthscale", "coupling", "lam")
     chosen |= fitted("candidates", "errors", "summary") | {"constant_input": "_pooled"}
+    chosen |= {"categories": "_levels_in", "cleaning": "_cleaning", "warps": "_warps"}
+    chosen |= shared | _same("cv", "verbose")
     classes = fitted("classes") | {"multilabel": "_multilabel", "label_levels": "_levels"}
-    optional = ("fitted_feature_names_in", "label_levels", "times_in_seconds", "training")
+    classes |= _same("class_weight")
+    calibrated = fitted("thresholds") | {"calibration": "_calibration"}
+    optional: tuple[str, ...] = ("fitted_feature_names_in", "label_levels", "times_in_seconds")
+    optional += ("training", "targets")
+    optional += ("categories", "cleaning", "warps", "class_weight", "fitted_thresholds")
     return {
         "estimator.ridge": Entry(OVKRidge, given | regressor, optional),
-        "estimator.ridge_cv": Entry(
-            OVKRidgeCV, shared | _same("cv", "verbose") | regressor | chosen, optional
-        ),
+        "estimator.ridge_cv": Entry(OVKRidgeCV, chosen | regressor, optional),
         "estimator.classifier": Entry(OVKClassifier, given | _same("loss") | classes, optional),
+        "estimator.classifier_cv": Entry(OVKClassifierCV, chosen | classes | calibrated, optional),
     }

@@ -207,7 +207,7 @@ def _start(kernel: Separable, profile: Profile, lam: Array, goal: Goal) -> tuple
         return -mm(B, mm(profile.bracket(B, shift, cold).gradient, B))
 
     factor = goal.penalty._start(root, products)
-    run = loop.start(factor, (cold, jnp.full_like(lam, jnp.nan)), goal.schedule, lam.dtype)
+    run = loop.start(factor, (cold, jnp.full_like(lam, jnp.inf)), goal.schedule, lam.dtype)
     return shift, run
 
 

@@ -27,7 +27,7 @@ from .._solvers.feature_system import FeatureSystem
 from .._solvers.intercept import Intercept
 from .._solvers.krylov import KrylovBasis, lanczos
 from .._solvers.precondition.neighbors import better
-from .._solvers.refine import refine
+from .._solvers.refine import refine, stalled_near
 from .._solvers.route import Route, SolveInfo, worst_of
 from .._solvers.subspace import Subspace, grow
 from .._solvers.system import DualSystem, Factor, Inverse, System
@@ -204,7 +204,9 @@ class FeatureProblem(Problem):
         if self.route.by_task:
             better, accurate = refine(system, entries, features, inverse, self.route, y, V, Z)
             V += lax.stop_gradient(better - V)
-            info = info._replace(converged=info.converged & accurate)
+            info = info._replace(
+                converged=(info.converged | stalled_near(info, self.route)) & accurate
+            )
         # The moments know each task's mean fitted value, so a streamed map needs no further pass:
         # it makes no use of `values`, and XLA drops them.
         level = entries.mean(y - entries.layout.spread(jnp.sum(self.moments.mean * V, 0)))

@@ -84,6 +84,15 @@ def refine(
     return V, error <= tol
 
 
+def stalled_near(info: Any, route: Route) -> Array:
+    """Whether rounding held the normal equations just short of the tolerance.
+
+    Their residual is a difference of two large sums, so then the one from the rows is the judge.
+    """
+    tol = max(route.tol, limits.TOLERANCES[info.residual.dtype.itemsize][1])
+    return (info.residual <= _BIAS * tol) & (info.iterations < route.max_iter)
+
+
 def _size(entries: DualSystem, features: FeatureMap, y: Array, V: Array) -> Any:
     """From a change in V to that in the worst task's predictions, on the task's own scale."""
     scales, m = Scales.of(entries), V.shape[1]

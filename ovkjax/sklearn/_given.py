@@ -19,9 +19,14 @@ from ..penalties import Penalty, TraceInverse
 from ._tasks import edge_weights, listing, locate
 
 
-def fit_given(estimator: Any, rows: Rows, loss: Any) -> Model:
-    """`estimator` is an `OVKRidge` or an `OVKClassifier` whose `tasks_` are set."""
-    kernel, data, lam = _kernel(estimator, rows), rows.dataset(), _lam(estimator)
+def fit_given(estimator: Any, rows: Rows, loss: Any, entries: np.ndarray | None = None) -> Model:
+    """`estimator` is an `OVKRidge` or an `OVKClassifier` whose `tasks_` are set.
+
+    `entries` weigh the entries of Y, within their rows.
+    """
+    kernel, data, lam = _kernel(estimator, rows), rows.dataset(entries=entries), _lam(estimator)
+    if (q := len(estimator._targets)) > 1:  # each row is there once for each target
+        lam = (np.repeat(lam, q) if np.ndim(lam) else lam) / q
     options = {"solver": estimator.solver, "intercept": estimator.intercept, "loss": loss}
     if not isinstance(penalty := _named(estimator.output), Penalty):
         return fit(kernel, data, lam, **options)
@@ -69,7 +74,10 @@ def _kernel(estimator: Any, rows: Rows) -> Kernel:
         kernel = RBF(_spread(rows))
     if not isinstance(kernel, ScalarKernel):
         raise ValueError(f"kernel must be a kernel such as ovk.RBF(1.0), or None; got {kernel!r}.")
-    return Separable(kernel, _output(estimator, rows.num_tasks))
+    m, output = len(estimator.tasks_), _output(estimator, len(estimator.tasks_))
+    if output.num_tasks == m < rows.num_tasks:
+        output = OutputKernel.kron(output, OutputKernel.identity(rows.num_tasks // m))
+    return Separable(kernel, output)
 
 
 def _spread(rows: Rows) -> float:

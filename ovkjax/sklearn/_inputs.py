@@ -9,45 +9,74 @@ from sklearn.utils.validation import check_array, validate_data
 
 from .._base import tables
 from .._data.clocks import as_counts
+from ._columns import encoded, is_plain, levels_of, split
 from ._tasks import read_labels
 
 FLOATS = [np.float64, np.float32]
 
 
 def read_X(estimator: Any, X: Any, *, reset: bool) -> tuple[np.ndarray, np.ndarray | None]:
-    """The numeric columns, and each row's task label if there is a task column."""
-    if issparse(X):
-        raise TypeError("X is sparse, and dense data is required: pass X.toarray().")
+    """The inputs as numbers, and each row's task label if there is a task column."""
     if reset:
         estimator._times_in_seconds = True
-    frame, clock = hasattr(X, "columns"), _clock(estimator)
+    X = X.toarray() if issparse(X) else X
+    if not (frame := hasattr(X, "columns")):
+        X = _as_array(X, words=estimator._reads_any_table or estimator.task_column is not None)
+        if X.ndim != 2 or not X.size:  # for scikit-learn's own message
+            check_array(X, dtype=None, ensure_all_finite=False, estimator=estimator)
+    elif not reset and hasattr(estimator, "feature_names_in_"):
+        known = list(estimator.feature_names_in_)
+        X = X[known] if list(X.columns) != known and set(known) <= set(X.columns) else X
+    validate_data(estimator, X, reset=reset, skip_check_array=True)
     if estimator.task_column is None:
-        if not frame:
-            return validate_data(
-                estimator, tables.numbers(X, clock), reset=reset, dtype=FLOATS
-            ), None
-        validate_data(estimator, X, reset=reset, skip_check_array=True)
-        return _floats(estimator, tables.numbers(X, clock)), None
-    if not frame:
-        # Rows that mix numbers with text would otherwise become text throughout.
-        X = X if np.ma.isMaskedArray(X) else np.asarray(X, None if hasattr(X, "dtype") else object)
-    if len(X.shape) != 2 or X.shape[1] < 2:
+        return _floats(estimator, X, reset), None
+    if X.shape[1] < 2:
         raise ValueError(
             f"X must have two dimensions, and an input beside task_column; got shape {X.shape}."
         )
-    validate_data(estimator, X, reset=reset, skip_check_array=True)
     names = list(X.columns) if frame else getattr(estimator, "feature_names_in_", None)
     place = _position(estimator.task_column, names, X.shape[1])
     columns = getattr(X, "iloc", X)
-    inputs = columns[:, [j for j in range(X.shape[1]) if j != place]]
-    labels = columns[:, place]
+    inputs, labels = columns[:, [j for j in range(X.shape[1]) if j != place]], columns[:, place]
     if np.ma.is_masked(labels):
         raise ValueError("task_column has masked values: every row needs a task.")
-    return _floats(estimator, tables.numbers(inputs, clock)), read_labels(labels)
+    return _floats(estimator, inputs, reset), read_labels(labels)
 
 
-def _floats(estimator: Any, X: np.ndarray) -> np.ndarray:
-    return check_array(X, dtype=FLOATS, input_name="X", estimator=estimator)
+def _as_array(X: Any, words: bool) -> Any:
+    if np.ma.isMaskedArray(X) or hasattr(X, "__array__"):
+        return X if np.ma.isMaskedArray(X) else np.asarray(X)
+    # Rows that mix numbers with text would otherwise become text throughout.
+    masked = any(map(np.ma.isMaskedArray, X)) if isinstance(X, list | tuple) else False
+    return np.ma.stack(X) if masked else np.asarray(X, object if words else _kind(X))
+
+
+def _kind(X: Any) -> Any:
+    return object if np.asarray(X).dtype.kind in "mM" else None
+
+
+def _floats(estimator: Any, X: Any, reset: bool) -> np.ndarray:
+    if reset and estimator._reads_any_table:
+        names = input_names(estimator, X.shape[1])
+        estimator._levels_in = list(map(levels_of, split(X), names))
+    levels = estimator._levels_in
+    if levels is None or (is_plain(X) and not any(known is not None for known in levels)):
+        X = tables.numbers(X, _clock(estimator))
+    else:
+        X = encoded(split(X), levels, input_names(estimator, len(levels)))
+    finite = True if levels is None else "allow-nan"
+    return check_array(
+        X, dtype=FLOATS, ensure_all_finite=finite, input_name="X", estimator=estimator
+    )
+
+
+def input_names(estimator: Any, count: int) -> list[str]:
+    """How messages name the first `count` inputs. Those beyond X's own stand for categories."""
+    given = getattr(estimator, "feature_names_in_", None)
+    names = list(range(estimator.n_features_in_) if given is None else given)
+    if estimator.task_column is not None:
+        del names[_position(estimator.task_column, given, len(names))]
+    return [f"Column {name!r} of X" for name in names] + ["A category of X"] * (count - len(names))
 
 
 def _clock(estimator: Any) -> tables.Clock:

@@ -5,9 +5,10 @@ from typing import Any, Self
 import jax
 import numpy as np
 
+from .._auto.rows import Rows
 from .._auto.spread import record
-from ._base import Regressor
 from ._given import fit_given
+from ._regressor import Regressor
 
 
 class OVKRidge(Regressor):
@@ -31,7 +32,7 @@ class OVKRidge(Regressor):
         intercept: True for one unpenalised constant a task, "shared" for one in all, or False.
         solver: as in `ovk.fit`.
         task_column: the name or position of the column of X that holds each row's task, as a
-            label of any type. y then has one target a row.
+            label of any type. If y has several targets, each is coupled across the tasks.
         unseen_task: "error", or "average" to predict a new task as the mean of the known ones.
 
     Attributes:
@@ -71,10 +72,15 @@ class OVKRidge(Regressor):
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Fit to y of shape (n,) or (n, m), in which NaN means "not observed"."""
-        rows = self._read(X, y, sample_weight)
+        self._fit(self._read(X, y, sample_weight))
+        return self
+
+    def _grow(self, more: Rows, was: np.ndarray) -> None:
+        self._fit(Rows(*self._training["rows"]).renumbered(was).joined(more))
+
+    def _fit(self, rows: Rows) -> None:
         dtype = np.result_type(rows.X, rows.Y)
         with jax.enable_x64(True):
             self._keep(fit_given(self, rows._replace(X=rows.X.astype(dtype)), "squared"))
         rows = rows.take(np.arange(rows.size))  # a copy, since the arrays may be the caller's
         self._training = record(rows, self.intercept, self.solver, None)
-        return self

@@ -1,0 +1,170 @@
+"""The units in which a model sees a table, and the alternatives that are worth validating."""
+
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from .rows import Rows
+from .scaling import moments
+
+RANGES, INPUTS, TARGETS = "inputs by their ranges", "asinh of inputs", "asinh of targets"
+# A column is skewed beyond this skewness, if it has at least this many values.
+_SKEWED, _VALUES = 1.0, 8
+# Scaling by ranges is another view if it changes some input by this factor against another.
+_UNEVEN = 3
+# Tasks with this many rows, whose deviations differ by this factor, are in different units.
+_MEASURED, _UNLIKE = 8, 10
+
+
+def warped(values: np.ndarray, warp: np.ndarray | None) -> np.ndarray:
+    """asinh((values - origin)/width) as far as `reach`, and straight beyond. A width of 0 is none.
+
+    `warp` stacks those three, which broadcast against the values.
+    """
+    if warp is None:
+        return values
+    origin, width, reach = warp
+    z = (values - origin) / np.where(width > 0, width, 1)
+    inside = np.clip(z, -np.sinh(reach), np.sinh(reach))
+    return np.where(width > 0, np.arcsinh(inside) + (z - inside) / np.cosh(reach), values)
+
+
+def unwarped(values: np.ndarray, warp: np.ndarray | None) -> np.ndarray:
+    if warp is None:
+        return values
+    origin, width, reach = warp
+    inside = np.clip(values, -reach, reach)
+    z = np.sinh(inside) + (values - inside) * np.cosh(reach)
+    return np.where(width > 0, origin + width * z, values)
+
+
+def _skewness(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    mean, deviation = moments(values, weights)
+    return np.average(((values - mean) / deviation) ** 3, 0, weights)
+
+
+def _warp(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """The origin, width and reach that make a skewed column most nearly symmetric."""
+    known = ~np.isnan(values)
+    column, weights = values[known, None], weights[known]
+    deviation = moments(column, weights)[1]
+    if not deviation or len(np.unique(column)) < _VALUES:
+        return np.zeros(3)
+    if abs(skew := _skewness(column, weights)[0]) < _SKEWED:
+        return np.zeros(3)
+    origin, widths = column.min() if skew > 0 else column.max(), deviation * 2.0 ** np.arange(-5, 2)
+    bent = np.arcsinh((column - origin) / widths)
+    best = np.argmin(abs(_skewness(bent, weights)))
+    return np.array([origin, widths[best], abs(bent[:, best]).max()])
+
+
+class Units(NamedTuple):
+    """A column is warped, less its mean, over its scale. `ones` appends a constant input."""
+
+    x_mean: np.ndarray
+    x_scale: np.ndarray
+    y_mean: np.ndarray
+    y_scale: np.ndarray
+    x_warp: np.ndarray | None
+    y_warp: np.ndarray | None
+    ones: bool
+
+    def inputs(self, X: np.ndarray) -> np.ndarray:
+        X = (warped(X, self.x_warp) - self.x_mean) / self.x_scale
+        return np.c_[X, np.ones(len(X))] if self.ones else X
+
+    def warp_of(self, task: np.ndarray | None) -> np.ndarray | None:
+        return self.y_warp if self.y_warp is None or task is None else self.y_warp[:, task, None]
+
+    def standard(self, rows: Rows) -> Rows:
+        Y = warped(rows.Y, self.warp_of(rows.task)) - rows.spread(self.y_mean)
+        return rows._replace(X=self.inputs(rows.X), Y=Y / rows.spread(self.y_scale))
+
+    def targets(self, values: np.ndarray, task: np.ndarray | None) -> np.ndarray:
+        index = slice(None) if task is None else task[:, None]
+        return unwarped(values * self.y_scale[index] + self.y_mean[index], self.warp_of(task))
+
+
+class Views:
+    """The units of some rows, plain or with any of RANGES, INPUTS and TARGETS.
+
+    With a task column, task t's target j is the task t·targets + j. If `pooled`, tasks share their
+    target's mean and scale, unless they are plainly in different units.
+    """
+
+    def __init__(self, rows: Rows, pooled: bool, targets: int) -> None:
+        self.rows, self.pooled, self.targets = rows, pooled, targets
+        self._made: dict[tuple[bool, ...], Units] = {}
+
+    @cached_property
+    def varies(self) -> np.ndarray:
+        """The tasks that a kernel must explain. A constant one has unbounded evidence."""
+        varies = self._moments(self.rows)[1] > 0
+        return varies if self.rows.task is None else np.full(len(varies), varies.any())
+
+    @cached_property
+    def _x_warp(self) -> np.ndarray:
+        return np.transpose([_warp(column, self.rows.weights) for column in self.rows.X.T])
+
+    @cached_property
+    def _y_warp(self) -> np.ndarray:
+        rows = self.rows
+        if rows.task is None:
+            return np.transpose([_warp(column, rows.weights) for column in rows.Y.T])
+        parts = (rows.take(rows.task % self.targets == j) for j in range(self.targets))
+        warps = np.transpose([_warp(part.Y[:, 0], part.weights) for part in parts])
+        return np.tile(warps, rows.num_tasks // self.targets)
+
+    def offers(self, view: str) -> bool:
+        if view != RANGES:
+            return bool((self._x_warp if view == INPUTS else self._y_warp)[1].any())
+        shares = np.ptp(self.rows.X, axis=0) / self.units().x_scale
+        return bool(shares.any() and shares.max() > _UNEVEN * shares[shares > 0].min())
+
+    def units(self, *views: str) -> Units:
+        key = tuple(view in views for view in (RANGES, INPUTS, TARGETS))
+        if key not in self._made:
+            self._made[key] = self._units(*key)
+        return self._made[key]
+
+    def _units(self, ranges: bool, inputs: bool, targets: bool) -> Units:
+        rows, x_warp = self.rows, self._x_warp if inputs else None
+        X, y_warp = warped(rows.X, x_warp), self._y_warp if targets else None
+        x_mean, deviation = moments(X, rows.weights)
+        # Nothing is known of an input that never varied, so it has no effect when it does.
+        x_scale = np.where(deviation > 0, np.ptp(X, axis=0) if ranges else deviation, np.inf)
+        if ranges:
+            x_scale *= np.mean((deviation / x_scale)[deviation > 0] ** 2) ** 0.5
+        if y_warp is not None:
+            own = y_warp if rows.task is None else y_warp[:, rows.task, None]
+            rows = rows._replace(Y=warped(rows.Y, own))
+        y_mean, deviation = self._moments(rows)
+        y_scale = np.where(deviation > 0, deviation, 1)
+        return Units(x_mean, x_scale, y_mean, y_scale, x_warp, y_warp, self.pooled)
+
+    def _moments(self, rows: Rows) -> tuple[np.ndarray, np.ndarray]:
+        if rows.task is None:
+            return moments(rows.Y, rows.weights)
+        mean, deviation = own_moments(rows)
+        if not self.pooled:
+            return mean, deviation
+        measured = (rows.total(np.ones(1)) >= _MEASURED) & (deviation > 0)
+        for j in range(self.targets):
+            part = rows.take(rows.task % self.targets == j)
+            tasks = np.arange(rows.num_tasks) % self.targets == j
+            (center,), (scale,) = moments(part.Y, part.weights)
+            known = deviation[tasks & measured]
+            if known.size and known.max() > _UNLIKE * known.min():
+                mean[tasks & np.isnan(mean)] = np.nanmedian(mean[tasks])
+                deviation[tasks & ~(deviation > 0)] = np.median(known)
+            else:
+                mean[tasks], deviation[tasks] = center, scale
+        return mean, deviation
+
+
+def own_moments(rows: Rows) -> np.ndarray:
+    """Each task's mean and deviation, (2, m), for rows with a task each. NaN if it has none."""
+    parts = (rows.take(rows.task == t) for t in range(rows.num_tasks))
+    empty = np.full((2, 1), np.nan)
+    return np.hstack([moments(part.Y, part.weights) if part.size else empty for part in parts])

@@ -1,0 +1,150 @@
+"""What the regressors share: bands, more rows, and R² on observed entries."""
+
+import copy
+from typing import Any, Self
+
+import jax
+import numpy as np
+from sklearn.base import MultiOutputMixin, RegressorMixin
+from sklearn.metrics import r2_score
+from sklearn.utils.validation import column_or_1d
+
+from .._auto.rows import Rows
+from .._auto.spread import Spread
+from .._auto.units import unwarped, warped
+from .._base import checks
+from .._inference.conformal import read_coverage
+from ._base import Estimator
+from ._inputs import column_names, read_weights, read_X, read_y, require_y
+from ._tasks import distinct, locate
+
+
+class Regressor(MultiOutputMixin, RegressorMixin, Estimator):
+    def _read(self, X: Any, y: Any, sample_weight: Any) -> Rows:
+        X, labels = self._begin(X, y)
+        Y = read_y(y, len(X))
+        if labels is not None and Y.shape[1:] == (1,):
+            Y = column_or_1d(Y, warn=True)
+        self._flat = Y.ndim == 1
+        return self._rows(X, labels, Y, column_names(y), read_weights(sample_weight, len(X)))
+
+    def partial_fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Fit again with these rows added. The first call is `fit`.
+
+        New tasks are new labels in `task_column`, or new columns of a DataFrame y, which may then
+        lack old ones. Whatever was tuned is kept. If this fails, the estimator is as it was.
+        """
+        if not self.__sklearn_is_fitted__():
+            return self.fit(X, y, sample_weight)
+        self._require_training()
+        require_y(self, y)
+        other, (X, labels), names = copy.copy(self), read_X(self, X, reset=False), column_names(y)
+        X, weights = self._cleaned(X), read_weights(sample_weight, len(X))
+        if labels is None and self._named and names is not None:
+            other.tasks_ = np.concatenate([self.tasks_, names[locate(names, self.tasks_) < 0]])
+            places = locate(other.tasks_, names)
+            Y = np.where(places < 0, np.nan, read_y(y, len(X)).reshape(len(X), -1)[:, places])
+            other._flat = self._flat and Y.shape[1] == 1
+        else:
+            Y = self._aligned(y, len(X))
+        more = Rows(X, Y, None, weights, Y.shape[1])
+        if labels is not None:
+            other.tasks_ = distinct(np.fromiter([*self.tasks_, *labels[more.useful]], object))
+            more = other._by_task(more, labels)
+        q = len(self._targets)
+        was = np.maximum(locate(other.tasks_, self.tasks_)[:, None] * q + np.arange(q), -1).ravel()
+        with jax.enable_x64(True):
+            other._grow(more.take(more.useful), was)
+        self.__dict__.update(vars(other))
+        return self
+
+    def _grow(self, more: Rows, was: np.ndarray) -> None:
+        """`was` has each task's former place, or -1."""
+        raise NotImplementedError
+
+    def predict(self, X: Any, return_std: bool = False) -> Any:
+        """Predictions, (n, m), or (n,) if y was a vector.
+
+        With `return_std`, also the standard deviation of a new observation of weight 1, in y's
+        units. It is the Gaussian process's, and is right only as far as the kernel, λ and Gaussian
+        noise are. `predict_interval` assumes none of those.
+        """
+        X, task = self._located(X)
+        mean = self._means(X, task)
+        if not return_std:
+            return self._shaped(mean)
+        deviations = self._deviations(X, task)
+        if self._warp_of(None) is not None:
+            low, high = self._band(mean, deviations, task)
+            deviations = (high - low) / 2
+        return self._shaped(mean), self._shaped(deviations)
+
+    def predict_interval(self, X: Any, coverage: float = 0.9) -> tuple[np.ndarray, np.ndarray]:
+        """The ends of a band that holds about `coverage` of new observations, in y's units.
+
+        Its width follows the standard deviation, and its scale comes from each task's errors in
+        ten-fold cross-validation, which the first call runs. A task with too few rows takes all
+        tasks' scale. The rate holds on average over rows drawn as the training rows were. It is
+        approximate, since the fit and its tuning saw those rows: for an exact guarantee, use
+        `ovk.conformal` on rows kept aside.
+        """
+        coverage, (X, task) = read_coverage(coverage), self._located(X)
+        mean, deviations = self._means(X, task), self._deviations(X, task)
+        with jax.enable_x64(True):
+            own, pooled = self._spread().radii(float(coverage))
+        radius = own[None] if task is None else np.where(task < 0, pooled, own[task])[:, None]
+        half = (np.where(deviations > 0, radius, 0) * deviations).astype(mean.dtype)
+        low, high = self._band(mean, half, task)
+        return self._shaped(low), self._shaped(high)
+
+    def _band(self, mean: np.ndarray, half: np.ndarray, task: np.ndarray | None) -> tuple[Any, Any]:
+        """`half` is in the units of the warped targets."""
+        warp = self._warp_of(None if task is None else task % len(self._targets))
+        center = warped(mean, warp)
+        return unwarped(center - half, warp), unwarped(center + half, warp)
+
+    def _warp_of(self, task: np.ndarray | None) -> np.ndarray | None:
+        return None
+
+    def _shaped(self, values: np.ndarray) -> np.ndarray:
+        return values[:, 0] if self._flat else self._unstacked(values)
+
+    def _inputs(self, X: np.ndarray) -> np.ndarray:
+        return X
+
+    def _require_training(self) -> None:
+        if not hasattr(self, "_training"):
+            raise ValueError("Release 0.1.0 kept no targets, which this needs. Call fit again.")
+
+    def _spread(self) -> Spread:
+        self._require_training()
+        return Spread.of(self.model_, self._training)
+
+    def _deviations(self, X: np.ndarray, task: np.ndarray | None) -> np.ndarray:
+        with jax.enable_x64(True):
+            spread, inputs = self._spread(), self._inputs(X)
+            values = spread.deviations(inputs, None if task is None else np.maximum(task, 0))
+            if task is not None and (unseen := task < 0).any():  # as one of the known, at random
+                within = self._among_known(spread.deviations(inputs[unseen], None), task[unseen])
+                means = warped(self._evaluate(X[unseen], None), self._warp_of(None))
+                between = self._among_known(means, task[unseen]).var(1)
+                values[unseen, 0] = np.sqrt(np.mean(within**2, 1) + between)
+        return values.astype(self.model_.X.dtype)
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """R² on each output's observed entries, averaged over the outputs that have two or more.
+
+        With `task_column`, a target has one R² over all rows.
+        """
+        predicted = self._values(X)
+        Y, weights = self._aligned(y, len(predicted)), read_weights(sample_weight, len(predicted))
+        used = ~np.isnan(Y) & (weights > 0)[:, None]
+        scores = [
+            r2_score(Y[rows, t], predicted[rows, t], sample_weight=weights[rows])
+            for t, rows in enumerate(used.T)
+            if rows.sum() > 1
+        ]
+        if not scores:
+            checks.warn("R² is not defined: no output of y has two observed values.")
+            return np.nan
+        return float(np.mean(scores))
