@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 PYTEST = $(BIN)/python -m pytest -n 2 --dist loadfile
 
-.PHONY: demo docs h100 test test-slow test-all lint wheel
+.PHONY: demo docs floors h100 test test-slow test-all lint wheel
 
 $(VENV)/.ready: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -42,16 +42,21 @@ $(VENV)/h100/.ready: pyproject.toml tests/h100/requirements.txt
 h100: $(VENV)/h100/.ready
 	JAX_PLATFORMS=cpu $(<D)/bin/python -m pytest -n 2 -rP --noconftest tests/h100/test_h100.py
 
-# Outside the checkout, install the built wheel alone and run the demo, then a part of the tests.
-# WHEEL_PYTHON picks the interpreter, and with it the version of JAX.
+# Outside the checkout, install the built wheel alone and run the demo, then a part of the tests with
+# XLA's usual optimisations. WHEEL_PYTHON picks the interpreter, and with it the version of JAX.
 WHEEL_PYTHON ?= $(PYTHON)
-WHEEL_TESTS = fit tune posterior pickles public
+WHEEL_TESTS = -m 'not slow' tests/test_fit.py tests/test_public.py tests/test_sklearn_spread.py
 wheel: $(VENV)/.ready
 	set -e; away=$$(mktemp -d); trap 'rm -rf "$$away"' EXIT; \
 	$(BIN)/python -m build --wheel --outdir "$$away" . >/dev/null; \
 	$(WHEEL_PYTHON) -m venv "$$away/env"; cp -r tests docs pyproject.toml "$$away"; cd "$$away"; \
-	env/bin/python -m pip install --quiet ./*.whl; \
+	env/bin/python -m pip install --quiet ./*.whl $(PINS); \
 	env/bin/python -m ovkjax; \
-	env/bin/python -m pip install --quiet cvxpy hypothesis matplotlib pandas pytest pytest-xdist; \
+	env/bin/python -m pip install --quiet pandas pytest pytest-xdist $(PINS); \
 	env/bin/python -c 'import jax; print("JAX", jax.__version__)'; \
-	XLA_FLAGS= env/bin/pytest -n 2 --dist loadfile -m 'not slow' $(WHEEL_TESTS:%=tests/test_%.py)
+	XLA_FLAGS= env/bin/pytest -n 2 $(WHEEL_TESTS)
+
+# The same, with each dependency at the oldest version that pyproject.toml allows.
+floors:
+	$(MAKE) wheel PINS="$$($(PYTHON) -c 'import tomllib; \
+	print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["dependencies"])' | sed 's/>=/==/g')"

@@ -87,7 +87,7 @@ __all__ = [
     "tune",
     "unconstrain",
 ]
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _install_old_names()
 

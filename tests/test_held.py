@@ -126,3 +126,8 @@ def test_a_healthy_run_under_debug_nans(solver):
         path = ovk.sweep(case.kernel(), data, [1e-6, 1e-2, 1e2], cv=2, solver=solver)
         predicted = path.model.predict(case.new)
     assert_close(predicted, case.but(lam=float(path.lam)).predict(), 1e-6)
+
+
+def test_learning_under_debug_nans():
+    with jax.debug_nans(True):
+        assert ovk.learn_output_kernel(CASE.kernel(), CASE.data(), 1e-2, progress=False).converged

@@ -20,6 +20,8 @@ CLAIMS = {
     "5_bounds": "certificate.error < certificate.value < 0.4 and risk.vacuous",
     "6_vector_field": "error < 0.3 and abs(J[:, 1, 0] - J[:, 0, 1]).max() < 1e-9",
     "7_deep_kernel": "np.sqrt(np.mean((best.predict(X[test]) - F[test]) ** 2)) < 0.4",
+    "8_tuning_at_scale": "tuned.converged and error < 0.7 * table.Y[test].var(0).mean() ** 0.5",
+    "9_gaps_with_bands": "np.mean(errors**2) < 0.1 and held > 0.7",
 }
 
 

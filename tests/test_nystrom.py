@@ -207,3 +207,17 @@ def test_refusals():
     ]:
         with pytest.raises(ValueError, match=message):
             call()
+
+
+def test_float32_with_close_centers_is_accurate_and_says_so():
+    rng = np.random.default_rng(0)
+    X, new = rng.normal(size=(400, 2)), rng.normal(size=(50, 2))
+    y = np.sin(2 * X[:, :1]) + 0.1 * rng.normal(size=(400, 1))
+    kernel = ovk.Separable(ovk.RBF(1.0), ovk.OutputKernel.identity(1))
+    single, double = (
+        ovk.fit(kernel, ovk.dataset(X.astype(t), y.astype(t)), 1e-4, solver=ovk.Nystrom(X[:200]))
+        for t in (np.float32, np.float64)
+    )
+    assert single.info.converged
+    expected = double.predict(new)
+    assert np.linalg.norm(single.predict(new) - expected) < 1e-2 * np.linalg.norm(expected)

@@ -39,13 +39,13 @@ def test_finds_the_relevant_inputs_and_keeps_unrelated_outputs_apart(model):
     assert model.lengthscale_[2] > 5 * model.lengthscale_[:2].max()
     assert model.coupling_ == "independent"
     assert model.summary_.startswith("Chose a lengthscale per input, independent tasks")
-    assert len(model.candidates_) == len(model.errors_) == 3
+    assert len(model.candidates_) == len(model.errors_) > 3
 
 
 def test_predictions_equal_a_dense_solve_at_the_reported_settings(model):
     kernel = model.model_.kernel
     features = (X - X.mean(0)) / X.std(0) / kernel.input.right.lengthscale
-    K = Matern(model.lengthscale_, nu=1.5)(X) + features @ features.T
+    K = Matern(model.lengthscale_, nu=kernel.input.left.base.nu)(X) + features @ features.T
     for t, gain in enumerate(np.diag(kernel.output.matrix)):
         ones = np.ones((90, 1))
         system = np.block([[gain * K + 90 * model.lam_ * np.eye(90), ones], [ones.T, 0]])
@@ -200,7 +200,8 @@ def test_splits_that_hold_out_only_copies_are_set_aside(model):
 
 @pytest.mark.slow
 def test_a_failed_solve_warns(monkeypatch):
-    monkeypatch.setattr(_routes, "_solver", lambda *_: (ovk.CG(1e-300, 1, rank=1), "one step"))
+    monkeypatch.setattr(_routes, "_EIGEN", 0)
+    monkeypatch.setattr(_routes, "solver_for", lambda *_: (ovk.CG(1e-300, 1, rank=1), "one step"))
     with pytest.warns(ovk.ConvergenceWarning):
         OVKRidgeCV(cv=2).fit(X, Y)
 

@@ -1,0 +1,173 @@
+"""`OVKRidgeCV` on tables as people keep them."""
+
+import io
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import sparse
+from sklearn.metrics import r2_score
+
+import ovkjax as ovk
+from ovkjax._auto import cleaning, units
+from ovkjax._auto.rows import Rows
+from ovkjax._auto.scaling import canonical
+from ovkjax.sklearn import OVKRidge, OVKRidgeCV
+from ovkjax.sklearn._inputs import read_X
+
+rng = np.random.default_rng(0)
+N = 90
+SIZE, KIND = rng.normal(size=N).round(3), rng.choice(["oak", "elm", "ash"], N)
+DAY = pd.Timestamp("2024-01-01") + pd.to_timedelta(rng.integers(0, 300, N), "D")
+TABLE = pd.DataFrame({"size": SIZE, "kind": KIND, "day": DAY, "wet": SIZE > 0})
+TRUTH = np.sin(2 * SIZE) + 2 * (KIND == "elm")
+y = TRUTH + 0.1 * rng.normal(size=N)
+
+
+def read(table):
+    return read_X(OVKRidgeCV(), table, reset=True)[0]
+
+
+@pytest.fixture(scope="module")
+def model():
+    return OVKRidgeCV().fit(TABLE, y)
+
+
+def test_a_table_is_read_as_numbers_and_indicators():
+    seconds = (DAY - pd.Timestamp(0)).total_seconds()
+    indicators = KIND[:, None] == np.array([["ash", "elm", "oak"]])
+    np.testing.assert_array_equal(read(TABLE), np.c_[SIZE, 0 * SIZE, seconds, SIZE > 0, indicators])
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda t: t.astype(str),
+        lambda t: t.astype(object).to_numpy(),
+        lambda t: t.to_numpy().tolist(),
+        lambda t: t.convert_dtypes(),
+        lambda t: t.astype({"kind": "category"}),
+        lambda t: t.assign(kind=np.where(t.index % 2, " " + t.kind.str.upper(), t.kind)),
+        lambda t: t.assign(day=t.day.dt.tz_localize("UTC").dt.tz_convert("Asia/Tokyo")),
+        lambda t: t.assign(day=t.day.dt.date),
+        lambda t: pd.read_csv(io.StringIO(t.to_csv(index=False))),
+    ],
+)
+def test_other_spellings_are_the_same_table(change):
+    np.testing.assert_array_equal(read(change(TABLE)), read(TABLE))
+
+
+def test_words_for_a_missing_number():
+    cells = ["1.5", "NA", "", None, "n/a", 2, np.nan, pd.NA]
+    expected = [1.5, *[np.nan] * 4, 2, np.nan, np.nan]
+    np.testing.assert_array_equal(read(pd.DataFrame({"a": cells}))[:, 0], expected)
+
+
+def test_what_cannot_be_used_is_named():
+    with pytest.warns(UserWarning, match="Column 'id' of X is ignored"):
+        assert not read(pd.DataFrame({"id": [f"p{i}" for i in range(N)]})).any()
+    with pytest.warns(UserWarning, match="Column 'mass' .* such as '12 kg'"):
+        assert np.isnan(read(pd.DataFrame({"mass": ["12 kg", *map(str, SIZE)]}))[0, 0])
+
+
+def test_categories_and_names(model):
+    assert r2_score(TRUTH, model.predict(TABLE)) > 0.98
+    assert np.isnan(model.lengthscale_).tolist() == [False, True, False, False]
+    shuffled = TABLE.assign(note="extra").iloc[:, ::-1]
+    np.testing.assert_array_equal(model.predict(shuffled), model.predict(TABLE))
+    with pytest.raises(ValueError, match="kind"):
+        model.predict(TABLE.drop(columns="kind"))
+
+
+def test_an_unseen_category_and_a_gap_lie_among_the_known(model):
+    oak, elm, new, gap = (model.predict(TABLE.assign(kind=k)) for k in ("oak", "elm", "fir", None))
+    assert np.all((oak < new) & (new < elm))
+    np.testing.assert_array_equal(new, gap)
+
+
+def test_a_saved_model_reads_tables_too(model, tmp_path):
+    ovk.save(tmp_path / "model.ovk", model)
+    holed = TABLE.assign(size=TABLE["size"].where(TABLE.index % 3 > 0))
+    np.testing.assert_array_equal(
+        ovk.load(tmp_path / "model.ovk").predict(holed), model.predict(holed)
+    )
+
+
+def test_an_input_far_from_all_training_rows_is_reported(model):
+    with pytest.warns(UserWarning, match="Column 'size' of X holds -9999"):
+        model.predict(TABLE.assign(size=-9999.0))
+
+
+def test_a_wild_cell_is_a_missing_one():
+    first = np.arange(N) == 0
+    with pytest.warns(UserWarning, match="holds -9999") as told:
+        wild = OVKRidgeCV().fit(
+            TABLE.assign(size=np.where(first, -9999, SIZE)), np.where(first[::-1], -9999, y)
+        )
+    assert [str(w.message).split(" holds")[0] for w in told] == ["y", "Column 'size' of X"]
+    holed = TABLE.assign(size=np.where(first, np.nan, SIZE))
+    clean = OVKRidgeCV().fit(holed, np.where(first[::-1], np.nan, y))
+    np.testing.assert_allclose(wild.predict(TABLE), clean.predict(TABLE), atol=1e-6)
+    assert r2_score(TRUTH, clean.predict(TABLE)) > 0.95
+
+
+@pytest.mark.parametrize("law", ["lognormal", "standard_t", "poisson", "exponential"])
+def test_long_tails_are_not_wild(law):
+    draws = getattr(np.random.default_rng(1), law)(2, size=(300, 100))
+    assert np.isinf(cleaning.usable_ranges(draws.astype(float), ["x"] * 100)).all()
+
+
+def test_a_column_that_is_constant_but_for_rounding():
+    level = (0.1 + SIZE).astype("f4") - SIZE.astype("f4")
+    X = np.c_[level, 1.7e9 + np.arange(N) % 5]
+    with pytest.warns(UserWarning, match="level is .* but for rounding"):
+        ranges = cleaning.usable_ranges(X, ["level", "time"])
+    np.testing.assert_array_equal(cleaning.tamed(X, ranges), X * [0, 1])
+
+
+def test_gaps_take_nearly_their_conditional_mean():
+    rng = np.random.default_rng(2)
+    X = rng.multivariate_normal([5, -3], [[4, 1.8], [1.8, 1]], 2000)
+    gaps = np.c_[rng.random(2000) < 0.1, np.zeros(2000, bool)]
+    holed = np.where(gaps, np.nan, X)
+    filling = cleaning.Filling.of(Rows(holed, X[:, 1:], None, np.ones(2000), 1))
+    assert r2_score(5 + 1.8 * (X[gaps[:, 0], 1] + 3), filling.filled(holed)[gaps]) > 0.98
+    assert filling.filled(holed).shape == X.shape
+    telling = cleaning.Filling.of(Rows(holed, X[:, 1:] + 2 * gaps[:, :1], None, np.ones(2000), 1))
+    np.testing.assert_array_equal(telling.filled(holed)[:, 2], gaps[:, 0])
+
+
+def test_rows_recorded_twice_with_rounding_are_one():
+    X, Y = rng.normal(size=(2, 200, 2))
+    rows, places = canonical(
+        Rows(np.r_[X, X.round(3)], np.r_[Y, Y.round(3)], None, np.ones(400), 2)
+    )
+    assert rows.size == 200
+    np.testing.assert_array_equal(places[:200], places[200:])
+    assert canonical(Rows(X, Y, None, np.ones(200), 2))[0].size == 200
+
+
+def test_a_warp_has_an_inverse_everywhere():
+    values, warp = np.linspace(-50, 50, 101)[:, None] * [1, 1], np.array([[1, 0], [0.5, 0], [2, 0]])
+    bent = units.warped(values, warp)
+    np.testing.assert_allclose(units.unwarped(bent, warp), values, atol=1e-12)
+    np.testing.assert_allclose(bent[52], [np.arcsinh(2), 2])
+
+
+def test_skewed_columns_are_transformed_and_bands_follow():
+    z, noise = np.random.default_rng(3).normal(size=(2, 1090, 1))
+    X, y = np.exp(2 * z), np.exp(1.5 * np.sin(2 * z) + z / 2 + 0.2 * noise)[:, 0]
+    X = np.minimum(X, 100)
+    fitted = OVKRidgeCV().fit(X[:N], y[:N])
+    assert "asinh of inputs" in fitted.summary_.splitlines()[0]
+    assert fitted.score(X[N:], y[N:]) > 0.8
+    low, high = fitted.predict_interval(X[N:])
+    assert 0.8 < np.mean((low < y[N:]) & (y[N:] < high)) < 0.97
+
+
+def test_a_sparse_matrix_is_its_dense_one():
+    X = np.c_[SIZE, SIZE > 1]
+    fitted = OVKRidge().fit(sparse.csr_array(X), y)
+    np.testing.assert_array_equal(
+        fitted.predict(sparse.coo_matrix(X)), OVKRidge().fit(X, y).predict(X)
+    )
