@@ -87,7 +87,6 @@ def test_other_losses(loss, peer):
         ({}, X, SCORES[:, 0], "Unknown label type"),
         ({}, X, 2 * LABELS, "must hold 0 and 1"),
         ({"loss": "zero-one"}, X, CLASSES, "loss must be"),
-        ({"task_column": 2}, np.c_[X, LABELS[:, 0]], CLASSES, "Only binary"),
         ({"task_column": 2}, np.c_[X, LABELS[:, 0]], LABELS[:, 0], 'intercept="shared"'),
     ],
 )

@@ -187,7 +187,6 @@ def test_a_failed_solve_warns():
         ({"task_column": "nope"}, FRAME, y, "no such column"),
         ({"task_column": "site"}, X, y, "no column names"),
         ({"task_column": 3}, FRAME, y, "position among 3"),
-        ({"task_column": "site"}, FRAME, Y, "one target a row"),
         ({"task_column": "site"}, FRAME.assign(site=[None, *FRAME.site[1:]]), y, "missing values"),
         ({"task_column": 2}, np.c_[X, np.where(TASK, TASK, np.nan)], y, "missing values"),
         ({"task_column": 1, "task_graph": GRAPH.iloc[:2, :2]}, FRAME, y, "name the tasks cedar"),

@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from scipy import sparse
+from sklearn.gaussian_process import GaussianProcessRegressor, kernels
 from sklearn.metrics import r2_score
 
 import ovkjax as ovk
@@ -159,8 +160,9 @@ def test_skewed_columns_are_transformed_and_bands_follow():
     X, y = np.exp(2 * z), np.exp(1.5 * np.sin(2 * z) + z / 2 + 0.2 * noise)[:, 0]
     X = np.minimum(X, 100)
     fitted = OVKRidgeCV().fit(X[:N], y[:N])
-    assert "asinh of inputs" in fitted.summary_.splitlines()[0]
-    assert fitted.score(X[N:], y[N:]) > 0.8
+    assert "asinh of inputs, asinh of targets" in fitted.summary_.splitlines()[0]
+    plain = GaussianProcessRegressor(kernels.Matern() + kernels.WhiteKernel(), normalize_y=True)
+    assert fitted.score(X[N:], y[N:]) > plain.fit(X[:N], y[:N]).score(X[N:], y[N:])
     low, high = fitted.predict_interval(X[N:])
     assert 0.8 < np.mean((low < y[N:]) & (y[N:] < high)) < 0.97
 

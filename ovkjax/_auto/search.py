@@ -89,7 +89,9 @@ def search(family: Family, plan: Plan, views: Views) -> Choice:
     base = best
     for coupling, free in _couplings(family, plan.sample).items():
         start = partial(_couple, coupling)
-        consider(base.child(frees=(free,), coupling=coupling, extend=start), deviations=1)
+        # Tasks too small to stand alone lose little by sharing a mean, which is one parameter.
+        doubt = 0 if family.pooled and coupling == "mean" else 1
+        consider(base.child(frees=(free,), coupling=coupling, extend=start), deviations=doubt)
     if views.offers(TARGETS):
         consider(best.child(TARGETS))
     if consider(best.child("rough", extend=partial(_with_nu, 0.5))) > _TOO_ROUGH:

@@ -51,7 +51,8 @@ class Run(NamedTuple):
     def past(self) -> Array:
         """The history, without its padding if the number of steps is known."""
         if checks.is_traced(self):
-            return jnp.where(jnp.arange(len(self.history)) < self.steps, self.history, jnp.nan)
+            taken = jnp.arange(len(self.history), dtype=jnp.int32) < self.steps
+            return jnp.where(taken, self.history, jnp.nan)
         return jax.device_put(np.asarray(self.history)[: int(self.steps)])
 
 
