@@ -41,14 +41,16 @@ ROOT = Path(ovk.__file__).parent
 def signature(function):
     parameters = inspect.signature(function).parameters.values()
     bare = [p.replace(annotation=p.empty) for p in parameters if p.name != "self"]
-    return str(inspect.Signature(bare))
+    return re.sub(" at 0x[0-9a-f]+", "", str(inspect.Signature(bare)))
 
 
 def members(cls):
     fields = [f.name for f in dataclasses.fields(cls)] if dataclasses.is_dataclass(cls) else []
     own = [name for base in cls.__mro__ if "ovkjax" in base.__module__ for name in vars(base)]
     for name in sorted({*fields, *own}):
-        if not name.startswith(("_", "set_fit_request", "set_score_request")):
+        if not name.startswith(
+            ("_", "set_fit_request", "set_partial_fit_request", "set_score_request")
+        ):
             member = getattr(cls, name, None)
             yield name + (signature(member) if callable(member) else "")
 
