@@ -80,7 +80,11 @@ def test_it_can_be_saved(name):
 @pytest.mark.parametrize(
     "name",
     [
-        pytest.param(name, marks=[pytest.mark.slow] * bool(re.search("_cv|learned|class", name)))
+        pytest.param(
+            name,
+            marks=[pytest.mark.slow]
+            * bool(re.search("_cv|learned|class|spread|table|calib", name)),
+        )
         for name in ESTIMATORS
     ],
 )

@@ -100,6 +100,6 @@ def install() -> None:
         name = f"ovkjax.{path}"
         module = sys.modules.setdefault(name, ModuleType(name))
         vars(module).update({cls.__name__: cls for cls in classes})
-    for changed in (SolveInfo, TaskMatrix, Gram, KernelMatrix, Model):
+    for changed in (SolveInfo, Dataset, Features, TaskMatrix, Gram, KernelMatrix, Model):
         changed.__setstate__ = upgrade  # type: ignore[union-attr]
     Model.__getstate__ = _pickled  # type: ignore[method-assign, assignment]

@@ -16,6 +16,7 @@ from .._base.programs import program
 from .._base.pytree import Node, cast
 from .._data.dataset import Dataset
 from .._data.splits import read_splits
+from .._gram.build import pair_conditions
 from .._inference.bound import Bound
 from .._inference.criteria import (
     Criterion,
@@ -147,6 +148,9 @@ def tune(
             raise ValueError("penalty acts on the output kernel, which has no free parameters.")
     sizes = sizes_of(kernel, data, settings.intercept)
     kind, criterion, settings = _read_criterion(objective, cv, kernel, data, settings, sizes)
+    if checks.is_traced(kernel, lam):  # or the coarse search would replace a bad start, and hide it
+        valid = [*pair_conditions(kernel, data), checks.positive(lam, "lam")]
+        data = data._replace(Y=checks.poison(data.Y, valid))
 
     given = Search(
         criterion,
