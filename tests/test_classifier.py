@@ -45,6 +45,15 @@ def test_independent_tasks_agree_with_scikit_learn(loss):
             assert_close(ours[:, t], peer.decision_function(case.new), 1e-4)
 
 
+def test_a_class_with_next_to_no_weight():
+    """With inputs that say nothing, the intercept is the logarithm of the weighted odds."""
+    y = np.resize([1.0, -1.0], 20)
+    data = ovk.dataset(np.zeros(20), y, weights=np.where(y > 0, 1e-7, 1))
+    kernel = ovk.Separable(ovk.RBF(), ovk.OutputKernel.identity(1))
+    model = ovk.fit(kernel, data, 1e-3, loss="logistic", intercept=True)
+    assert_close(model.predict([0.0]), [np.log(1e-7)], 1e-6)
+
+
 @pytest.mark.parametrize("loss", LOSSES)
 @pytest.mark.parametrize(
     ("layout", "k", "solver", "intercept"),

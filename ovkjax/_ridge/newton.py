@@ -142,7 +142,7 @@ class NewtonFit(Node):
             now, best, anchor, stiffness, steps, drift = state
             t = self.margins(now)
             alpha, curvature = margin.slopes(t, anchor, stiffness)
-            scale = capacity * jnp.maximum(curvature, floor)
+            scale = capacity * self._floored(curvature, floor, shift)
             problem = self._newton_problem(scale, shift)
             if features is None:  # else a step's error would stay between V and the coefficients
                 problem = problem.aiming_at(1e-4)
@@ -200,6 +200,15 @@ class NewtonFit(Node):
             intercept=self._fill_empty(best.intercept),
             info=best.info._replace(converged=converged, iterations=final.steps),
         )
+
+    def _floored(self, curvature: Array, floor: Array, shift: Array) -> Array:
+        """No penalty holds an intercept, so beside one the floor must be below the mean curvature,
+        which is tiny if a class has next to no weight."""
+        if not self.margin.kinked:
+            mean = self.gram.layout.spread(self._levels(curvature, shift))
+            lower = jnp.clip(mean / 10, floor * epsilon(mean) ** 0.5, floor)
+            floor = jnp.where(mean > 0, lower, floor)
+        return jnp.maximum(curvature, floor)
 
     def _fill_empty(self, intercept: Array) -> Array:
         present = self.gram.layout.total(self.weights.dense(self.gram.layout.width)) > 0
