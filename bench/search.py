@@ -17,7 +17,7 @@ import ovkjax as ovk
 
 ROWS, TASKS, INPUTS, NEW, CENTERS = 150, 3, 4, 60, 40
 TOLERANCES = {"float32": 1e-2, "float64": 1e-5}
-KERNELS = {"rbf": ovk.RBF, "matern": lambda s: ovk.Matern(1.5, s), "linear": ovk.Linear}
+KERNELS = {"rbf": ovk.RBF, "matern": lambda s: ovk.Matern(s, nu=1.5), "linear": ovk.Linear}
 METHODS = [
     *itertools.product(("rbf", "linear"), ("default", "cg")),
     ("matern", "cg"),

@@ -51,7 +51,7 @@ def test_a_class_with_next_to_no_weight():
     data = ovk.dataset(np.zeros(20), y, weights=np.where(y > 0, 1e-7, 1))
     kernel = ovk.Separable(ovk.RBF(), ovk.OutputKernel.identity(1))
     model = ovk.fit(kernel, data, 1e-3, loss="logistic", intercept=True)
-    assert_close(model.predict([0.0]), [np.log(1e-7)], 1e-6)
+    assert_close(model.predict([0.0]).ravel(), np.log([1e-7]), 1e-6)
 
 
 @pytest.mark.parametrize("loss", LOSSES)

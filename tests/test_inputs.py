@@ -157,7 +157,7 @@ X, Y = np.ones((4, 2)), np.ones((4, 3))
         (lambda: ovk.dataset(X * 1j, Y), "X must hold real"),
         (lambda: ovk.dataset([[1], [1, 2]], Y), "X must be a rectangular"),
         (lambda: ovk.dataset(X, Y, mask=Y.T), "mask"),
-        (lambda: ovk.dataset(X, Y, task=[0, 0, 1, 1]), "With task="),
+        (lambda: ovk.dataset(X, Y, task=[0, 0, 1]), "task"),
         (lambda: ovk.dataset(X, Y[:, 0], task=list("aabb")), "np.unique"),
         (lambda: ovk.dataset(X, Y[:, 0], task=[0, 1, 2, 3], num_tasks=3), "from 0 to 2"),
         (lambda: ovk.dataset(X, Y, weights=[1, 1, 1, -1]), "weights"),

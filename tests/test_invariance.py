@@ -36,7 +36,9 @@ def draw(setting, seed):
     case, rng = make(setting[0], n=ROWS, m=TASKS, seed=seed), np.random.default_rng(seed)
     case.w[-SPARE:] = 0
     lam = 10 ** rng.uniform(-4, -1) * rng.uniform(0.5, 2, TASKS)
-    case = case.but(k=setting[1], lam=lam, lengthscale=rng.uniform(0.5, 2, 2))
+    # Under a long lengthscale, float32 cannot tell the centers apart, and the fit says so.
+    lengthscale = rng.uniform(0.5, 2, 2) / (2 if setting[2] == "nystrom" else 1)
+    case = case.but(k=setting[1], lam=lam, lengthscale=lengthscale)
     return case, case.X[:CENTERS], rng
 
 

@@ -45,9 +45,10 @@ def test_values_and_gradients(layout, intercept, device):
 def test_it_is_scikit_learns_nystroem_with_ridge():
     case = make("complete", n=200, weighted=False).but(lam=1e-4)
     kernel = case.kernel(ovk.OutputKernel.identity(3))
-    for dtype, tol in ((np.float64, 1e-7), (np.float32, 5e-3)):
-        model = ovk.fit(kernel, case.data(dtype), case.lam, solver=ovk.Nystrom(12), intercept=True)
-        features = Nystroem(gamma=0.5 / 1.3**2, n_components=12).fit(np.asarray(model.X, float))
+    # Two of the twelve centers are too close for float32, which says so.
+    for dtype, p, tol in ((np.float64, 12, 1e-7), (np.float32, 8, 5e-3)):
+        model = ovk.fit(kernel, case.data(dtype), case.lam, solver=ovk.Nystrom(p), intercept=True)
+        features = Nystroem(gamma=0.5 / 1.3**2, n_components=p).fit(np.asarray(model.X, float))
         peer = Ridge(200 * case.lam).fit(features.transform(case.X), case.Y)
         assert_close(model.predict(case.new), peer.predict(features.transform(case.new)), tol)
         assert_close(model.rkhs_norm, np.linalg.norm(peer.coef_), 10 * tol)

@@ -5,8 +5,6 @@ import itertools
 import jax
 import numpy as np
 import pytest
-from hypothesis import Phase, given, settings
-from hypothesis import strategies as st
 from reference import LAYOUTS, dense_evidence, linear, make, rbf
 
 import ovkjax as ovk
@@ -14,29 +12,26 @@ import ovkjax as ovk
 SHAPES = [(40, 5), (7, 7), (33, 1), (12, 20), (25, 2)]
 
 
-def powers(low, high):
-    return st.integers(low, high).map(lambda k: 10.0**k)
-
-
-@st.composite
-def cases(draw, layout, k, intercept, dtype, shape):
+def draw(seed, layout, k, intercept, dtype, shape):
     N, M = shape
-    seed = draw(st.integers(0, 999))
     case, rng = make(layout, n=N, m=M, seed=seed), np.random.default_rng(seed)
-    unit, spread = draw(powers(-3, 3)), draw(powers(0, 2))
-    X = unit * (
-        np.vstack([case.X, case.new]) * np.array([[1, spread]]) + draw(st.sampled_from([0, 30]))
-    )
-    X[: draw(st.integers(0, 5))] = X[0]
-    Y = draw(powers(-12, 12)) * (case.Y + bool(intercept) * draw(st.sampled_from([0, 30])))
-    w = draw(powers(-4, 4)) * case.w ** draw(st.sampled_from([0, 1, 8]))
-    w[: draw(st.integers(0, 4))] = 0
+
+    def power(low, high):
+        return 10.0 ** rng.integers(low, high + 1)
+
+    unit, spread = power(-3, 3), power(0, 2)
+    X = unit * (np.vstack([case.X, case.new]) * np.array([[1, spread]]) + rng.choice([0, 30]))
+    X[: rng.integers(6)] = X[0]
+    Y = power(-12, 12) * (case.Y + bool(intercept) * rng.choice([0, 30]))
+    w = power(-4, 4) * case.w ** rng.choice([0, 1, 8])
+    w[: rng.integers(5)] = 0
     w[np.flatnonzero(case.mask.any(1))[-2:]] = w.max()
-    F = rng.normal(size=(M, draw(st.integers(1, M + 2))))
-    lam = draw(powers(-9, 3)) * draw(powers(0, 1)) ** rng.normal(size=M)
+    # With so few digits, rounding leaves a singular B singular.
+    F = np.round(64 * rng.normal(size=(M, rng.integers(1, M + 3)))) / 64
+    lam = power(-9, 3) * power(0, 1) ** rng.normal(size=M)
     arrays = {"X": X[:N], "new": X[N:], "Y": Y, "w": w, "lam": lam, "B": F @ F.T}
     rounded = {name: array.astype(dtype).astype(float) for name, array in arrays.items()}
-    return case.but(**rounded, k=k, lengthscale=unit * draw(powers(-1, 2)))
+    return case.but(**rounded, k=k, lengthscale=unit * power(-1, 2))
 
 
 def settings_for(solvers, every):
@@ -64,6 +59,15 @@ def condition(case):
     return (1 + values[-1]) / (1 + max(values[0], 0))
 
 
+def level(case, intercept):
+    """How far the flattest task's fit lies from zero, in units of its spread, which judges it."""
+    used = case.w > 0
+    values = case.but(mask=case.mask & used[:, None], new=case.X[used]).predict(intercept)
+    targets = np.ma.masked_array(case.Y, ~case.mask)[used].std(0).filled(0)
+    spread = np.maximum(values.std(0), targets)
+    return np.max(np.abs(values).max(0)[spread > 0] / spread[spread > 0], initial=1)
+
+
 def holds(run, agrees, *setting, one_lam=False):
     """`run` returns a status and a result. If the status is good, the result `agrees`.
 
@@ -74,23 +78,22 @@ def holds(run, agrees, *setting, one_lam=False):
     outcomes, easy, dtype = [], [], setting[3]
     accepted, share = (1e-3, 0.3) if dtype == np.float32 else (1e-6, 0.75)
 
-    @settings(
-        max_examples=60, derandomize=True, deadline=None, database=None, phases=[Phase.generate]
-    )
-    @given(cases(*setting))
-    def check(case):
+    for seed in range(60):
+        case = draw(seed, *setting)
         good, result = run(case.kernel(), case.data(dtype), case.lam, case.new)
         outcomes.append(bool(good))
         rounding = condition(case.but(lam=case.lam[0]) if one_lam else case) * np.finfo(dtype).eps
         easy.append(rounding <= accepted)
-        assert good or not easy[-1], f"Unconverged, though rounding explains only {rounding:.1e}"
+        if easy[-1] and not good:
+            # In feature space the flag concerns the predictions, whose roundings add up.
+            rounding *= level(case, setting[2]) * case.mask.sum() ** 0.5
+            assert rounding > accepted, f"Unconverged, though rounding explains only {rounding:.1e}"
         _, G, W, shift, _ = case.system()
         if good and np.sum(W * G.diagonal() / shift) < 1e11:  # or the reference is unsure
             # An intercept that only rows of zero weight would fix is not there.
             case = case.but(mask=case.mask & (case.w > 0)[:, None])
             agrees(case, np.asarray(result, float), 2e-2 if dtype == np.float32 else 1e-4)
 
-    check()
     assert np.mean(easy) >= share, "Too few of the problems drawn had to converge"
     assert np.mean(outcomes) > 0.25
 

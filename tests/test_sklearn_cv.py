@@ -43,14 +43,17 @@ def test_finds_the_relevant_inputs_and_keeps_unrelated_outputs_apart(model):
 
 
 def test_predictions_equal_a_dense_solve_at_the_reported_settings(model):
-    kernel = model.model_.kernel
-    features = (X - X.mean(0)) / X.std(0) / kernel.input.right.lengthscale
-    K = Matern(model.lengthscale_, nu=kernel.input.left.base.nu)(X) + features @ features.T
-    for t, gain in enumerate(np.diag(kernel.output.matrix)):
+    kernel, own = model.model_.kernel.terms
+    Z, nu = (X - X.mean(0)) / X.std(0), kernel.input.left.base.nu
+    features = Z / kernel.input.right.lengthscale
+    shared = Matern(model.lengthscale_, nu=nu)(X) + features @ features.T
+    for t in range(2):
+        K = kernel.output.matrix[t, t] * shared
+        K += own.output.matrix[t, t] * Matern(own.input.lengthscale, nu=nu)(Z)
         ones = np.ones((90, 1))
-        system = np.block([[gain * K + 90 * model.lam_ * np.eye(90), ones], [ones.T, 0]])
+        system = np.block([[K + 90 * model.lam_ * np.eye(90), ones], [ones.T, 0]])
         solution = np.linalg.solve(system, np.append(Y[:, t], 0))
-        expected = gain * K @ solution[:-1] + solution[-1]
+        expected = K @ solution[:-1] + solution[-1]
         np.testing.assert_allclose(model.predict(X)[:, t], expected, atol=1e-8)
 
 

@@ -178,7 +178,9 @@ def test_derivatives_through_the_optimum_equal_finite_differences(objective, ran
     signal = np.sin(case.X) if rank != 1 else np.sin(case.X[:, :1] + case.X[:, 1:]) * [[1, -2]]
     # The noise has no smooth part, which B would take for a second signal.
     rough = np.linalg.eigh(rbf(case.X, case.X, 1.0))[1][:, :24]
-    case = case.but(Y=signal + 0.1 * rough @ rng.normal(size=(24, 2)), lengthscale=np.ones(2))
+    # Leave-one-out would interpolate such noise, and find no optimum.
+    noise = rough @ rng.normal(size=(24, 2)) if rank else rng.normal(size=(40, 2))
+    case = case.but(Y=signal + 0.1 * noise, lengthscale=np.ones(2))
     change = {
         "X": rng.normal(size=(40, 2)),
         "Y": rng.normal(size=(40, 2)),

@@ -87,7 +87,9 @@ def _step(objective: Objective, run: Run, schedule: Schedule) -> Run:
     with full_precision(), jax.numpy_dtype_promotion("standard"):  # optax mixes integer types
         move = schedule.method.move(run.trial, at, run.state, lambda p: value(p))
     local, at = at.local or Local(), at._replace(local=None)
-    close = at.is_finite() & (at.distance <= schedule.tol) & ~(move.gain > local.negligible)
+    close = (
+        at.is_finite() & (at.distance <= schedule.tol) & ~jnp.greater(move.gain, local.negligible)
+    )
     # A flat place that is worse than the best so far is no optimum.
     level = at.is_finite() & (at.value <= run.at.value + schedule.tol + 4 * local.error)
     better = at.is_finite() & (at.value <= run.at.value) | level & (close | move.settled)

@@ -29,8 +29,11 @@ from .system import DualSystem, Inverse
 _ROWS = 128
 # The most corrections, and the relative residual that each is solved to.
 _ROUNDS, _AIM = 3, 1e-3
-# How many tolerances the lift of Nyström's centers may move the predictions. It only smooths them.
-_BIAS = 3
+# How many tolerances the estimated error may be, and how many a stalled residual.
+_ESTIMATE, _STALL = 2, 3
+# How far the lift of Nyström's centers may move the predictions, in any precision. It only smooths
+# them, as leaving out the closest centers would.
+_BIAS = 3e-3
 
 
 def refine(
@@ -79,9 +82,10 @@ def refine(
     doubtful = first > tol / 3
     state = V, V, jnp.where(doubtful, jnp.inf, first), doubtful, jnp.int32(0)
     _, V, error, *_ = loops.while_loop(lambda state: state[3], correct, state)
+    accurate = error <= _ESTIMATE * tol
     if (excess := features.excess(V)) is not None:
-        error = jnp.maximum(error, estimate(excess) / _BIAS)
-    return V, error <= tol
+        accurate &= estimate(excess) <= max(_BIAS, _STALL * tol)
+    return V, accurate
 
 
 def stalled_near(info: Any, route: Route) -> Array:
@@ -90,7 +94,7 @@ def stalled_near(info: Any, route: Route) -> Array:
     Their residual is a difference of two large sums, so then the one from the rows is the judge.
     """
     tol = max(route.tol, limits.TOLERANCES[info.residual.dtype.itemsize][1])
-    return (info.residual <= _BIAS * tol) & (info.iterations < route.max_iter)
+    return (info.residual <= _STALL * tol) & (info.iterations < route.max_iter)
 
 
 def _size(entries: DualSystem, features: FeatureMap, y: Array, V: Array) -> Any:

@@ -64,18 +64,20 @@ def _read_grid(lam: Any, data: Dataset) -> Any:
 @program
 def _exact(kernel: Kernel, data: Dataset, lam: Array) -> Array:
     spectrum = operator_spectrum(kernel, data)
-    return lax.map(partial(dimension_at, spectrum), lam.ravel()).reshape(lam.shape)
+    return lax.map(partial(dimension_at, spectrum, data.num_tasks), lam.ravel()).reshape(lam.shape)
 
 
-def dimension_at(spectrum: Float[Array, " r"], lam: Float[Array, ""]) -> Float[Array, ""]:
-    """Σ t/(t + λ) over the eigenvalues t."""
+def dimension_at(spectrum: Float[Array, " r"], m: Any, lam: Float[Array, ""]) -> Float[Array, ""]:
+    """Σ t/(t + λ) over the eigenvalues t of an operator with m tasks."""
     t = clip(spectrum)
     value = jnp.sum(t / (t + lam))
     # Rounding scatters zeros to both sides, so those below show how much those above have added.
-    # A lone zero may fall above, so the least eigenvalue's own uncertainty counts too.
+    # A lone zero may fall above, so the least eigenvalue's own uncertainty counts too, once
+    # for each task that shares it.
     below, noise = t - spectrum, epsilon(t) * jnp.max(t)
     least = jnp.maximum(jnp.min(t) - 4 * noise, 0)
-    doubt = jnp.sum(below / (below + lam)) + noise / (noise + least + lam) * lam / (least + lam)
+    doubt = jnp.sum(below / (below + lam))
+    doubt += m * noise / (noise + least + lam) * lam / (least + lam)
     resolved = doubt <= 0.01 * jnp.maximum(value, 1)
     return checks.poison(value, [checks.positive(lam, "lam"), (resolved, "")])
 

@@ -202,7 +202,8 @@ def minimize_excess_risk(
     checks.require([checks.positive(theorem.R, "source_norm")])
     if effective_dimension is not None:
         return _minimize(theorem, jax.tree_util.Partial(effective_dimension))
-    risk = _minimize(theorem, jax.tree_util.Partial(dimension_at, _spectrum(kernel, data)))
+    dimension = jax.tree_util.Partial(dimension_at, _spectrum(kernel, data), data.num_tasks)
+    risk = _minimize(theorem, dimension)
     warn_if_unresolved(risk.effective_dimension)
     return risk
 

@@ -189,7 +189,7 @@ def spectrum(kernel: Kernel, data: Dataset, lam: Any, *, ax: Axes | None = None)
 @program
 def _spectrum(kernel: Kernel, data: Dataset, lam: Any) -> tuple[jax.Array, jax.Array]:
     values = operator_spectrum(kernel, data)
-    return values, dimension_at(values, lam)
+    return values, dimension_at(values, data.num_tasks, lam)
 
 
 def bound_terms(bound: Certificate | ExcessRisk, *, ax: Axes | None = None) -> Axes:
