@@ -2,6 +2,7 @@
 
 A fit is right if every task's predictions at new rows are within a tolerance of the dense ones, in
 units of that task's own spread. It is flagged if it did not converge, and else silently wrong.
+A Nyström fit is smoothed if it differs only by centers that its precision cannot tell apart.
 """
 
 import argparse
@@ -121,7 +122,7 @@ def root(matrix: Any) -> Any:
     return unit[:, None] * vectors * np.sqrt(np.maximum(values, 0))[None]
 
 
-def dense(setting: Setting, problem: Problem) -> Any:
+def dense(setting: Setting, problem: Problem, blur: float = 0) -> Any:
     """Predictions by least squares on explicit features, which squares no condition number."""
     X, new, Y, w, B, lam, lengthscale = (np.asarray(a, float) for a in problem[:-1])
     Z, seen = np.vstack([X, new]) / lengthscale, problem.mask.ravel()
@@ -129,7 +130,7 @@ def dense(setting: Setting, problem: Problem) -> Any:
         K = between(setting.kernel, Z, Z[:CENTERS])
         values, vectors = np.linalg.eigh(K[:CENTERS])
         kept = values > 1e-14 * values[-1]
-        features = K @ vectors[:, kept] / np.sqrt(values[kept])[None]
+        features = K @ vectors[:, kept] / np.sqrt(values[kept] + blur * values[-1])[None]
     else:
         features = Z if setting.kernel == "linear" else root(between(setting.kernel, Z, Z))
     levels = {False: np.zeros((TASKS, 0)), True: np.eye(TASKS), "shared": np.ones((TASKS, 1))}
@@ -183,8 +184,12 @@ def search(chosen: list[Setting], count: int, seed: int = 0, verbose: bool = Fal
             outcome = ("flagged", "flagged, though right", "silently wrong", "right")[
                 2 * bool(info.converged) + close
             ]
+            if outcome == "silently wrong" and setting.solver == "nystrom":
+                blurred = dense(setting, problem, 4 * np.finfo(setting.dtype).eps)
+                if error(problem, got, blurred) <= TOLERANCES["float32"]:
+                    outcome = "smoothed"
             counts[setting.dtype, outcome] += 1
-            if verbose or outcome == "silently wrong":
+            if verbose or outcome in ("silently wrong", "smoothed"):
                 figures = f"off {off:.1e}, residual {info.residual:.1e}, {info.iterations} passes"
                 print(f"{outcome}: {number}", *setting, figures, *traits, flush=True)
     return counts

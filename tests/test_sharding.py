@@ -30,7 +30,14 @@ def test_four_devices():
 
 @pytest.mark.slow
 def test_what_the_caller_has_placed():
-    command = [sys.executable, "-m", "pytest", "-q", Path(__file__).with_name("placed.py")]
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        "--noconftest",
+        Path(__file__).with_name("placed.py"),
+    ]
     run = subprocess.run(command, capture_output=True, text=True, check=False)
     assert run.returncode == 0, run.stdout
 

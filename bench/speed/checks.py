@@ -6,7 +6,10 @@ from typing import Any
 
 import numpy as np
 from peers import gram
+from scipy.spatial.distance import cdist
 from sklearn.metrics import r2_score
+
+_CHECKED = 100
 
 
 def same(*names: str, tol: float) -> Callable[..., str]:
@@ -111,3 +114,23 @@ def members(d: Any, ours: dict[str, Any], theirs: dict[str, Any]) -> str:
     remark = "within {:.0e} and {:.0e} of float64".format(*sizes)
     assert np.max(sizes) <= 1e-3, f"only {remark}"
     return remark if masked else f"{same('predicted', tol=2e-3)(d, ours, theirs)}; {remark}"
+
+
+def against_solves(d: Any, ours: dict[str, Any], theirs: dict[str, Any]) -> str:
+    """The exact variance at each of a hundred rows is a float64 solve to a residual of 1e-7."""
+    # Not at the top: every side imports this module, and a peer must not pay for JAX.
+    import jax
+
+    import ovkjax as ovk
+
+    rows = np.linspace(0, len(d.new) - 1, _CHECKED).astype(int)
+    X = d.X.astype(float)
+    g = np.exp(-cdist(X, d.new[rows], "sqeuclidean") / (2 * d.scale**2))
+    with jax.enable_x64(True):
+        kernel = ovk.Separable(ovk.RBF(d.scale), ovk.OutputKernel.identity(_CHECKED))
+        model = ovk.fit(kernel, ovk.dataset(X, g, weights=d.weights), d.lam, solver=ovk.CG(1e-7))
+    exact = np.sqrt(1 - np.sum(g * np.asarray(model.coef), 0))
+    own, *other = (s["deviations"][rows] / exact - 1 for s in (ours, theirs) if "deviations" in s)
+    remark = " and ".join(f"{e.min():+.2%} to {e.max():+.2%}" for e in (own, *other))
+    assert -1e-9 <= own.min() <= own.max() <= 0.02, remark  # float64 meets the solve to rounding
+    return f"errors of the deviations {remark}; looseness {ours['looseness']:.2%}"
