@@ -17,7 +17,7 @@ TESTS = [
     "test_numerics.py::test_one_iteration_reports_its_true_residual",
     "test_numerics.py::test_results_and_gradients_scale_with_y_and_the_loss_in_float32",
     "test_numerics.py::test_a_linear_kernel_in_float32_at_small_lam",
-    "test_numerics.py::test_a_kernel_that_is_not_positive_is_flagged",
+    "test_numerics.py::test_a_fit_that_the_rounding_of_a_singular_b_decides_is_flagged",
     "test_sweep.py::test_folds",
     "test_nystrom.py::test_values_and_gradients",
     "test_gpu_forms.py::test_values_and_gradients",
@@ -42,7 +42,7 @@ class Reporter:
 
 
 def run(emit: Emit, rehearse: bool) -> None:
-    arguments = ["-m", "not slow", "--tb=short", "-p", "no:cacheprovider"]
+    arguments = ["-m", "not exhaustive", "--tb=short", "-p", "no:cacheprovider"]
     if rehearse:
         arguments += ["-k", REHEARSED]
     if importlib.util.find_spec("xdist"):

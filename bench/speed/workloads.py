@@ -8,6 +8,7 @@ from typing import Any
 import data
 from checks import (
     against_float64,
+    against_solves,
     higher_evidence,
     lower_error,
     members,
@@ -18,7 +19,6 @@ from checks import (
     tuned_scale,
     validation_error,
 )
-from variances import against_solves
 
 
 @dataclass(frozen=True)
