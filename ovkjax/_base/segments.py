@@ -34,7 +34,7 @@ def segment_sum(values: Float[Array, "n *s"], ids: Int[Array, " n"], count: int)
         return sum_blocks(block, ids, values, strip_height(4 * count))
     run = max(_RUN, 16 * count)
     runs = -(-len(values) // run)
-    slots = ids + count * (jnp.arange(len(values), dtype=jnp.int32) // run)
+    slots = ids.astype(jnp.int32) + count * (jnp.arange(len(values), dtype=jnp.int32) // run)
     sums = jax.ops.segment_sum(values, slots, runs * count)
     return sums.reshape(runs, count, *values.shape[1:]).sum(0)
 

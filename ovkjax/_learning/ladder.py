@@ -78,7 +78,7 @@ def _rungs(scale: Lengthscale) -> tuple[Array, Float[Array, "r ..."]]:
     """The logarithm of the lengthscale that spans the inputs, and of the ones to try."""
     given, X, live = jnp.log(scale.owner.lengthscale), scale.inputs, scale.live[:, None]
     radial, d, unit = isinstance(scale.owner, Radial), X.shape[1], magnitude(X)
-    X = (X - radial * X[:1]) / unit
+    X = (X - jnp.where(radial, X[:1], 0)) / unit
     squares = jnp.var(X, 0, where=live) if radial else jnp.mean(X**2, 0, where=live)
     squares = d * squares if given.size > 1 else jnp.sum(squares, keepdims=True)
     spread = jnp.sqrt(jnp.where(squares > 0, squares, 1))
