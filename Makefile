@@ -45,7 +45,8 @@ h100: $(VENV)/h100/.ready
 # Outside the checkout, install the built wheel alone and run the demo, then a part of the tests with
 # XLA's usual optimisations. WHEEL_PYTHON picks the interpreter, and with it the version of JAX.
 WHEEL_PYTHON ?= $(PYTHON)
-WHEEL_TESTS = -m 'not slow' tests/test_fit.py tests/test_public.py tests/test_sklearn_spread.py
+WHEEL_TESTS = -m 'not slow' tests/test_fit.py tests/test_public.py tests/test_sklearn_ridge.py \
+	tests/test_pickles.py
 wheel: $(VENV)/.ready
 	set -e; away=$$(mktemp -d); trap 'rm -rf "$$away"' EXIT; \
 	$(BIN)/python -m build --wheel --outdir "$$away" . >/dev/null; \

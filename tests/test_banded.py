@@ -155,6 +155,7 @@ def test_memory_does_not_grow_with_the_outputs_times_a_matrix(features):
     assert compiled.memory_analysis().temp_size_in_bytes < 0.6e9  # the factors take 1.8e9 or more
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("route", ["feature-cholesky", "cholesky", slow("nystrom")])
 def test_primal_coef_is_the_weights_by_every_route(route):
     case = make("per-task", n=60 if route != "cholesky" else 6, d=4)

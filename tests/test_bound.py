@@ -13,8 +13,9 @@ import ovkjax as ovk
 from ovkjax._inference.bound import Bound
 from ovkjax._ridge.arguments import read_lam, read_settings
 
+pytestmark = pytest.mark.slow
+
 EVALUATE = jax.jit(Bound())
-slow = partial(pytest.param, marks=pytest.mark.slow)
 LAMS = np.array([1e-2, 3e-3, 5e-2])
 OUTPUTS = {
     "full": lambda B: ovk.OutputKernel((B + B.T) / 2),
@@ -51,9 +52,9 @@ def entries(case):
         ("complete", "singular", "shared", 1e-2),
         ("complete", "identity", False, 1e-2),
         ("masked", "singular", True, LAMS),
-        slow("masked", "diagonal", "shared", LAMS),
+        ("masked", "diagonal", "shared", LAMS),
         ("per-task", "full", False, LAMS),
-        slow("per-task", "identity", True, 1e-2),
+        ("per-task", "identity", True, 1e-2),
     ],
 )
 def test_value_and_every_gradient(layout, output, intercept, lam, device):
@@ -104,7 +105,6 @@ def test_it_falls_to_the_exact_objective_as_centers_are_added(layout, intercept)
         assert -1e-11 < values[-1] - exact < 1e-8
 
 
-@pytest.mark.slow
 def test_drawn_centers_are_those_of_the_fit():
     case, key = make("complete"), jax.random.key(3)
     data = ovk.dataset(case.X, case.Y, weights=case.w)
@@ -159,9 +159,9 @@ def test_float32_with_little_noise_and_crowded_centers():
 @pytest.mark.parametrize(
     ("layout", "output", "intercept"),
     [
-        slow("complete", "full", "shared"),
+        ("complete", "full", "shared"),
         ("masked", "diagonal", True),
-        slow("per-task", "full", False),
+        ("per-task", "full", False),
     ],
 )
 def test_a_sum_of_kernels(layout, output, intercept):

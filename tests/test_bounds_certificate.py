@@ -65,6 +65,7 @@ def dense_certificate(model, k, fixed, candidates, delta):
     return [*min(tried, key=sum), confidence], w @ (margins <= 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("k", "fixed"), [(rbf, False), (rbf, True), pytest.param(linear, True, marks=pytest.mark.slow)]
 )

@@ -6,6 +6,8 @@ from scipy.optimize import minimize
 
 import ovkjax as ovk
 
+pytestmark = pytest.mark.slow
+
 M, BANDS = 6, [slice(0, 4), slice(4, 10)]
 
 
@@ -21,7 +23,7 @@ def problem():
     return sum(map(ovk.Separable, (ovk.Columns(ovk.Linear(), b) for b in BANDS), outputs)), data
 
 
-@pytest.mark.parametrize("lam", [None, pytest.param(1e-2, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("lam", [None, 1e-2])
 def test_banded_ridge_reaches_the_optimum_in_a_few_steps(lam):
     """The optimum is SciPy's, of a dense evidence. A scalar λ is a parameter that tasks share."""
     kernel, data = problem()

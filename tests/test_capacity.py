@@ -36,6 +36,7 @@ def traced(function, *arguments):
     return jax.eval_shape(lambda *a: function(*a), *arguments)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("call", "remedy"),
     [
@@ -67,6 +68,7 @@ def test_what_cannot_fit_is_refused(call, remedy):
     assert remedy in str(refusal.value)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("objective", [ovk.objectives.evidence, ovk.objectives.loo])
 @pytest.mark.parametrize(("layout", "n"), [("complete", 1500), ("masked", 1000)])
 def test_a_guard_counts_what_the_gradient_holds(objective, layout, n, device):
@@ -95,6 +97,7 @@ def mappings():
     return Path("/proc/self/maps").read_text().count("\n")
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="only Linux limits mappings")
 @pytest.mark.parametrize("batched", [False, True])
 def test_programs_of_many_shapes_do_not_use_up_the_memory_mappings(batched, monkeypatch):

@@ -54,6 +54,7 @@ def test_a_class_with_next_to_no_weight():
     assert_close(model.predict([0.0]).ravel(), np.log([1e-7]), 1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loss", LOSSES)
 @pytest.mark.parametrize(
     ("layout", "k", "solver", "intercept"),
@@ -79,6 +80,7 @@ def test_coupled_tasks_agree_with_cvxpy(layout, k, solver, intercept, loss):
         assert_close(model.predict(case.X), f.value, tol)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("loss", "k"), [("hinge", rbf), ("logistic", linear)])
 def test_gradients_agree_with_differences(loss, k):
     case = labelled("masked").but(k=k)
@@ -99,6 +101,7 @@ def test_gradients_agree_with_differences(loss, k):
         assert_close(np.sum(grad[name] * step), (4 * f1 - 3 * f0 - f2) / 2, 1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loss", LOSSES)
 def test_learning_reaches_the_trace_norm_optimum(loss):
     case = labelled("per-task", n=60, d=4).but(k=linear, lengthscale=1.0)

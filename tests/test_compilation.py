@@ -12,6 +12,8 @@ from reference import assert_close, linear, make, rbf
 
 import ovkjax as ovk
 
+pytestmark = pytest.mark.slow
+
 
 def test_new_values_and_padding_need_no_new_trace():
     @jax.jit
@@ -91,12 +93,12 @@ def network(W, X):
     [
         ("complete", None, "loo"),
         ("masked", ovk.CG(memory=0), 3),
-        pytest.param("complete", ovk.CG(), 3, marks=pytest.mark.slow),
-        pytest.param("complete", None, 3, marks=pytest.mark.slow),
-        pytest.param("few-missing", None, "loo", marks=pytest.mark.slow),
-        pytest.param("per-task", ovk.CG(), 3, marks=pytest.mark.slow),
-        pytest.param("per-task", None, "loo", marks=pytest.mark.slow),
-        pytest.param("linear", None, 3, marks=pytest.mark.slow),
+        ("complete", ovk.CG(), 3),
+        ("complete", None, 3),
+        ("few-missing", None, "loo"),
+        ("per-task", ovk.CG(), 3),
+        ("per-task", None, "loo"),
+        ("linear", None, 3),
     ],
 )
 def test_export_for_cuda_has_full_precision_and_no_callback(layout, solver, cv):

@@ -92,6 +92,7 @@ def test_the_evidences_curvature_with_independent_tasks(layout, monkeypatch):
     jax.clear_caches()
 
 
+@pytest.mark.slow
 def test_the_evidences_hessian_and_no_more():
     case = make("complete", n=8)
 
@@ -206,6 +207,7 @@ def nearest_by_factor(A, error=0.0, converged=True):
 TARGET = np.array([[0.9, 0.2, 0.1], [0.2, 0.6, -0.1], [0.1, -0.1, -0.5]])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("jacobian", [jax.jacfwd, jax.jacrev])
 @pytest.mark.parametrize("dtype", [np.float64, np.float32])
 def test_the_derivative_at_an_optimum_with_flat_directions(jacobian, dtype):

@@ -173,6 +173,7 @@ def small_tiles(device):
     device(tile=20)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("layout", "name", "solver", "intercept"),
     [

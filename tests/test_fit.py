@@ -29,6 +29,7 @@ def test_values(layout, solver, intercept):
     assert_close(model.predict(case.new), case.predict(intercept))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("k", [rbf, linear])
 @pytest.mark.parametrize("solver", SOLVERS)
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -59,6 +60,7 @@ def test_derivatives_in_every_array_under_jit_and_vmap(layout, solver, k):
     assert_close(derivatives(ours), derivatives(dense))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("solver", SOLVERS)
 def test_gradients_at_repeated_and_zero_eigenvalues(solver):
     case = make("complete")
@@ -74,6 +76,7 @@ def test_gradients_at_repeated_and_zero_eigenvalues(solver):
             assert_close(actual(B), expected(B))
 
 
+@pytest.mark.slow
 def test_second_derivatives_through_tiles(device):
     device(tile=10)
     case = make("masked", n=23)

@@ -10,6 +10,8 @@ from reference import assert_close, linear, make, rbf
 import ovkjax as ovk
 from ovkjax._base import devices
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(autouse=True)
 def _as_on_a_gpu(device):

@@ -11,6 +11,8 @@ from reference import assert_close, make, rbf
 
 import ovkjax as ovk
 
+pytestmark = pytest.mark.slow
+
 CASE = make("complete")
 
 
@@ -97,7 +99,7 @@ CLOSURES = {
     [
         ("features", None),
         ("custom", ovk.CG(memory=0)),
-        pytest.param("matrix", None, marks=pytest.mark.slow),
+        ("matrix", None),
     ],
 )
 def test_a_function_that_closes_over_a_tracer(name, solver):

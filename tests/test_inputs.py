@@ -80,6 +80,7 @@ def test_the_caller_may_reuse_its_arrays():
     assert (kernel.lengthscale == 1).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("n", "m", "d"), [(4, 4, 4), (5, 1, 1), (1, 3, 2)])
 def test_no_axis_is_confused(n, m, d):
     case = make("complete", n=n, m=m, d=d).but(lam=np.linspace(0.01, 0.1, m))

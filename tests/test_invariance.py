@@ -135,6 +135,7 @@ def before_and_after(run, setting, change):
     return pairs
 
 
+@pytest.mark.slow
 @every_setting
 @pytest.mark.parametrize(
     "change", [output_units, input_units, offset, row_order, task_order, padding, repeats]
@@ -157,6 +158,7 @@ def scores(kernel, data, lam, new, centers):
     return good, jax.numpy.vstack([*errors, jax.numpy.full((1, TASKS), far - near)])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("setting", [SETTINGS[1], SETTINGS[-1]], ids=lambda s: f"{s[0]}-{s[2]}")
 @pytest.mark.parametrize("change", [input_units, offset, row_order, task_order, padding])
 def test_validation_and_the_evidence(setting, change):

@@ -61,6 +61,7 @@ def assert_same(a, b):
         np.testing.assert_array_equal(x, y, strict=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MODELS)
 def test_files_of_earlier_releases_predict_the_same(name):
     expected = np.array(json.loads((FOLDER / f"{name}.json").read_text()))

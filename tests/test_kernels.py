@@ -55,6 +55,7 @@ def test_matern_derivatives_where_a_query_is_a_training_point(nu):
         assert_close(curvature, -nu / (nu - 1) / 4)
 
 
+@pytest.mark.slow
 def test_custom_precomputed_and_feature_kernels_fit_like_the_rbf():
     case = make("masked")
     expected, everything = case.predict(), np.vstack([case.X, case.new])
@@ -141,6 +142,7 @@ def test_gram_of_a_sum(layout, memory, device):
     assert_close(operator.matvec(C), (G @ C.ravel()).reshape(C.shape))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("layout", "solver"), list(zip(LAYOUTS, [ovk.CG(rank=6), None] * 2, strict=True))
 )

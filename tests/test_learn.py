@@ -41,6 +41,7 @@ def alternate(case, r, intercept=False):
     return dense_objective(case, alternated(case, r, intercept), intercept)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["complete", "masked", "per-task"])
 def test_trace_inverse_reaches_the_trace_norm_optimum(layout):
     case = make(layout, n=40, m=4, d=5).but(k=linear, lengthscale=1.0, lam=0.05)
@@ -55,6 +56,7 @@ def test_trace_inverse_reaches_the_trace_norm_optimum(layout):
     assert_close(learned.model.rkhs_norm, learned.model.singular_values.sum() / 2, 1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::ovkjax.ConvergenceWarning")
 @pytest.mark.parametrize(
     ("layout", "q", "solver", "intercept"),

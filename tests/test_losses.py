@@ -31,6 +31,7 @@ def by_cvxpy(case, loss, intercept):
     return f.value.reshape(case.Y.shape)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", PAIRS)
 @pytest.mark.parametrize(
     ("layout", "k", "intercept", "solver"),
@@ -49,6 +50,7 @@ def test_it_is_cvxpys_minimum(name, layout, k, intercept, solver):
     assert_close(model.predict(case.X), by_cvxpy(case, theirs, intercept), 1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize("unit", [1e-5, 1e6])
 def test_the_units_of_y_do_not_matter(unit, dtype):
@@ -85,6 +87,7 @@ def test_a_gap_is_never_shown_to_a_loss():
     assert np.isfinite(ovk.objectives.holdout(case.kernel(), data, 0.1, cv=2, loss=logarithmic))
 
 
+@pytest.mark.slow
 def test_huber_shrugs_off_wild_targets():
     rng = np.random.default_rng(0)
     X, new = rng.uniform(-3, 3, (400, 1)), rng.uniform(-3, 3, (4000, 1))
@@ -112,6 +115,7 @@ def test_quantiles_under_vmap():
     np.testing.assert_allclose(shares, taus, atol=0.03)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loss", [Huber, Quantile, lambda _: POISSON])
 def test_derivatives_equal_finite_differences(loss):
     case = make("masked", n=15, m=2)

@@ -8,6 +8,8 @@ from reference import assert_close, make
 import ovkjax as ovk
 from ovkjax._solvers import limits
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def small_data_count_as_large(monkeypatch):

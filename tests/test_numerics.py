@@ -7,6 +7,8 @@ from reference import assert_close, linear, make, rbf
 
 import ovkjax as ovk
 
+pytestmark = pytest.mark.slow
+
 
 def test_one_iteration_reports_its_true_residual():
     case = make("complete", n=200, weighted=False).but(lengthscale=0.3, lam=1e-7)

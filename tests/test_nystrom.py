@@ -21,6 +21,7 @@ def on_centers(Z):
     return k
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("layout", "intercept"), [("complete", "shared"), ("masked", False), ("per-task", True)]
 )
@@ -42,6 +43,7 @@ def test_values_and_gradients(layout, intercept, device):
     assert_close(*(jax.jit(jax.value_and_grad(f))(arrays) for f in (ours, dense)))
 
 
+@pytest.mark.slow
 def test_it_is_scikit_learns_nystroem_with_ridge():
     case = make("complete", n=200, weighted=False).but(lam=1e-4)
     kernel = case.kernel(ovk.OutputKernel.identity(3))
@@ -54,6 +56,7 @@ def test_it_is_scikit_learns_nystroem_with_ridge():
         assert_close(model.rkhs_norm, np.linalg.norm(peer.coef_), 10 * tol)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:The best λ is at an edge")
 def test_every_row_as_a_center_gives_the_exact_sweep():
     case, lams = make("per-task").but(B=np.ones((3, 3))), np.array([1e-3, 0.1])
@@ -82,6 +85,7 @@ def summed(layout, outputs, n=70):
     return SumCase(**vars(case), inputs=inputs, Bs=Bs), ovk.Nystrom(Z, tol=1e-10)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("layout", "outputs", "intercept"),
     [
@@ -108,6 +112,7 @@ def test_a_sum_has_each_terms_features_side_by_side(layout, outputs, intercept, 
     assert steps <= 4  # so few rows are all in the preconditioner's sample
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("room", ["apart", "pooled"])
 def test_a_sum_too_large_to_factor_whole(room, device, monkeypatch):
     monkeypatch.setattr("ovkjax._solvers.limits.MOST_JOINT", 0)
@@ -118,6 +123,7 @@ def test_a_sum_too_large_to_factor_whole(room, device, monkeypatch):
     assert_close(model.predict(case.new), case.predict())
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:The best λ is at an edge")
 def test_the_model_of_a_sum():
     case, solver = summed("complete", "coupled")
@@ -138,6 +144,7 @@ def test_the_model_of_a_sum():
     assert_close(ovk.load(stream).predict(case.new), case.predict())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("loss", "layout", "terms", "intercept"),
     [
@@ -184,6 +191,7 @@ def test_gradients_of_other_losses(loss):
     assert_close(both(0.0)[1], (both(1e-5)[0] - both(-1e-5)[0]) / 2e-5, 1e-4)
 
 
+@pytest.mark.slow
 def test_memory_does_not_grow_with_rows_times_centers():
     def loss(lengthscale, X, Y):
         kernel = ovk.Separable(ovk.RBF(lengthscale), ovk.OutputKernel.identity(2))
@@ -210,6 +218,7 @@ def test_refusals():
             call()
 
 
+@pytest.mark.slow
 def test_float32_with_close_centers_is_accurate_and_says_so():
     rng = np.random.default_rng(0)
     X, new = rng.normal(size=(400, 2)), rng.normal(size=(50, 2))

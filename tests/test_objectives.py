@@ -50,6 +50,7 @@ def test_loo(layout, intercept, k):
     compare(case, ovk.objectives.loo, dense, intercept, weights=weights)
 
 
+@pytest.mark.slow
 def test_evidence_with_independent_tasks_and_an_empty_one():
     case = make("complete", n=8, m=3)
     case.mask[0, 0] = False

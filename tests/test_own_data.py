@@ -21,6 +21,7 @@ def weighted(layout, **options):
     return case.but(w=rows, mask=case.mask * W / rows[:, None]), data
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["complete", "few-missing", "masked"])
 @pytest.mark.parametrize(("k", "solver"), [(rbf, None), (rbf, ovk.CG()), (linear, None)])
 @pytest.mark.parametrize("coupled", [True, False])
@@ -94,6 +95,7 @@ def first(case, n):
     return case.but(X=case.X[:n], Y=case.Y[:n], w=case.w[:n], mask=case.mask[:n], task=task)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["complete", "per-task"])
 def test_a_warm_start_saves_passes(layout):
     case = make(layout, n=630, d=8).but(lam=1e-3, lengthscale=2.0)
@@ -108,6 +110,7 @@ def test_a_warm_start_saves_passes(layout):
     assert fit(case, cold).info.iterations <= 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{"loss": ovk.losses.Huber(0.1)}, {"solver": ovk.Nystrom(12)}])
 def test_a_start_changes_no_result(options):
     case = make("complete", n=60)

@@ -13,6 +13,8 @@ from reference import assert_close, make, rbf
 
 import ovkjax as ovk
 
+pytestmark = pytest.mark.slow
+
 ONE = ovk.OutputKernel.identity(1)
 
 

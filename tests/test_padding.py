@@ -8,7 +8,7 @@ from reference import assert_close, linear, make
 import ovkjax as ovk
 from ovkjax._base import programs
 
-pytestmark = pytest.mark.filterwarnings("ignore:The best λ is at an edge")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:The best λ is at an edge")]
 
 
 @pytest.mark.parametrize(

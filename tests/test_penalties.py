@@ -48,6 +48,7 @@ def test_graph_regularizer_is_a_sum_over_edges():
     assert_close(penalties.graph_regularizer(V, ovk.OutputKernel.from_graph(edges, 0.1)), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("layout", "k"), [("masked", rbf), ("per-task", rbf), ("per-task", linear)]
 )

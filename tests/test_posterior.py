@@ -38,6 +38,7 @@ def summed(layout, first=(ovk.RBF, rbf)):
     return SumCase(**vars(case), inputs=(first, second), Bs=(case.B, np.array([0.3, 0.1, 0.5])))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("intercept", [False, True, "shared"])
 @pytest.mark.parametrize("layout", ["complete", "masked", "per-task"])
 @pytest.mark.parametrize("form", ["dual", "linear", "nystrom"])
@@ -46,6 +47,7 @@ def test_it_is_the_dense_posterior(form, layout, intercept):
     check(case, intercept, case.X[:6] if form == "nystrom" else None)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_chosen_tasks_and_new_observations(layout):
     case = make(layout).but(lam=LAMS)
@@ -58,6 +60,7 @@ def test_chosen_tasks_and_new_observations(layout):
     assert post.variance(case.new[:0]).shape == (0, 3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["complete", "per-task"])
 @pytest.mark.parametrize("form", ["dual", "nystrom", "linear"])
 def test_a_sum_of_kernels(form, layout):
@@ -67,6 +70,7 @@ def test_a_sum_of_kernels(form, layout):
     check(case, True, case.X[:5] if form == "nystrom" else None)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["complete", "masked"])
 @pytest.mark.parametrize("k", [rbf, linear])
 @pytest.mark.parametrize("B", ["identity", "diagonal", "singular"])
@@ -81,6 +85,7 @@ def test_structured_output_kernels(B, k, layout):
     check(case, True, kernel=case.kernel(output))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["complete", "per-task"])
 def test_a_vector_field(layout):
     class Field(type(make(layout))):
@@ -132,6 +137,7 @@ def excess(case, post, intercept):
     return np.sqrt(post.variance(case.new) / post.amplitude / exact) - 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("intercept", [False, True, "shared"])
 @pytest.mark.parametrize("layout", ["complete", "masked", "per-task"])
 def test_the_rank_grows_until_the_bound_is_tight(layout, intercept, ranks):
@@ -143,6 +149,7 @@ def test_the_rank_grows_until_the_bound_is_tight(layout, intercept, ranks):
     assert 1e-7 < over.max() <= post.looseness < 0.02
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["complete", "masked"])
 def test_a_loose_bound_is_still_a_bound_and_says_so(layout, ranks):
     ranks(32)
@@ -169,6 +176,7 @@ def test_far_from_the_centers_the_variance_is_the_priors():
     assert_close(post.variance(np.full((1, 2), 40.0))[0], post.amplitude * np.diag(case.B), 1e-12)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("k", [rbf, linear])
 @pytest.mark.parametrize("layout", ["complete", "masked"])
 def test_float32_is_close(layout, k):
@@ -185,6 +193,7 @@ def test_variances_lost_to_rounding_are_reported():
     assert any("Rounding may put the standard deviations off" in str(w.message) for w in caught)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("k", [rbf, linear])
 def test_a_task_with_no_entries(k):
     case = make("masked").but(k=k)
@@ -227,6 +236,7 @@ def test_a_batch_over_lambda():
         batch.variance(case.new)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["complete", "per-task"])
 def test_an_acquisition_function_has_two_derivatives_in_x(layout):
     case = make(layout)
@@ -243,6 +253,7 @@ def test_an_acquisition_function_has_two_derivatives_in_x(layout):
         assert_close(*(jax.jit(derivative(f))(case.new[0]) for f in (ours, dense)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("layout", "intercept", "form"),
     [
@@ -275,6 +286,7 @@ def test_derivatives_in_everything(layout, intercept, form):
     assert_close(*(jax.jit(jax.grad(f))(arrays) for f in (ours, dense)), 1e-6)
 
 
+@pytest.mark.slow
 def test_a_kernel_may_close_over_what_is_differentiated():
     case = make("complete", n=12, m=1)
 
@@ -333,6 +345,7 @@ def test_refusals():
         post.sample(case.new, jax.random.key(0), 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rank", [0, 256])
 @pytest.mark.parametrize("layout", ["complete", "per-task"])
 def test_float32_understates_nothing_when_the_spectrum_is_steep(layout, rank, ranks):

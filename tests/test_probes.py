@@ -72,6 +72,7 @@ def test_a_sum_with_a_field_kernel_is_unbiased():
     assert_unbiased(lambda a, key: evidence(a, key, ovk.CG(rank=4, memory=0)), evidence, arrays)
 
 
+@pytest.mark.slow
 def test_a_good_preconditioner_leaves_no_variance_in_float32():
     case = make("complete", n=300).but(lam=1e-3)
     exact = dense_evidence(case, True, case.mask.ravel())

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import pytest
 from reference import make
 
 import ovkjax as ovk
@@ -110,6 +111,7 @@ def test_every_factorisation_goes_through_the_guard():
         assert module_name(file) == "_base.lapack" or set(calls) <= {"norm"}, file
 
 
+@pytest.mark.slow
 def test_the_edges_are_imported_on_first_use():
     program = (
         "import sys, ovkjax; assert not {'sklearn', 'matplotlib', 'optax'} & set(sys.modules); "

@@ -274,6 +274,7 @@ def test_a_gpu_has_limits_of_its_own():
     assert 4 * 10**6 * alone.rank <= gpu.budget / 4 < 4 * 10**6 * eight.rank
 
 
+@pytest.mark.slow
 def test_a_result_names_its_route():
     kernel, data = make_kernel("rbf", "coupled", 3), make_data("complete", 30, 3, 2)
 

@@ -10,6 +10,8 @@ from reference import assert_close, linear, make, rbf
 
 import ovkjax as ovk
 
+pytestmark = pytest.mark.slow
+
 EASY = make("complete", n=400, m=2, weighted=False).but(B=np.eye(2), lengthscale=1.0)
 
 
@@ -104,7 +106,6 @@ def test_school_in_float32_is_right_and_raises_no_alarm(real_data):
         assert np.sqrt(np.mean(error**2)) < 2e-3 * table.Y.std()
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("part", range(2))
 def test_no_seeded_hard_problem_is_wrong_without_a_flag(part):
     path = Path(__file__).parents[1] / "bench" / "search.py"

@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 SCRIPT = str(Path(__file__).with_name("sharded.py"))
 
 
@@ -28,7 +30,6 @@ def test_four_devices():
     run_together([])
 
 
-@pytest.mark.slow
 def test_what_the_caller_has_placed():
     command = [
         sys.executable,
@@ -42,7 +43,6 @@ def test_what_the_caller_has_placed():
     assert run.returncode == 0, run.stdout
 
 
-@pytest.mark.slow
 def test_two_processes_over_loopback():
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))

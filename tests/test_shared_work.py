@@ -10,7 +10,7 @@ import ovkjax as ovk
 from ovkjax._base.sharding import WHOLE
 from ovkjax._solvers.precondition.pivoted import inner_products, pivoted_cholesky
 
-pytestmark = pytest.mark.filterwarnings("ignore:The best λ is at an edge")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:The best λ is at an edge")]
 LAMS = np.array([1e-6, 1e-3, 1e3])
 
 
@@ -39,7 +39,7 @@ def test_a_krylov_basis_solves_or_starts_every_lam(basis, intercept):
         )
 
 
-@pytest.mark.parametrize("basis", [256, pytest.param(32, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("basis", [256, 32])
 def test_learning_in_a_krylov_basis_under_vmap(basis):
     case = make("complete", n=200).but(lengthscale=0.5)
 

@@ -9,6 +9,8 @@ from sklearn.metrics import f1_score
 import ovkjax as ovk
 from ovkjax.sklearn import OVKClassifier, OVKClassifierCV
 
+pytestmark = pytest.mark.slow
+
 rng = np.random.default_rng(0)
 X, NEW = rng.uniform(-2, 2, (2, 250, 1))
 DRAWS = rng.random((250, 3))

@@ -17,6 +17,8 @@ from ovkjax._auto.rows import Rows
 from ovkjax._auto.scaling import canonical
 from ovkjax.sklearn import OVKRidgeCV
 
+pytestmark = pytest.mark.slow
+
 rng = np.random.default_rng(0)
 X, NEW = rng.uniform(-2, 2, (90, 3)), rng.uniform(-2, 2, (90, 3))
 
@@ -127,7 +129,6 @@ def test_many_small_tasks_share_their_mean():
     assert r2_score(np.sin(2 * x[1]) + offsets.mean(), new) > 0.95
 
 
-@pytest.mark.slow
 def test_a_graph_that_knows_the_clusters_wins():
     rng, task, names = np.random.default_rng(3), np.arange(120) % 30, np.arange(100, 132)
     x, sign = rng.uniform(-2, 2, 120), 1 - 2 * (names % 2)
@@ -138,7 +139,6 @@ def test_a_graph_that_knows_the_clusters_wins():
     assert fitted.score(np.c_[x, np.full(120, 131)], -np.sin(2 * x)) > 0.9
 
 
-@pytest.mark.slow
 def test_large_tasks_keep_their_own_units():
     rng, task = np.random.default_rng(4), np.arange(120) % 2
     x = rng.uniform(-2, 2, 120)
@@ -148,7 +148,6 @@ def test_large_tasks_keep_their_own_units():
     assert fitted.score(np.c_[0 * task + 1, x], 50 - 1e4 * np.sin(2 * x)) > 0.98
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("cv", [3, GroupKFold(3), TimeSeriesSplit(3)])
 def test_given_splits(cv):
     groups = np.arange(90) // 10 if isinstance(cv, GroupKFold) else None
@@ -157,7 +156,6 @@ def test_given_splits(cv):
     assert fitted.score(NEW, unrelated(NEW)) > 0.95
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["complete", "masked", "per-task"])
 @pytest.mark.parametrize("solver", ["conjugate gradients", "Nyström"])
 def test_routes_for_large_data(monkeypatch, layout, solver):
@@ -179,7 +177,6 @@ def test_routes_for_large_data(monkeypatch, layout, solver):
     assert fitted.score(x, truth) > 0.98
 
 
-@pytest.mark.slow
 def test_many_sparse_outputs_learn_their_coupling_from_all_rows(monkeypatch):
     monkeypatch.setattr(_routes, "_CHOLESKY", 400)
     monkeypatch.setattr(_trials, "_SAMPLE", 96)
@@ -201,7 +198,6 @@ def test_splits_that_hold_out_only_copies_are_set_aside(model):
     assert (fitted.predict(NEW) == model.predict(NEW)).all()
 
 
-@pytest.mark.slow
 def test_a_failed_solve_warns(monkeypatch):
     monkeypatch.setattr(_routes, "_EIGEN", 0)
     monkeypatch.setattr(_routes, "solver_for", lambda *_: (ovk.CG(1e-300, 1, rank=1), "one step"))

@@ -10,6 +10,8 @@ from sklearn.gaussian_process import GaussianProcessRegressor, kernels
 import ovkjax as ovk
 from ovkjax.sklearn import OVKRidge, OVKRidgeCV
 
+pytestmark = pytest.mark.slow
+
 NOISE = np.array([0.1, 300.0, 0.0])
 
 

@@ -71,6 +71,7 @@ def test_what_cannot_be_used_is_named():
         assert np.isnan(read(pd.DataFrame({"mass": ["12 kg", *map(str, SIZE)]}))[0, 0])
 
 
+@pytest.mark.slow
 def test_categories_and_names(model):
     assert r2_score(TRUTH, model.predict(TABLE)) > 0.98
     assert np.isnan(model.lengthscale_).tolist() == [False, True, False, False]
@@ -155,6 +156,7 @@ def test_a_warp_has_an_inverse_everywhere():
     np.testing.assert_allclose(bent[52], [np.arcsinh(2), 2])
 
 
+@pytest.mark.slow
 def test_skewed_columns_are_transformed_and_bands_follow():
     z, noise = np.random.default_rng(3).normal(size=(2, 1090, 1))
     X, y = np.exp(2 * z), np.exp(1.5 * np.sin(2 * z) + z / 2 + 0.2 * noise)[:, 0]

@@ -10,6 +10,8 @@ from ovkjax._auto.rows import Rows
 from ovkjax._auto.trials import plan
 from ovkjax.sklearn import OVKRidge, OVKRidgeCV
 
+pytestmark = pytest.mark.slow
+
 rng = np.random.default_rng(0)
 x, SITE = rng.uniform(-2, 2, 120), np.array(list("bcdefg"))[np.arange(120) % 6]
 TABLE = pd.DataFrame({"x": x, "site": SITE})

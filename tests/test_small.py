@@ -9,6 +9,8 @@ from reference import assert_close, make
 
 import ovkjax as ovk
 
+pytestmark = pytest.mark.slow
+
 LAMS = np.logspace(-4, 0, 12)
 
 

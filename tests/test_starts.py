@@ -10,6 +10,8 @@ from sklearn.gaussian_process import GaussianProcessRegressor, kernels
 
 import ovkjax as ovk
 
+pytestmark = pytest.mark.slow
+
 Output = ovk.OutputKernel
 N = 150
 # The inputs' units, the signal, and lengthscales near the best.
@@ -24,7 +26,7 @@ def r2(found, truth):
     return np.min(1 - np.mean((found - truth) ** 2, 0) / np.var(truth, 0))
 
 
-@pytest.mark.parametrize("dtype", [np.float64, pytest.param(np.float32, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("dtype", [np.float64, np.float32])
 @pytest.mark.parametrize("name", SIGNALS)
 def test_fifty_starts_far_off_reach_the_best_evidence_or_say_so(name, dtype):
     rng, (units, signal, near) = np.random.default_rng(0), SIGNALS[name]
@@ -111,7 +113,7 @@ def test_pure_noise_is_not_converged_in_a_batch_either():
     assert batch.converged.tolist() == [False, True]
 
 
-@pytest.mark.parametrize("layout", ["complete", pytest.param("masked", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("layout", ["complete", "masked"])
 def test_few_steps_reach_a_stationary_point_of_the_dense_evidence(layout):
     case = make(layout, n=90).but(lengthscale=np.ones(2), B=np.eye(3))
     tuned = ovk.tune(case.kernel(), case.data(), intercept=True)

@@ -33,6 +33,7 @@ def refits(case, splits, intercept=False):
     return [case.but(lam=lam).held_out(splits, intercept) for lam in LAMS]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("intercept", [False, True, "shared"])
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_leave_one_out(layout, intercept):
@@ -57,6 +58,7 @@ def test_leave_one_out_skips_the_only_row_of_a_task(layout):
     check(run(case, "loo", intercept=True), [case.but(lam=lam).loo(True) for lam in LAMS])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("solver", [None, CG], ids=["direct", "cg"])
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_folds(layout, solver):
@@ -71,6 +73,7 @@ def test_folds(layout, solver):
     check(run(case, 4, solver=solver, intercept=True), refits(case, splits, True))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("dtype", "tol"), [(np.float64, 1e-9), (np.float32, 1e-4)])
 def test_leave_one_out_of_a_linear_kernel_on_many_rows_is_ridge_cv(dtype, tol):
     case, lams = make("complete", n=60_000, d=5, weighted=False), np.array([1e-3, 1e-2, 1.0])
@@ -86,6 +89,7 @@ def test_n_folds_are_leave_one_out():
     check(run(case, 12), [case.but(lam=lam).loo() for lam in LAMS])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "case", [make("complete"), make("masked"), make("per-task").but(k=linear)], ids=lambda c: ""
 )
@@ -134,6 +138,7 @@ def test_padding_changes_no_error(cv):
     assert_close(run(padded, cv, intercept=True).errors, run(case, cv, intercept=True).errors)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("solver", [None, CG], ids=["direct", "cg"])
 def test_gradient_of_the_errors(solver):
     case = make("complete")

@@ -59,6 +59,7 @@ def test_evidence_finds_scikit_learns_optimum_in_any_units():
         assert_close(40 * tuned.lam, best.k2.noise_level / best.k1.k1.constant_value, 1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("objective", ["loo", "holdout"])
 def test_validation_errors_reach_scipys_optimum_in_any_units(objective):
     case, train, test = make("per-task", n=30, m=2), np.arange(20), np.arange(20, 30)
@@ -78,6 +79,7 @@ def test_validation_errors_reach_scipys_optimum_in_any_units(objective):
         assert_close(tuned.kernel.output.matrix, case.B)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("output", [Output(np.eye(3)), Output.from_factor(np.zeros((3, 1)), 1.0)])
 def test_correlations_are_found_in_the_eigenbasis_of_a_fixed_input(output):
     case = make("complete", n=40)
@@ -96,6 +98,7 @@ def test_correlations_are_found_in_the_eigenbasis_of_a_fixed_input(output):
     assert_close(tuned.model.predict(case.new), best.predict(True))
 
 
+@pytest.mark.slow
 def test_a_penalty_on_a_sum_of_kernels_under_jit():
     case = make("masked")
     kernel = case.kernel(OUTPUTS["mean"]) + ovk.Separable(ovk.Linear(), OUTPUTS["factor"])
@@ -154,6 +157,7 @@ def test_bad_arguments(options, message):
         ovk.tune(case.kernel(), case.data(), 1e-2, **options)
 
 
+@pytest.mark.slow
 def test_a_lengthscale_with_no_gradient_finds_the_same_optimum():
     case = make("complete", n=40, m=1)
     kernel = ovk.Separable(ovk.RBF(1.0), ovk.OutputKernel.identity(1))
@@ -169,6 +173,7 @@ def test_a_lengthscale_with_no_gradient_finds_the_same_optimum():
     assert tuned(1e4, fixed="lengthscale").converged
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("objective", "rank"),
     [("evidence", 1), pytest.param("evidence", 2, marks=slow), pytest.param("loo", 0, marks=slow)],
@@ -205,6 +210,7 @@ def test_derivatives_through_the_optimum_equal_finite_differences(objective, ran
         assert_close(jax.grad(lambda t: results(t)[0].sum())(0.0), expected[0].sum(), 1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["complete", pytest.param("per-task", marks=slow)])
 def test_the_estimated_evidence_ends_near_the_exact_optimum(layout):
     case = make(layout, n=240).but(lengthscale=np.ones(2))
@@ -227,6 +233,7 @@ def test_the_estimated_evidence_ends_near_the_exact_optimum(layout):
         jax.grad(lambda Y: ovk.tune(kernel, case.but(Y=Y).data(), solver=ovk.CG()).lam[0])(case.Y)
 
 
+@pytest.mark.slow
 def test_nystroms_bound_on_all_the_rows_ends_at_the_exact_optimum():
     case = make("complete", n=40, m=2)
     kernel, data = case.kernel(Output.identity(2)), case.data()
@@ -237,6 +244,7 @@ def test_nystroms_bound_on_all_the_rows_ends_at_the_exact_optimum():
     assert_close((tuned.kernel, tuned.lam), (exact.kernel, exact.lam), 1e-2)
 
 
+@pytest.mark.slow
 def test_an_optimizer_that_accumulates_and_a_hunt_for_nans():
     case = make("complete")
     optimizer = optax.MultiSteps(optax.adam(0.1), 2)
