@@ -53,7 +53,7 @@ wheel: $(VENV)/.ready
 	$(WHEEL_PYTHON) -m venv "$$away/env"; cp -r tests docs pyproject.toml "$$away"; cd "$$away"; \
 	env/bin/python -m pip install --quiet ./*.whl $(PINS); \
 	env/bin/python -m ovkjax; \
-	env/bin/python -m pip install --quiet pandas pytest pytest-xdist $(PINS); \
+	env/bin/python -m pip install --quiet matplotlib pandas pytest pytest-xdist $(PINS); \
 	env/bin/python -c 'import jax; print("JAX", jax.__version__)'; \
 	XLA_FLAGS= env/bin/pytest -n 2 $(WHEEL_TESTS)
 
