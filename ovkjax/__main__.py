@@ -55,7 +55,9 @@ def main() -> None:
     scores = []
     for name, model in (("independent", plain.model), ("learned", learned.model)):
         predicted, info = model.predict(test[:, :32]), model.info
-        scores.append(r2_score(test[:, 32:], predicted, multioutput="variance_weighted"))
+        scores.append(
+            r2_score(test[:, 32:], np.asarray(predicted), multioutput="variance_weighted")
+        )
         print(
             f"{name:<12}{model.lam:9.1e}{scores[-1]:9.3f}{info.iterations:15}{info.residual:10.1e}"
         )
