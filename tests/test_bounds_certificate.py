@@ -192,6 +192,7 @@ def test_theorem_5_holds_where_its_condition_is_met(bench):
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("real_data")
+@pytest.mark.exhaustive
 def test_fashion_mnist_certificate_is_not_vacuous(bench):
     _, result, error = bench["certificate"]("squared", lams=(1e-2,))
     assert error < result.value < 0.5

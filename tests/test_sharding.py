@@ -43,6 +43,7 @@ def test_what_the_caller_has_placed():
     assert run.returncode == 0, run.stdout
 
 
+@pytest.mark.exhaustive
 def test_two_processes_over_loopback():
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))

@@ -10,7 +10,7 @@ from jax import Array
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Bool, Float
 
-from .._base import devices, lapack
+from .._base import devices, lapack, loops
 from .._base.linalg import epsilon, full_precision, mm
 from .._base.pytree import assemble, static
 from .._base.tiles import map_batched
@@ -150,7 +150,8 @@ class Search(Objective):
             def along(direction: Array, moved: Any = moved, point: Array = point) -> Array:
                 return jax.jvp(moved, (point,), (direction,))[1]
 
-            found = map_batched(along, jnp.eye(len(point), dtype=point.dtype), batch)
+            directions = loops.vary(jnp.eye(len(point), dtype=point.dtype), like=point)
+            found = map_batched(along, directions, batch)
             for name in sorted(part):
                 size = len(ravel_pytree(part[name])[0])
                 rows[name], found = found[:size], found[size:]
