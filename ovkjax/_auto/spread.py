@@ -15,8 +15,8 @@ from .rows import Rows, padded_size
 from .trials import row_folds
 
 _FOLDS = 10
-# Folds are fitted until each task has this many errors, on average.
-_ENOUGH = 500
+# Folds are fitted until each task has this many errors, on average, or this many rows have one.
+_ENOUGH, _MOST_HELD = 500, 4096
 # A task's own amplitude comes from at most these rows, and the shared one counts as this many.
 _MOST_RESIDUALS, _PRIOR = 4096, 10
 
@@ -110,7 +110,8 @@ class Spread:
             deviations = deviations * test.spread(np.where(self.factors > 0, self.factors, 1))
             known = np.isfinite(deviations)
             scores[out] = np.where(known, abs(test.Y - mean) / deviations, np.nan)
-            if np.sum(~np.isnan(scores)) >= _ENOUGH * rows.num_tasks:
+            plenty = np.sum(folds <= fold) >= _MOST_HELD
+            if plenty or np.sum(~np.isnan(scores)) >= _ENOUGH * rows.num_tasks:
                 break
         return scores
 
