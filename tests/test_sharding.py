@@ -30,6 +30,7 @@ def test_four_devices():
     run_together([])
 
 
+@pytest.mark.exhaustive
 def test_what_the_caller_has_placed():
     command = [
         sys.executable,

@@ -47,6 +47,7 @@ def test_a_rare_label_is_found():
 
 
 @pytest.mark.parametrize("y", [CLASSES == "b", CLASSES], ids=["two", "three"])
+@pytest.mark.exhaustive
 def test_tasks_borrow_from_each_other(y):
     task = np.arange(250) % 10
     fitted = OVKClassifierCV(task_column=1).fit(np.c_[X, task], y)
