@@ -12,6 +12,7 @@ from sklearn.kernel_approximation import Nystroem
 from sklearn.linear_model import Ridge
 
 import ovkjax as ovk
+from ovkjax._ridge.arguments import read_settings
 
 
 def on_centers(Z):
@@ -235,3 +236,17 @@ def test_float32_with_close_centers_is_accurate_and_says_so():
     assert single.info.converged
     expected = double.predict(new)
     assert np.linalg.norm(single.predict(new) - expected) < 1e-2 * np.linalg.norm(expected)
+
+
+@pytest.mark.parametrize("layout", ["complete", "per-task"])
+def test_the_centred_product_is_symmetric_however_the_mean_is_rounded(layout):
+    """Otherwise conjugate gradients run to `max_iter` on many rows in float32."""
+    case, rng = make(layout), np.random.default_rng(0)
+    kernel, data = case.kernel(), case.data()
+    settings = read_settings(kernel, data, ovk.Nystrom(7), True, "squared", None)
+    moments = (
+        settings.gram(kernel, data).features().moments(data._weights, True, settings.key, False)
+    )
+    u, v, error = rng.normal(size=(3, 7, 3))
+    product = jax.jit(moments._replace(mean=moments.mean + 1e-3 * error).covariance_times)
+    assert_close(np.sum(u * product(v)), np.sum(v * product(u)), 1e-10)

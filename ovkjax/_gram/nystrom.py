@@ -111,16 +111,18 @@ class Streamed(FeatureMap):
         return self.on_centers(Z), self.on_centers(V)
 
     def contract(self, C: Array, mean: Array | None = None) -> Array:
-        return self.one_pass(lambda *_: 1, None, C)
+        return self.one_pass(lambda *_: 1, None, C, mean)
 
-    def one_pass(self, factor: Callable[..., Any], operands: Any, C: Array) -> Float[Array, "p m"]:
-        """Φᵀ(C ∘ factor(each term's tile of K(X, Z), their layout, operands))."""
+    def one_pass(
+        self, factor: Callable[..., Any], operands: Any, C: Array, mean: Array | None
+    ) -> Float[Array, "p m"]:
+        """(Φ - mean)ᵀ(C ∘ factor(each term's tile of K(X, Z), their layout, operands))."""
 
         def tile(shared: Any, rows: tuple[Any, Layout], C: Array) -> Array:
             (columns, operands), layout = shared, rows[1]
             Ks = _tiles(columns, rows[0])
             C = C * factor(Ks, layout, operands)
-            return jnp.vstack([layout.contract(K, C) for K in Ks])
+            return jnp.vstack([*(layout.contract(K, C) for K in Ks), layout.total(C)])
 
         def tiles(shared: Any, rows: Any, C: Array) -> Array:
             height = max(strip_height(4 * self._size), 64)
@@ -128,7 +130,9 @@ class Streamed(FeatureMap):
             return sum_blocks(run, rows, C, _RUN * height)
 
         shared, rows = (self._columns, operands), (self._rows, self.layout)
-        return self._by_term(lapack.solve_lower, self._maps[0].K.shards.sum(tiles, shared, rows, C))
+        sums = self._maps[0].K.shards.sum(tiles, shared, rows, C)
+        product = self._by_term(lapack.solve_lower, sums[:-1])
+        return product if mean is None else product - mean * sums[-1:]
 
     def moments(self, weights: Weights, need_mean: bool, key: Array, apart: bool) -> Moments:
         layout, W = self.layout, weights.dense(self.layout.width)
@@ -232,7 +236,8 @@ class _StreamedMoments(Moments):
             return values - layout.spread(operands[1])
 
         operands = self.features.on_centers(V), jnp.sum(self.mean * V, 0)
-        return self.features.one_pass(deviations, operands, self.shares)
+        # The mean is rounded, so the product is symmetric only if both sides lose it.
+        return self.features.one_pass(deviations, operands, self.shares, self.mean)
 
 
 class NystromGram(SeparableGram):
