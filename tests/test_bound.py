@@ -115,6 +115,23 @@ def test_drawn_centers_are_those_of_the_fit():
     assert_close(values(scales), np.array(expected), 1e-9)
 
 
+@pytest.mark.parametrize(
+    ("layout", "intercept", "terms"),
+    [("complete", True, 1), ("masked", "shared", 2), ("per-task", False, 1), ("masked", True, 1)],
+)
+def test_its_model_is_the_nystrom_fit(layout, intercept, terms):
+    case = make(layout)
+    own = ovk.Separable(ovk.RBF(0.5), ovk.OutputKernel.from_diagonal(np.array([1.0, 2.0, 0.3])))
+    kernel, data = case.kernel() + own if terms == 2 else case.kernel(), case.data()
+    solver = ovk.Nystrom(case.X[:7], tol=1e-12)
+    settings = read_settings(kernel, data, solver, intercept, "squared", None)
+    ours = Bound().model(kernel, data, read_lam(LAMS, data), settings)
+    fitted = ovk.fit(kernel, data, LAMS, solver=solver, intercept=intercept)
+    assert ours.info.converged
+    assert_close((ours.coef, ours.intercept), (fitted.coef, fitted.intercept))
+    assert_close(ours.predict(case.new), fitted.predict(case.new))
+
+
 def test_second_derivatives_are_refused():
     case = make("complete")
     value = partial(bound, case.kernel(), case.data(), centers=5)

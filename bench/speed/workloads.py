@@ -119,6 +119,7 @@ WORKLOADS = {
         data.winds,
         {"ovkjax": "tuning.with_intercept", "fixed setting": "ours.winds_fit"},
         lower_error,
+        limit=3600,
     ),
     "banded-narrow": Workload(partial(data.banded, 100, 100, 50), BANDED, same_r2),
     "banded-wide": Workload(partial(data.banded, 1000, 1000, 500), BANDED, same_r2),

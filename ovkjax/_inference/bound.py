@@ -20,12 +20,14 @@ from jaxtyping import Float
 
 from .._base.autodiff import forbid_derivative, tangent_of
 from .._base.linalg import divide, epsilon, magnitude
+from .._base.programs import program
 from .._base.pytree import Node, take
 from .._data.dataset import Dataset
 from .._kernels.operator import Kernel
 from .._kernels.task_matrix import TaskMatrix
 from .._ridge.arguments import Settings, shift_of, total_weight
-from .._ridge.problem import Problem
+from .._ridge.model import Model
+from .._ridge.problem import Problem, Solution
 from .._solvers.route import SolveInfo
 from .._solvers.system import DualSystem, Factor
 from .criteria import Criterion
@@ -35,32 +37,56 @@ from .whitened import Summary, Whitened
 
 
 class Bound(Criterion):
-    """For settings that hold a `Nystrom` solver. The solve is direct, and ignores its `tol`."""
+    """For settings that hold a `Nystrom` solver. Its solves are direct, and ignore `tol`."""
 
     logarithmic = True
 
     def __call__(
         self, kernel: Kernel, data: Dataset, lam: Array, settings: Settings
     ) -> tuple[Array, SolveInfo]:
-        shift, gram = shift_of(total_weight(kernel, data), lam), settings.gram(kernel, data)
-        # N jumps as a weight leaves zero, so there is no derivative there: the row stays absent.
-        weights = data._weights
-        weights = weights._replace(rows=jnp.where(weights.rows > 0, weights.rows, 0))
-        route = settings.route(gram, weights)
-        problem = Problem(gram, weights, settings.intercept, route, settings.key, Factor())
-        count, noise = noise_terms(problem, shift)
+        return _solve(kernel, data, lam, settings)[:2]
 
-        sparse = _Sparse.of(problem, shift)
-        present = sparse.entries.scale > 0
-        y = sparse.entries.center(jnp.where(present, data.Y, 0))
-        y = jnp.where(present, y, 0)
-        unit = magnitude(y)
-        quadratic, complexity, residual = _terms(sparse, y / unit)
-        value = jnp.log(unit) + (jnp.log(quadratic / count) + (complexity + noise) / count) / 2
+    def model(self, kernel: Kernel, data: Dataset, lam: Array, settings: Settings) -> Model:
+        """The fit that the bound rests on. Centers that lie too close are lifted apart in both."""
+        return _model(kernel, data, lam, settings)
 
-        # The value is off by about the residual's square.
-        converged = (residual <= epsilon(y) ** 0.25) & jnp.isfinite(complexity)
-        return value, SolveInfo(converged, residual, jnp.int32(0), route.code)
+
+def _solve(
+    kernel: Kernel, data: Dataset, lam: Array, settings: Settings
+) -> tuple[Array, SolveInfo, Callable[[], Solution]]:
+    shift, gram = shift_of(total_weight(kernel, data), lam), settings.gram(kernel, data)
+    # N jumps as a weight leaves zero, so there is no derivative there: the row stays absent.
+    weights = data._weights
+    weights = weights._replace(rows=jnp.where(weights.rows > 0, weights.rows, 0))
+    route = settings.route(gram, weights)
+    problem = Problem(gram, weights, settings.intercept, route, settings.key, Factor())
+    count, noise = noise_terms(problem, shift)
+
+    sparse = _Sparse.of(problem, shift)
+    present = sparse.entries.scale > 0
+    y = sparse.entries.center(jnp.where(present, data.Y, 0))
+    y = jnp.where(present, y, 0)
+    unit = magnitude(y)
+    quadratic, complexity, residual, normal, z = _terms(sparse, y / unit)
+    value = jnp.log(unit) + (jnp.log(quadratic / count) + (complexity + noise) / count) / 2
+
+    # The value is off by about the residual's square.
+    converged = (residual <= epsilon(y) ** 0.25) & jnp.isfinite(complexity)
+    info = SolveInfo(converged, residual, jnp.int32(0), route.code)
+
+    def solution() -> Solution:
+        V, Z = unit * normal.lift(z) / sparse.d[None], unit * normal.dual(z) * sparse.d[None]
+        values = sparse.features.expand(V)
+        left = jnp.where(present, data.Y - values, 0)
+        found = Solution(sparse.entries.weigh(left), sparse.entries.mean(left), values, V, info)
+        return found.through(gram.features(), Z)
+
+    return value, info, solution
+
+
+@program
+def _model(kernel: Kernel, data: Dataset, lam: Array, settings: Settings) -> Model:
+    return Model._of(kernel, data, lam, _solve(kernel, data, lam, settings)[2]())
 
 
 class _Fit(Node):
@@ -123,8 +149,9 @@ def _scaled(B: TaskMatrix, d: Array) -> TaskMatrix:
     return TaskMatrix(B.values * d**2 if B.is_diagonal else d[:, None] * B.values * d[None])
 
 
-def _terms(sparse: _Sparse, y: Array) -> tuple[Array, Array, Array]:
-    """yᵀHy; what Q and the trace add to the noise's log-determinant; and a relative residual."""
+def _terms(sparse: _Sparse, y: Array) -> tuple[Array, Array, Array, Normal, Array]:
+    """yᵀHy; what Q and the trace add to the noise's log-determinant; a relative residual; and
+    the normal equations with their solution."""
     held = lax.stop_gradient(sparse)
     shared = held.entries.intercept.couples
     targets = [lax.stop_gradient(y)] + [jnp.ones_like(y)] * shared
@@ -146,7 +173,7 @@ def _terms(sparse: _Sparse, y: Array) -> tuple[Array, Array, Array]:
         complexity += jnp.log(precision / jnp.sum(held.entries.scale))
     values, posterior = (held.inner(fit, fit), complexity), (summary, normal, fit, constant)
     quadratic, complexity = _steered(_linearized, values, (sparse, y), posterior)
-    return quadratic, complexity, residual
+    return quadratic, complexity, residual, normal, fit.z
 
 
 def _linearized(
