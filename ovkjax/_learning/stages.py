@@ -110,9 +110,13 @@ def _either(sparse: loop.Run, dense: loop.Run) -> loop.Run:
 
 @program
 def _go_on(search: Search, run: loop.Run, schedule: loop.Schedule) -> tuple[Search, loop.Run]:
-    fresh = loop.start(run.best, None, schedule, search.lam.dtype)
-    state = schedule.method.carry(run.best, run.state)
-    return _holding_input(search, run.best), fresh._replace(state=state)
+    params = run.best
+    if "lam" in params and search.penalty is None:
+        # A few rows can look free of noise, and a λ that sank to its floor has no gradient there.
+        params = params | {"lam": search.encode(*search.decode(params))}
+    fresh = loop.start(params, None, schedule, search.lam.dtype)
+    state = schedule.method.carry(params, run.state)
+    return _holding_input(search, params), fresh._replace(state=state)
 
 
 def _holding_input(search: Search, params: Free) -> Search:
