@@ -11,6 +11,7 @@ from sklearn.metrics import r2_score
 from sklearn.model_selection import GroupKFold, TimeSeriesSplit
 
 import ovkjax as ovk
+from ovkjax._auto import family as _family
 from ovkjax._auto import routes as _routes
 from ovkjax._auto import trials as _trials
 from ovkjax._auto.rows import Rows
@@ -45,13 +46,12 @@ def test_finds_the_relevant_inputs_and_keeps_unrelated_outputs_apart(model):
 
 
 def test_predictions_equal_a_dense_solve_at_the_reported_settings(model):
-    kernel, own = model.model_.kernel.terms
+    kernel = model.model_.kernel
     Z, nu = (X - X.mean(0)) / X.std(0), kernel.input.left.base.nu
     features = Z / kernel.input.right.lengthscale
     shared = Matern(model.lengthscale_, nu=nu)(X) + features @ features.T
     for t in range(2):
         K = kernel.output.matrix[t, t] * shared
-        K += own.output.matrix[t, t] * Matern(own.input.lengthscale, nu=nu)(Z)
         ones = np.ones((90, 1))
         system = np.block([[K + 90 * model.lam_ * np.eye(90), ones], [ones.T, 0]])
         solution = np.linalg.solve(system, np.append(Y[:, t], 0))
@@ -165,6 +165,7 @@ def test_routes_for_large_data(monkeypatch, layout, solver):
         monkeypatch.setattr(_routes, name, value)
     monkeypatch.setattr(_trials, "_SAMPLE", 96)
     monkeypatch.setattr(_trials, "_ENOUGH", 64)
+    monkeypatch.setattr(_trials, "_LEFT_OUT", 160)
     rng = np.random.default_rng(5)
     x, task = rng.uniform(-2, 2, (500, 2)), np.arange(500) % 2
     truth = unrelated(x)
@@ -208,15 +209,35 @@ def test_a_failed_solve_warns(monkeypatch):
         OVKRidgeCV(cv=2).fit(X, Y)
 
 
-@pytest.mark.parametrize(("n", "gaps"), [(100, 0), (2000, 0), (100, 0.3), (900, 0.3), (900, 0.01)])
-def test_no_trial_sees_what_it_is_judged_on(n, gaps):
+@pytest.mark.parametrize(("n", "gaps"), [(2000, 0), (100, 0.3), (900, 0.3), (900, 0.01)])
+def test_no_trial_fits_what_it_is_judged_on(n, gaps):
     entries = np.arange(3.0 * n).reshape(n, 3)
     entries[np.random.default_rng(0).random((n, 3)) < gaps] = np.nan
     trials = _trials.plan(Rows(np.zeros((n, 1)), entries, None, np.ones(n), 3), None).trials
     assert trials
-    for tune, train, test in trials:
+    for train, test in trials:
         assert test.observed.any()
-        assert not np.isin(test.Y, np.r_[tune.Y, train.Y]).any()
+        assert not np.isin(test.Y, train.Y).any()
+
+
+@pytest.mark.parametrize("per_task", [False, True])
+def test_a_row_left_out_is_predicted_as_a_refit_would(per_task):
+    task, weights = np.arange(90) % 2 if per_task else None, 1 + np.arange(90) % 3.0
+    rows = Rows(X, Y[:, :1] if per_task else Y, task, weights, 2)
+    family = _family.Family(None, 3, 2, False)
+    params = family.start() | {"factor": np.array([[1, 0.2], [0.5, -1]])}
+    values, solved = _family.left_out(params, family, rows.dataset())
+    assert solved
+    for i in (0, 41):
+        rest = rows._replace(weights=weights * (np.arange(90) != i))
+        expected = _family.fitted(params, family, rest.dataset()).predict(X[[i]])[0]
+        np.testing.assert_allclose(values[i], expected[task[i]] if per_task else expected, 1e-7)
+
+
+def test_the_winner_is_tuned_on_several_samples_that_share_no_row():
+    rows = Rows(np.zeros((2500, 1)), np.arange(2500.0)[:, None], None, np.ones(2500), 1)
+    seen = np.vstack([part.Y for part in _trials.plan(rows, None).parts])
+    assert len(np.unique(seen)) == len(seen) == 3 * 768
 
 
 def test_bad_input():

@@ -150,7 +150,8 @@ def test_rows_recorded_twice_with_rounding_are_one():
 
 
 def test_a_warp_has_an_inverse_everywhere():
-    values, warp = np.linspace(-50, 50, 101)[:, None] * [1, 1], np.array([[1, 0], [0.5, 0], [2, 0]])
+    values = np.linspace(-50, 50, 101)[:, None] * [1, 1]
+    warp = np.array([[1, 0], [0.5, 0], [2, 0], [np.cosh(2), 0]])
     bent = units.warped(values, warp)
     np.testing.assert_allclose(units.unwarped(bent, warp), values, atol=1e-12)
     np.testing.assert_allclose(bent[52], [np.arcsinh(2), 2])

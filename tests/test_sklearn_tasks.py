@@ -34,7 +34,7 @@ def test_a_long_gap_is_judged_as_a_long_gap():
     entries[20:50, 1] = np.nan
     trials = plan(Rows(t, entries, None, np.ones(200), 3), None).trials
     assert len(trials) == 3
-    for _, train, test in trials:
+    for train, test in trials:
         assert test.observed.sum(0).tolist() == [0, 30, 0]
         assert np.ptp(test.X) == 29
         assert not np.isin(test.Y[:, 1], train.Y[:, 1]).any()

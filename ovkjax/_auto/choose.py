@@ -50,7 +50,7 @@ def choose(
     choice = search(family, trials, views)
     family, units = choice.winner.family, views.units(*choice.winner.traits)
     rows = units.standard(rows)
-    final = finish(family, choice.params, rows, splits=splits, varies=varies, thorough=True)
+    final = finish(family, choice.params, rows, splits, varies, labels=labels)
     if final.relearned is not None:
         choice = _with_relearned(choice, *final.relearned)
 
@@ -94,7 +94,8 @@ def _with_relearned(choice: Choice, wins: bool, ratio: float) -> Choice:
 
 
 def _summary(choice: Choice, final: Final, trials: Plan, n: int) -> str:
-    lines = [f"Chose {choice.winner.name}, tuned on {trials.sample.size} of {n} rows."]
+    seen = sum(part.size for part in trials.parts)
+    lines = [f"Chose {choice.winner.name}, tuned on {seen} of {n} rows."]
     if len(choice.errors) > 1:
         lines.append(f"Relative error on {trials.description}:")
         for name, error in choice.errors.items():

@@ -1,11 +1,12 @@
 """The kernels that `OVKRidgeCV` searches, and their tuning by evidence.
 
 Most candidates are one kernel, (Matérn + linear)·(WWᵀ + diagonal), with some parameters held. So
-one compiled gradient serves them in all folds, where `tune` would compile one for each.
+one compiled gradient serves them all, where `tune` would compile one for each.
 """
 
 from collections.abc import Iterable
 from functools import partial
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import jax
@@ -18,15 +19,22 @@ from .._base import checks
 from .._base.programs import program
 from .._base.pytree import Node, parameter, static
 from .._data.dataset import Dataset
+from .._inference.loo import leave_one_out
+from .._inference.scores import pose_exactly
 from .._kernels.base import Parameter
 from .._kernels.dot import Linear
 from .._kernels.operator import Kernel, Separable
 from .._kernels.output import OutputKernel
 from .._kernels.scalar import ScalarKernel
 from .._kernels.stationary import Matern, Radial
+from .._ridge.arguments import read_settings
+from .._ridge.fit import fit
+from .._ridge.model import Model
+from .._solvers.options import Direct
 from ..objectives import evidence
 
-# All but "factor" and "nu" are logarithms. Those that are tuned are zero at a neutral guess.
+# All but "factor", "nu" and "leeway" are logarithms. Those that are tuned are zero at a neutral
+# guess. "leeway" widens the prior of "relevance".
 Params = dict[str, Any]
 
 # A logarithm that switches its term off.
@@ -36,8 +44,11 @@ NOISE_RANGE = (1e-7, 1e4)
 # The noise variance to start from.
 _NOISE = 0.1
 _MAX_RANK = 8
-# A tuning run ends after this many evaluations, or once two steps gain less log likelihood.
-_MAX_EVALUATIONS, _LEAST_GAIN = 40, 0.3
+# Above this many rows, optimising the gradient's program takes less time than it saves.
+_OPTIMIZED = 256
+# A tuning run ends after this many evaluations, or once two steps gain less log likelihood than
+# this in all, or than that for each entry.
+_MAX_EVALUATIONS, _LEAST_GAIN, _LEAST_EACH = 40, 0.3, 2e-4
 
 
 class _Prior(NamedTuple):
@@ -49,7 +60,7 @@ class _Prior(NamedTuple):
 # Normal about zero. Those of "relevance" and "factor" keep many parameters from fitting noise.
 _PRIORS = {
     "length": _Prior(3, -9, 7),
-    "relevance": _Prior(1, -6, 6),
+    "relevance": _Prior(0.5, -6, 6),
     "slope": _Prior(3, -12, 6),
     "offset": _Prior(3, -12, 10),
     "noise": _Prior(5, *np.log(np.divide(NOISE_RANGE, _NOISE))),
@@ -134,7 +145,7 @@ class Family(Node):
         shapes = {"relevance": self.inputs} | dict.fromkeys(("noises", "gains", "own"), self.levels)
         params: Params = {name: np.zeros(shapes.get(name, ())) for name in _PRIORS}
         params["factor"] = np.zeros((m, min(m, _MAX_RANK)))
-        params["nu"] = np.array(1.5)
+        params["nu"], params["leeway"] = np.array(1.5), np.array(1.0)
         return params | {"curve": np.zeros(()), "mean": np.array(OFF), "edges": np.array(OFF)}
 
     def lengthscales(self, params: Params) -> Any:
@@ -184,26 +195,61 @@ class Family(Node):
         return _NOISE * self._each(params["noise"] + params["noises"])
 
 
-@partial(program, optimize=False)
-@jax.value_and_grad
-def _evidence(params: Params, family: Family, data: Dataset) -> Array:
+def _posed(params: Params, family: Family, data: Dataset) -> tuple[Kernel, Dataset, Array]:
     lam = family.noise(params) / data.weights.sum()
-    kernel = family.kernel(params, family.output(params))
-    return evidence(kernel, data, lam, intercept=family.intercept)
+    return family.kernel(params, family.output(params)), data, lam
+
+
+@jax.value_and_grad
+def _slope(params: Params, family: Family, data: Dataset) -> Array:
+    return evidence(*_posed(params, family, data), intercept=family.intercept)
+
+
+_SLOPES = program(_slope, optimize=False), program(_slope)
+
+
+def _evidence(params: Params, family: Family, data: Dataset) -> tuple[Array, Params]:
+    return _SLOPES[len(data.X) > _OPTIMIZED](params, family, data)
+
+
+@partial(program, optimize=False)
+def fitted(params: Params, family: Family, data: Dataset) -> Model:
+    return fit(*_posed(params, family, data), solver=Direct(), intercept=family.intercept)
+
+
+@partial(program, optimize=False)
+def left_out(params: Params, family: Family, data: Dataset) -> tuple[Array, Array]:
+    """Each entry's value by a fit without its row, and whether the solve converged."""
+    kernel, _, lam = _posed(params, family, data)
+    settings = read_settings(kernel, data, None, family.intercept, "squared", None)
+    shift = lam * data.weights.sum()
+    problem = pose_exactly(kernel, data, shift, settings)
+    residuals, weights, info = leave_one_out(problem, data.Y, shift)
+    return jnp.where(weights > 0, data.Y - residuals, 0), info.converged
 
 
 def tuned(
-    family: Family, starts: list[Params], free: Iterable[str], data: Dataset, count: int
+    family: Family, starts: list[Params], free: Iterable[str], parts: list[tuple[Dataset, int]]
 ) -> Params:
-    """The most probable values of the `free` parameters, given `count` observed entries.
+    """The most probable values of the `free` parameters, given data sets and their entries' counts.
 
-    The search begins at the start with the best evidence.
+    Only the start with the best evidence is followed, unless tasks have terms of their own: there
+    the best is the one whose new term does least, and it goes nowhere.
     """
-    values = [_evidence(one, family, data)[0] for one in starts] if starts[1:] else [0]
-    start = starts[np.argmin(np.nan_to_num(values, nan=np.inf))]
+    if starts[1:] and not family.own:
+        values = [_evidence(one, family, parts[0][0])[0] for one in starts]
+        starts = [starts[np.argmin(np.nan_to_num(values, nan=np.inf))]]
+    return min((_descend(family, one, free, parts) for one in starts), key=itemgetter(0))[1]
+
+
+def _descend(
+    family: Family, start: Params, free: Iterable[str], parts: list[tuple[Dataset, int]]
+) -> tuple[float, Params]:
+    count = sum(entries for _, entries in parts)
     names = sorted(set(free))
     sizes = [start[name].size for name in names]
     deviation, low, high = np.repeat([_PRIORS[name] for name in names], sizes, 0).T
+    deviation *= np.where(np.repeat(names, sizes) == "relevance", start["leeway"], 1)
     # L-BFGS does best when all curvatures are alike. A parameter that acts on one input or one
     # task of many has a small share of the likelihood's.
     unit = np.repeat([size**0.25 for size in sizes], sizes)
@@ -212,11 +258,13 @@ def tuned(
     def objective(z: np.ndarray) -> tuple[float, np.ndarray]:
         nonlocal best
         x = z * unit
-        parts = zip(names, np.split(x, np.cumsum(sizes)[:-1]), strict=True)
-        params = start | {name: part.reshape(start[name].shape) for name, part in parts}
-        value, grad = _evidence(params, family, data)
-        value = float(value) + np.sum((x / deviation) ** 2) / (2 * count)
-        slope = np.concatenate([np.ravel(grad[name]) for name in names]) + x / deviation**2 / count
+        pieces = zip(names, np.split(x, np.cumsum(sizes)[:-1]), strict=True)
+        params = start | {name: part.reshape(start[name].shape) for name, part in pieces}
+        value, slope = np.sum((x / deviation) ** 2) / (2 * count), x / deviation**2 / count
+        for data, entries in parts:
+            own, grad = _evidence(params, family, data)
+            value += entries / count * float(own)
+            slope += entries / count * np.concatenate([np.ravel(grad[name]) for name in names])
         if not np.isfinite(value + slope.sum()):
             # The solve failed. A higher value makes the line search step back.
             return (best[0] + 1 if best[0] < np.inf else 0.0), np.zeros_like(z)
@@ -226,7 +274,7 @@ def tuned(
 
     def stop_when_level(_: Any) -> None:
         trail.append(best[0])
-        if len(trail) > 2 and (trail[-3] - trail[-1]) * count < _LEAST_GAIN:
+        if len(trail) > 2 and trail[-3] - trail[-1] < max(_LEAST_GAIN / count, _LEAST_EACH):
             raise StopIteration
 
     minimize(
@@ -238,4 +286,4 @@ def tuned(
         callback=stop_when_level,
         options={"maxfun": _MAX_EVALUATIONS, "maxcor": 20, "maxls": 8},
     )
-    return best[1]
+    return best

@@ -21,8 +21,11 @@ from .trials import Pairs
 _GRIDS = 4
 # An independent task chooses its own λ if validation scores this many of its entries.
 _OWN_LAM = 20
-# A change here must lower the validated error by this fraction.
-_LEAST_GAIN = 0.01
+# The shares of the validated error that a new coupling must gain, and another lengthscale.
+_LEAST_GAIN, _STRETCH_GAIN = 0.01, 0.05
+# A classifier takes the greatest λ within this share of the least error. The error counts shrinkage
+# against it, but calibration undoes that, and the smoother scores rank the rows better.
+_SLACK = 0.02
 # The most times that all lengthscales are doubled or halved.
 _DOUBLINGS = 3
 
@@ -57,23 +60,21 @@ def finish(
     family: Family,
     params: Params,
     rows: Rows,
+    splits: Pairs | None,
+    varies: np.ndarray,
     *,
-    splits: Pairs | None = None,
-    varies: np.ndarray | None = None,
-    size: int = 0,
-    thorough: bool = False,
+    labels: bool,
 ) -> Final:
-    """Fit tuned parameters at the best λ, and if `thorough` check what else the size allows.
+    """Fit tuned parameters at the best λ, and check what else the size allows.
 
     The family knows only the tasks in `varies`. The others are constant.
     """
-    route = route_for(rows, splits, family, linear=params["curve"] == OFF, size=size)
-    varies = np.ones(rows.num_tasks, bool) if varies is None else varies
-    problem = _Problem(family, params, rows, varies, route)
+    route = route_for(rows, splits, family, linear=params["curve"] == OFF)
+    problem = _Problem(family, params, rows, varies, route, _SLACK * labels)
     best, relearned = problem.validate(params), None
-    if thorough and route.is_cheap:
+    if route.is_cheap:
         best = _stretched(problem, best)
-    elif thorough and route.can_relearn and varies.sum() > 1:
+    elif route.can_relearn and varies.sum() > 1:
         # A tuning sample with gaps has few rows, often too few to show how many outputs relate.
         coupled = problem.relearned(best)
         other = coupled.validate(params)
@@ -92,7 +93,7 @@ def _stretched(problem: "_Problem", first: _Validated) -> _Validated:
     for step in (np.log(2), -np.log(2)):
         for _ in range(_DOUBLINGS):
             other = problem.validate(best.params | {"length": best.params["length"] + step})
-            if not other.error < (1 - _LEAST_GAIN) * best.error:
+            if not other.error < (1 - _STRETCH_GAIN) * best.error:
                 break
             best = other
         if best is not first:
@@ -104,9 +105,15 @@ class _Problem:
     """The fit as a function of the input kernel's parameters and each task's noise, nλ."""
 
     def __init__(
-        self, family: Family, params: Params, rows: Rows, varies: np.ndarray, route: Route
+        self,
+        family: Family,
+        params: Params,
+        rows: Rows,
+        varies: np.ndarray,
+        route: Route,
+        slack: float,
     ) -> None:
-        self.family, self.rows, self.route = family, rows, route
+        self.family, self.rows, self.route, self.slack = family, rows, route, slack
         parts, m = family.output(params).parameters, rows.num_tasks
         self.factor = np.zeros((m, parts["factor"].shape[1]))
         self.diagonal, self.noises = np.ones(m), np.ones(m)
@@ -188,9 +195,13 @@ class _Problem:
         shares = rows.total(rows.weights[:, None]) * scored
         errors = np.where(scored, errors, 0)
         overall = errors @ shares / shares.sum()
-        own_curve = own & scored & (self.route.scored(rows) >= _OWN_LAM)
+        counts = self.route.scored(rows)
+        own_curve = own & scored & (counts >= _OWN_LAM)
         curves = np.where(own_curve, errors, overall[:, None])
-        index = np.argmin(np.where(np.isnan(curves), np.inf, curves), 0)
+        # The grid's centre is the evidence's choice. Another pays Akaike's price for a parameter.
+        curves[len(curves) // 2] /= 1 + 2 / np.where(own_curve, counts, max(counts.sum(), 1))
+        good = curves <= (1 + self.slack) * np.nanmin(curves, 0)
+        index = len(curves) - 1 - np.argmax(good[::-1], 0)
         inner = np.clip(index, 1, len(errors) - 2)
         falling = curves[index, tasks] < 0.999 * curves[inner, tasks]
         return index, float(errors[index, tasks] @ shares / shares.sum()), falling

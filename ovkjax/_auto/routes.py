@@ -101,8 +101,8 @@ def _is_complete(rows: Rows) -> bool:
     return rows.task is None and bool(rows.observed.all())
 
 
-def route_for(rows: Rows, splits: Pairs | None, family: Family, linear: bool, size: int) -> Route:
-    size, direct = padded_size(max(size, rows.size)), is_direct(rows, family)
+def route_for(rows: Rows, splits: Pairs | None, family: Family, linear: bool) -> Route:
+    size, direct = padded_size(rows.size), is_direct(rows, family)
     solver, how = (None, "a direct solve") if direct else solver_for(rows, linear)
     cv, validation = _validation(rows, splits, size, direct)
     cheap = direct and _is_complete(rows) and not family.own

@@ -1,4 +1,4 @@
-"""Choosing between candidates, each tuned by evidence, on rows that its tuning never saw."""
+"""Choosing between candidates, each tuned once by evidence, by their errors on held-out rows."""
 
 from collections.abc import Callable
 from functools import partial
@@ -6,23 +6,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .family import OFF, Family, Params, tuned
-from .final import finish
+from .family import OFF, Family, Params, fitted, left_out, tuned
 from .routes import is_direct
 from .rows import Rows, evaluate
-from .trials import Plan
+from .trials import Plan, Trial
 from .units import INPUTS, RANGES, TARGETS, Views
 
-# Up to this size all trials are padded to the sample's, so that they share its compilation.
-_SHARED_UP_TO = 400
 # A free B needs this many observed entries for each task.
 _ENTRIES_A_TASK = 10
-# Further trials are skipped once the verdict is clear by this many standard errors, on at least
-# this many rows.
-_CLEAR, _FEWEST = 2, 50
 # The share of the error that a change must gain, and the loss by a rough kernel that makes a
 # smooth one worth trying.
 _GAIN, _TOO_ROUGH = 0.01, 1.05
+# Lengthscales of their own that bring the error below this share get a prior this much wider.
+_UNEQUAL, _LEEWAY = 0.9, 3.0
 # The step between the logarithms of lengthscales that are tried as starts.
 _RUNG = 1.2
 # Complete outputs can show that they vary at different rates on at most this many inputs.
@@ -73,31 +69,43 @@ def search(family: Family, plan: Plan, views: Views) -> Choice:
     best = Candidate("shared", "independent", family.basics, family)
     errors = {best.name: 1.0}
     if not plan.trials:
-        return Choice(best, judge.tune(best, None, plan.sample), errors)
+        return Choice(best, judge.params(best), errors)
 
-    def consider(candidate: Candidate, fraction: float = _GAIN, deviations: float = 0) -> float:
+    def consider(
+        candidate: Candidate, fraction: float = _GAIN, deviations: float = 0, also: bool = True
+    ) -> float:
         nonlocal best
-        wins, ratio = judge.duel(candidate, best, fraction, deviations)
+        ours, theirs = judge.losses(candidate), judge.losses(best)
+        ratio = float(ours.sum() / theirs.sum()) if theirs.any() else 1.0
         errors[candidate.name] = errors[best.name] * ratio
-        best = candidate if wins else best
+        best = candidate if also and _wins(ours, theirs, fraction, deviations) else best
         return ratio
 
-    if _rungs(family, plan.trials[0].tune).size:
+    if _rungs(family, plan.sample).size:
         consider(best.child("a short start", extend=partial(_shorten, family)))
-    for view in filter(views.offers, (INPUTS, RANGES)):
-        consider(best.child(view))
+    if views.offers(RANGES):
+        consider(best.child(RANGES), deviations=1)
     base = best
     for coupling, free in _couplings(family, plan.sample).items():
         start = partial(_couple, coupling)
         # Tasks too small to stand alone lose little by sharing a mean, which is one parameter.
         doubt = 0 if family.pooled and coupling == "mean" else 1
-        consider(base.child(frees=(free,), coupling=coupling, extend=start), deviations=doubt)
+        # Each parameter that has seen the held-out entries flatters their error by about one.
+        m, rank = family.start()["factor"].shape
+        seen = (coupling == "learned") * (m - (rank - 1) / 2) * rank / rows.observed.sum()
+        consider(base.child(frees=(free,), coupling=coupling, extend=start), _GAIN + seen, doubt)
+    # Inputs that do not matter would blur every comparison that follows.
+    if family.inputs > 1 and consider(best.child(frees=("relevance",), input="each"), 0) < _UNEQUAL:
+        consider(best.child("a wider prior", extend=_loosen), 0)
+    if views.offers(INPUTS):
+        consider(best.child(INPUTS))
     if views.offers(TARGETS):
-        consider(best.child(TARGETS))
+        # A skewed target's squared errors are those of a few rows, so they have only a veto.
+        bent = best.child(TARGETS)
+        closer = _wins(judge.losses(bent, 1), judge.losses(best, 1), 2 * _GAIN, 0)
+        consider(bent, 0, deviations=-2, also=closer)
     if consider(best.child("rough", extend=partial(_with_nu, 0.5))) > _TOO_ROUGH:
         consider(best.child("smooth", extend=partial(_with_nu, 2.5)))
-    if family.inputs > 1:
-        consider(best.child(frees=("relevance",), input="each"), fraction=0)
     summed = best.family._replace(own=True, apart=best.coupling == "independent")
     helps = family.inputs <= _RATES or not rows.observed.all()
     if (
@@ -114,10 +122,18 @@ def search(family: Family, plan: Plan, views: Views) -> Choice:
         rest = tuple(name for name in best.free if name != "length")
         consider(best.child(input="linear", free=rest, extend=_flatten), 0, deviations=-1)
 
-    params = judge.params(best, 0)
-    if plan.trials[0].tune is not plan.sample:
-        params = judge.tune(best._replace(extend=None), params, plan.sample)
+    params = judge.params(best)
+    if sum(part.size for part in plan.parts) > plan.sample.size:
+        params = judge.tune(best._replace(extend=None), params, plan.parts)
     return Choice(best, params, errors)
+
+
+def _wins(ours: np.ndarray, theirs: np.ndarray, fraction: float, deviations: float) -> bool:
+    """Whether it gains this share of the loss, and this many standard errors of the difference."""
+    if np.isnan(ours.sum() + theirs.sum()):
+        return not np.isnan(ours.sum())
+    bar = deviations * np.std(theirs - ours) * len(ours) ** 0.5
+    return bool(np.sum(theirs - ours) > (max(fraction * theirs.sum(), bar) if fraction else bar))
 
 
 def _rungs(family: Family, rows: Rows) -> np.ndarray:
@@ -138,9 +154,13 @@ def _with_nu(nu: float, params: Params, rows: Rows) -> list[Params]:
     return [params | {"nu": np.array(nu), "length": params["length"] + step}]
 
 
+def _loosen(params: Params, rows: Rows) -> list[Params]:
+    return [params | {"leeway": np.array(_LEEWAY)}]
+
+
 def _split(params: Params, rows: Rows) -> list[Params]:
     own = params["gains"] - np.log(4)
-    return [params | {"own": own, "own_length": np.array(step)} for step in (-3.0, -1.5, 1.5, 3.0)]
+    return [params | {"own": own, "own_length": np.array(step)} for step in (-2.0, 2.0)]
 
 
 def _couplings(family: Family, sample: Rows) -> dict[str, str]:
@@ -183,65 +203,51 @@ def _flatten(params: Params, rows: Rows) -> list[Params]:
 
 
 class _Judge:
-    """Tunes and scores a candidate in a trial when first asked to."""
+    """Tunes and scores a candidate when first asked to."""
 
     def __init__(self, plan: Plan, views: Views) -> None:
-        self.trials, self.views = plan.trials, views
-        self.size = plan.sample.size if plan.sample.size <= _SHARED_UP_TO else 0
-        self._params: dict[tuple[str, int], Params] = {}
-        self._losses: dict[tuple[str, int], np.ndarray] = {}
+        self.plan, self.views = plan, views
+        self._params: dict[str, Params] = {}
+        self._errors: dict[str, list[tuple[np.ndarray, np.ndarray]]] = {}
 
-    def tune(self, candidate: Candidate, start: Params | None, rows: Rows) -> Params:
-        family, varies = candidate.family, self.views.varies
-        rows, start = self.views.units(*candidate.traits).standard(rows), start or family.start()
-        if not varies.all():
-            rows = rows._replace(Y=rows.Y[:, varies], num_tasks=family.tasks)
-        starts = candidate.extend(start, rows) if candidate.extend else [start]
-        data, count = rows.dataset(self.size), int(rows.observed.sum())
-        return tuned(family, starts, candidate.free, data, count)
+    def _standard(self, candidate: Candidate, rows: Rows) -> Rows:
+        rows, varies = self.views.units(*candidate.traits).standard(rows), self.views.varies
+        if varies.all():
+            return rows
+        return rows._replace(Y=rows.Y[:, varies], num_tasks=candidate.family.tasks)
 
-    def params(self, candidate: Candidate, i: int) -> Params:
-        if (candidate.name, i) not in self._params:
-            start = self.params(candidate.parent, i) if candidate.parent else None
-            self._params[candidate.name, i] = self.tune(candidate, start, self.trials[i].tune)
-        return self._params[candidate.name, i]
+    def tune(self, candidate: Candidate, start: Params, parts: list[Rows]) -> Params:
+        parts = [self._standard(candidate, part) for part in parts]
+        starts = candidate.extend(start, parts[0]) if candidate.extend else [start]
+        sets = [(part.dataset(parts[0].size), int(part.observed.sum())) for part in parts]
+        return tuned(candidate.family, starts, candidate.free, sets)
 
-    def losses(self, candidate: Candidate, i: int) -> np.ndarray:
-        """Each held-out row's weighted squared error, after the same last step as the winner's.
+    def params(self, candidate: Candidate) -> Params:
+        if candidate.name not in self._params:
+            start = self.params(candidate.parent) if candidate.parent else candidate.family.start()
+            self._params[candidate.name] = self.tune(candidate, start, [self.plan.sample])
+        return self._params[candidate.name]
 
-        It is in y's own units over their deviation, however the candidate sees them.
-        """
-        if (candidate.name, i) not in self._losses:
-            (_, train, test), views = self.trials[i], self.views
-            units, params = views.units(*candidate.traits), self.params(candidate, i)
-            train = units.standard(train)
-            final = finish(candidate.family, params, train, varies=views.varies, size=self.size)
-            X = units.inputs(test.X)
-            values = evaluate(final.model, X, test.task, size=self.size, checked=True)
-            errors = units.targets(values * test.spread(final.scales), test.task) - test.Y
-            errors = np.where(test.observed, errors / test.spread(views.units().y_scale), 0)
-            solved = 1 if final.model.info.converged else np.nan
-            self._losses[candidate.name, i] = solved * test.weights * np.sum(errors**2, 1)
-        return self._losses[candidate.name, i]
+    def losses(self, candidate: Candidate, power: int = 2) -> np.ndarray:
+        """Each held-out row's weighted sum of errors to this power. NaN if a solve failed."""
+        if candidate.name not in self._errors:
+            self._errors[candidate.name] = [self._tried(candidate, t) for t in self.plan.trials]
+        return np.hstack([w * np.sum(e**power, 1) for w, e in self._errors[candidate.name]])
 
-    def duel(
-        self, new: Candidate, old: Candidate, fraction: float, deviations: float
-    ) -> tuple[bool, float]:
-        """Whether `new` wins, and the ratio of the two errors on the same rows.
-
-        It must gain this `fraction` of the error, and this many standard errors of the paired
-        difference.
-        """
-        for count in range(1, len(self.trials) + 1):
-            ours, theirs = (
-                np.hstack([self.losses(c, i) for i in range(count)]) for c in (new, old)
-            )
-            if np.isnan(ours.sum() + theirs.sum()):
-                return not np.isnan(ours.sum()), np.nan
-            gain, noise = np.sum(theirs - ours), np.std(theirs - ours) * len(ours) ** 0.5
-            bar = (
-                max(fraction * theirs.sum(), deviations * noise) if fraction else deviations * noise
-            )
-            if abs(gain - bar) > _CLEAR * noise and len(ours) >= _FEWEST:
-                break
-        return bool(gain > bar), float(ours.sum() / theirs.sum()) if theirs.any() else 1.0
+    def _tried(self, candidate: Candidate, trial: Trial) -> tuple[np.ndarray, np.ndarray]:
+        """The rows' weights, and their absolute errors. Those are in y's own units over their
+        deviation, however the candidate sees them."""
+        views, test = self.views, trial.test or trial.train
+        units, size = views.units(*candidate.traits), max(t.train.size for t in self.plan.trials)
+        data = self._standard(candidate, trial.train).dataset(size)
+        if trial.test is None:
+            found, solved = left_out(self.params(candidate), candidate.family, data)
+        else:
+            model = fitted(self.params(candidate), candidate.family, data)
+            size = max(t.test.size for t in self.plan.trials if t.test)
+            found = evaluate(model, units.inputs(test.X), test.task, size=size, checked=True)
+            solved = model.info.converged
+        values = np.zeros_like(test.Y)
+        values[:, views.varies if test.task is None else [True]] = np.asarray(found)[: test.size]
+        errors = (units.targets(values, test.task) - test.Y) / test.spread(views.units().y_scale)
+        return test.weights * (1 if solved else np.nan), np.where(test.observed, abs(errors), 0)

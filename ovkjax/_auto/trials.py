@@ -9,9 +9,12 @@ from .rows import Rows
 Pairs = list[tuple[np.ndarray, np.ndarray]]
 
 # Tuning costs the cube of the rows if Y is complete, and otherwise of the observed entries.
-_SAMPLE = 768
+# Candidates take a smaller sample, and the winner a few.
+_SAMPLE, _SEARCHED, _SAMPLES = 768, 512, 4
 # Fewer held-out rows than this are too few to judge on, and more than that add little.
 _ENOUGH, _PLENTY = 256, 4096
+# The most rows for leave-one-out, and for a candidate's fit.
+_LEFT_OUT, _FITTED = 1280, 2048
 _FOLDS = 3
 # Below this many rows, validation is noise.
 _FEWEST = 12
@@ -24,40 +27,56 @@ _HIDDEN, _SHARE = 20, 0.5
 
 
 class Trial(NamedTuple):
-    """Parameters are tuned on `tune`. Then a fit to `train` predicts `test`."""
+    """A fit to `train` predicts `test`, or if that is None, each row from the others."""
 
-    tune: Rows
     train: Rows
-    test: Rows
+    test: Rows | None
 
 
 class Plan(NamedTuple):
-    """`sample` tunes the winner. `description` says what was held out."""
+    """Candidates are tuned on `sample`, and the winner on all of `parts`, as if they were
+    independent. `description` says what the trials hold out."""
 
     sample: Rows
+    parts: list[Rows]
     trials: list[Trial]
     description: str
 
 
 def plan(rows: Rows, splits: Pairs | None) -> Plan:
+    mixed = shuffled(rows)
     if splits is not None:
-        parts = [(shuffled(rows.take(a)), shuffled(rows.take(b))) for a, b in splits]
-        trials = [_trial(_sample(a), b.take(slice(_PLENTY))) for a, b in parts]
-        return Plan(_sample(shuffled(rows)), trials, "the given splits")
+        pairs = [(shuffled(rows.take(a)), shuffled(rows.take(b))) for a, b in splits]
+        trials = [Trial(_sample(a, _FITTED), b.take(slice(_PLENTY))) for a, b in pairs]
+        return _planned(mixed, trials, "the given splits")
     if rows.size < _FEWEST:
-        return Plan(shuffled(rows), [], "nothing")
+        return _planned(mixed, [], "nothing")
     if not rows.observed.all():
-        return _by_gaps(rows) or _by_entries(shuffled(rows))
-    rows = shuffled(rows)
-    if rows.size > _SAMPLE + _ENOUGH:
-        sample, rest = rows.take(slice(_SAMPLE)), rows.take(slice(_SAMPLE, _SAMPLE + _PLENTY))
-        if rows.task is not None:
-            known = rest.spread(sample.total(np.ones(1)))[:, 0] > 0
-            rest = rest.take(known) if known.sum() >= _ENOUGH else rest
-        return Plan(sample, [_trial(sample, rest)], "held-out rows")
-    folds, used = _dealt(rows, _FOLDS), range(_folds_needed(rows.size))
-    trials = [_trial(rows.take(folds != f), rows.take(folds == f)) for f in used]
-    return Plan(rows, trials, "held-out rows")
+        if trials := _by_gaps(rows):
+            return _planned(mixed, trials, "held-out entries in the pattern of the gaps")
+        return _planned(mixed, _by_entries(mixed), "held-out entries")
+    if rows.size <= _LEFT_OUT:
+        return _planned(mixed, [Trial(mixed, None)], "rows left out one at a time")
+    count = min(_FITTED, max(_SAMPLE, rows.size // 2))
+    train, rest = mixed.take(slice(count)), mixed.take(slice(count, count + _PLENTY))
+    if rows.task is not None:
+        known = rest.spread(train.total(np.ones(1)))[:, 0] > 0
+        rest = rest.take(known) if known.sum() >= _ENOUGH else rest
+    return _planned(mixed, [Trial(train, rest)], "held-out rows")
+
+
+def _planned(rows: Rows, trials: list[Trial], description: str) -> Plan:
+    if not rows.observed.all():
+        sample = _sample(rows, _SAMPLE)
+        return Plan(sample, [sample], trials, description)
+    if rows.size <= _SAMPLE + _ENOUGH:
+        sample = (
+            rows if rows.size <= _SEARCHED or rows.task is not None else _sample(rows, _SEARCHED)
+        )
+        return Plan(sample, [rows], trials, description)
+    starts = range(0, rows.size - _ENOUGH, _SAMPLE)[:_SAMPLES]
+    parts = [rows.take(slice(start, start + _SAMPLE)) for start in starts]
+    return Plan(parts[0], parts, trials, description)
 
 
 def _dealt(rows: Rows, count: int) -> np.ndarray:
@@ -69,14 +88,6 @@ def row_folds(rows: Rows, count: int) -> np.ndarray:
     """A random fold for each row, with each task spread evenly."""
     order = np.random.default_rng(0).permutation(rows.size)
     return _dealt(rows.take(order), count)[np.argsort(order)]
-
-
-def _trial(train: Rows, test: Rows) -> Trial:
-    return Trial(train, train, test)
-
-
-def _folds_needed(size: int) -> int:
-    return min(_FOLDS, -(-_ENOUGH * _FOLDS // size))
 
 
 def shuffled(rows: Rows) -> Rows:
@@ -107,10 +118,11 @@ def _affordable(observed: np.ndarray) -> int:
     return int(np.max(np.flatnonzero(fits), initial=1)) + 1
 
 
-def _sample(rows: Rows) -> Rows:
+def _sample(rows: Rows, most: int) -> Rows:
+    """At most so many complete rows, or those with gaps that are affordable, if they are more."""
     complete, affordable = rows.observed.all(1), _affordable(rows.observed)
-    if complete.all() or min(complete.sum(), _SAMPLE) > affordable:
-        return rows.take(np.flatnonzero(complete)[:_SAMPLE])
+    if complete.all() or min(complete.sum(), most) > affordable:
+        return rows.take(np.flatnonzero(complete)[:most])
     return rows.take(slice(affordable))
 
 
@@ -131,30 +143,23 @@ def moved_gaps(rows: Rows) -> list[np.ndarray]:
     return [mask for mask in masks if mask.sum() >= _HIDDEN and (mask.sum(0) <= most).all()]
 
 
-def _by_gaps(rows: Rows) -> Plan | None:
-    order, trials, hidden = np.random.default_rng(0).permutation(rows.size), [], 0
+def _by_gaps(rows: Rows) -> list[Trial]:
+    order, trials = np.random.default_rng(0).permutation(rows.size), []
     for mask in moved_gaps(rows):
         first = order[: _affordable((rows.observed & ~mask)[order])]
         train, test = rows.only(~mask).take(first), rows.only(mask).take(first)
-        if test.observed.sum() >= _HIDDEN and hidden < _ENOUGH:
-            trials.append(_trial(train, test.take(test.useful)))
-            hidden += test.observed.sum()
-    description = "held-out entries in the pattern of the gaps"
-    return Plan(_sample(rows.take(order)), trials, description) if trials else None
+        if test.observed.sum() >= _HIDDEN:
+            trials.append(Trial(train, test.take(test.useful)))
+    return trials
 
 
-def _by_entries(rows: Rows) -> Plan:
+def _by_entries(rows: Rows) -> list[Trial]:
     """Hold out single entries, whose rows keep their other outputs as real gaps do."""
-    entries = int(rows.observed.sum())
-    if entries <= _SAMPLE + _ENOUGH:
+    if rows.observed.sum() <= _SAMPLE + _ENOUGH:
         folds = entry_folds(rows, _FOLDS)
-        used = range(_folds_needed(entries))
-        trials = [_trial(rows.only(folds != f), rows.only(folds == f)) for f in used]
-    else:
-        judged = min(rows.size // _FOLDS, _ENOUGH)
-        hidden = np.zeros_like(rows.observed)
-        hidden[:judged] = entry_folds(rows.take(slice(judged)), _FOLDS) == 0
-        train = rows.only(~hidden).take(slice(_SAMPLE + _ENOUGH))
-        tune = _sample(rows.take(slice(judged, None)))
-        trials = [Trial(tune, train, rows.only(hidden).take(slice(judged)))]
-    return Plan(_sample(rows), trials, "held-out entries")
+        return [Trial(rows.only(folds != f), rows.only(folds == f)) for f in range(_FOLDS)]
+    judged = min(rows.size // _FOLDS, _ENOUGH)
+    hidden = np.zeros_like(rows.observed)
+    hidden[:judged] = entry_folds(rows.take(slice(judged)), _FOLDS) == 0
+    train = rows.only(~hidden).take(slice(_SAMPLE + _ENOUGH))
+    return [Trial(train, rows.only(hidden).take(slice(judged)))]

@@ -20,22 +20,24 @@ _MEASURED, _UNLIKE = 8, 10
 def warped(values: np.ndarray, warp: np.ndarray | None) -> np.ndarray:
     """asinh((values - origin)/width) as far as `reach`, and straight beyond. A width of 0 is none.
 
-    `warp` stacks those three, which broadcast against the values.
+    `warp` stacks those three and the inverse's slope beyond. They broadcast against the values.
     """
     if warp is None:
         return values
-    origin, width, reach = warp
+    origin, width, reach, slope = warp
     z = (values - origin) / np.where(width > 0, width, 1)
     inside = np.clip(z, -np.sinh(reach), np.sinh(reach))
-    return np.where(width > 0, np.arcsinh(inside) + (z - inside) / np.cosh(reach), values)
+    return np.where(
+        width > 0, np.arcsinh(inside) + (z - inside) / np.where(width > 0, slope, 1), values
+    )
 
 
 def unwarped(values: np.ndarray, warp: np.ndarray | None) -> np.ndarray:
     if warp is None:
         return values
-    origin, width, reach = warp
+    origin, width, reach, slope = warp
     inside = np.clip(values, -reach, reach)
-    z = np.sinh(inside) + (values - inside) * np.cosh(reach)
+    z = np.sinh(inside) + (values - inside) * slope
     return np.where(width > 0, origin + width * z, values)
 
 
@@ -44,19 +46,24 @@ def _skewness(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
     return np.average(((values - mean) / deviation) ** 3, 0, weights)
 
 
-def _warp(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """The origin, width and reach that make a skewed column most nearly symmetric."""
+def _warp(values: np.ndarray, weights: np.ndarray, target: bool = False) -> np.ndarray:
+    """The warp that makes a skewed column most nearly symmetric.
+
+    A target goes on at its mean slope. At its last, a small overshoot would be a wild prediction.
+    """
     known = ~np.isnan(values)
     column, weights = values[known, None], weights[known]
     deviation = moments(column, weights)[1]
     if not deviation or len(np.unique(column)) < _VALUES:
-        return np.zeros(3)
+        return np.zeros(4)
     if abs(skew := _skewness(column, weights)[0]) < _SKEWED:
-        return np.zeros(3)
+        return np.zeros(4)
     origin, widths = column.min() if skew > 0 else column.max(), deviation * 2.0 ** np.arange(-5, 2)
     bent = np.arcsinh((column - origin) / widths)
     best = np.argmin(abs(_skewness(bent, weights)))
-    return np.array([origin, widths[best], abs(bent[:, best]).max()])
+    reach = abs(bent[:, best]).max()
+    slope = np.sinh(reach) / reach if target else np.cosh(reach)
+    return np.array([origin, widths[best], reach, slope])
 
 
 class Units(NamedTuple):
@@ -111,9 +118,9 @@ class Views:
     def _y_warp(self) -> np.ndarray:
         rows = self.rows
         if rows.task is None:
-            return np.transpose([_warp(column, rows.weights) for column in rows.Y.T])
+            return np.transpose([_warp(column, rows.weights, True) for column in rows.Y.T])
         parts = (rows.take(rows.task % self.targets == j) for j in range(self.targets))
-        warps = np.transpose([_warp(part.Y[:, 0], part.weights) for part in parts])
+        warps = np.transpose([_warp(part.Y[:, 0], part.weights, True) for part in parts])
         return np.tile(warps, rows.num_tasks // self.targets)
 
     def offers(self, view: str) -> bool:
