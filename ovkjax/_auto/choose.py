@@ -50,7 +50,7 @@ def choose(
     choice = search(family, trials, views)
     family, units = choice.winner.family, views.units(*choice.winner.traits)
     rows = units.standard(rows)
-    final = finish(family, choice.params, rows, splits, varies, labels=labels)
+    final = finish(family, choice.params, rows, splits, varies)
     if final.relearned is not None:
         choice = _with_relearned(choice, *final.relearned)
 

@@ -23,9 +23,6 @@ _GRIDS = 4
 _OWN_LAM = 20
 # The shares of the validated error that a new coupling must gain, and another lengthscale.
 _LEAST_GAIN, _STRETCH_GAIN = 0.01, 0.05
-# A classifier takes the greatest λ within this share of the least error. The error counts shrinkage
-# against it, but calibration undoes that, and the smoother scores rank the rows better.
-_SLACK = 0.02
 # The most times that all lengthscales are doubled or halved.
 _DOUBLINGS = 3
 
@@ -57,20 +54,14 @@ class _Validated(NamedTuple):
 
 
 def finish(
-    family: Family,
-    params: Params,
-    rows: Rows,
-    splits: Pairs | None,
-    varies: np.ndarray,
-    *,
-    labels: bool,
+    family: Family, params: Params, rows: Rows, splits: Pairs | None, varies: np.ndarray
 ) -> Final:
     """Fit tuned parameters at the best λ, and check what else the size allows.
 
     The family knows only the tasks in `varies`. The others are constant.
     """
     route = route_for(rows, splits, family, linear=params["curve"] == OFF)
-    problem = _Problem(family, params, rows, varies, route, _SLACK * labels)
+    problem = _Problem(family, params, rows, varies, route)
     best, relearned = problem.validate(params), None
     if route.is_cheap:
         best = _stretched(problem, best)
@@ -105,15 +96,9 @@ class _Problem:
     """The fit as a function of the input kernel's parameters and each task's noise, nλ."""
 
     def __init__(
-        self,
-        family: Family,
-        params: Params,
-        rows: Rows,
-        varies: np.ndarray,
-        route: Route,
-        slack: float,
+        self, family: Family, params: Params, rows: Rows, varies: np.ndarray, route: Route
     ) -> None:
-        self.family, self.rows, self.route, self.slack = family, rows, route, slack
+        self.family, self.rows, self.route = family, rows, route
         parts, m = family.output(params).parameters, rows.num_tasks
         self.factor = np.zeros((m, parts["factor"].shape[1]))
         self.diagonal, self.noises = np.ones(m), np.ones(m)
@@ -200,8 +185,7 @@ class _Problem:
         curves = np.where(own_curve, errors, overall[:, None])
         # The grid's centre is the evidence's choice. Another pays Akaike's price for a parameter.
         curves[len(curves) // 2] /= 1 + 2 / np.where(own_curve, counts, max(counts.sum(), 1))
-        good = curves <= (1 + self.slack) * np.nanmin(curves, 0)
-        index = len(curves) - 1 - np.argmax(good[::-1], 0)
+        index = np.argmin(np.where(np.isnan(curves), np.inf, curves), 0)
         inner = np.clip(index, 1, len(errors) - 2)
         falling = curves[index, tasks] < 0.999 * curves[inner, tasks]
         return index, float(errors[index, tasks] @ shares / shares.sum()), falling

@@ -115,8 +115,7 @@ def search(family: Family, plan: Plan, views: Views) -> Choice:
         and is_direct(rows, summed)
     ):
         frees = ("own", "own_length")
-        own = best.child("a term for each task", frees=frees, family=summed, extend=_split)
-        consider(own, deviations=1)
+        consider(best.child("a term for each task", frees=frees, family=summed, extend=_split))
     if not is_direct(rows, best.family):
         # It is far cheaper on many rows, so it wins unless it is clearly worse.
         rest = tuple(name for name in best.free if name != "length")
