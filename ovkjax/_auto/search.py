@@ -96,7 +96,7 @@ def search(family: Family, plan: Plan, views: Views) -> Choice:
         consider(base.child(frees=(free,), coupling=coupling, extend=start), _GAIN + seen, doubt)
     # Inputs that do not matter would blur every comparison that follows.
     if family.inputs > 1 and consider(best.child(frees=("relevance",), input="each"), 0) < _UNEQUAL:
-        consider(best.child("a wider prior", extend=_loosen), 0)
+        consider(best.child("a wider prior", extend=_loosen), deviations=1)
     if views.offers(INPUTS):
         consider(best.child(INPUTS))
     if views.offers(TARGETS):
