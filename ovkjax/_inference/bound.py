@@ -21,13 +21,14 @@ from jaxtyping import Float
 from .._base.autodiff import forbid_derivative, tangent_of
 from .._base.linalg import divide, epsilon, magnitude
 from .._base.programs import program
-from .._base.pytree import Node, take
+from .._base.pytree import Node, static, take
 from .._data.dataset import Dataset
 from .._kernels.operator import Kernel
 from .._kernels.task_matrix import TaskMatrix
 from .._ridge.arguments import Settings, shift_of, total_weight
 from .._ridge.model import Model
 from .._ridge.problem import Problem, Solution
+from .._solvers.options import Nystrom
 from .._solvers.route import SolveInfo
 from .._solvers.system import DualSystem, Factor
 from .criteria import Criterion
@@ -39,6 +40,8 @@ from .whitened import Summary, Whitened
 class Bound(Criterion):
     """For settings that hold a `Nystrom` solver. Its solves are direct, and ignore `tol`."""
 
+    centers: int = static(default=0)  # if the model is to have more than the settings say
+
     logarithmic = True
 
     def __call__(
@@ -47,7 +50,9 @@ class Bound(Criterion):
         return _solve(kernel, data, lam, settings)[:2]
 
     def model(self, kernel: Kernel, data: Dataset, lam: Array, settings: Settings) -> Model:
-        """The fit that the bound rests on. Centers that lie too close are lifted apart in both."""
+        """The fit that a bound rests on. Centers that lie too close are lifted apart in both."""
+        if self.centers:
+            settings = settings._replace(solver=Nystrom(self.centers))
         return _model(kernel, data, lam, settings)
 
 

@@ -221,6 +221,7 @@ def _read_criterion(
     kind = plans.for_evidence(sizes, settings.options, devices.current(data), separable)
     if kind == "nystrom" and settings.options.method == "auto":
         settings = settings._replace(solver=Nystrom(limits.CENTERS))
+        return kind, Bound(plans.centers_of_model(sizes)), settings
     probed = ProbedEvidence(limits.PROBES, rough=True)
     return kind, {"direct": Evidence(), "cg": probed, "nystrom": Bound()}[kind], settings
 

@@ -36,8 +36,8 @@ OF = {
 EIGEN_COST = 10
 # A whole inverse, with its factor, costs this many.
 INVERSE_COST = 4
-# The centers of a tuning that is too large for passes over K.
-CENTERS = 1024
+# The centers of a tuning that is too large for passes over K, and of its model.
+CENTERS, MODEL_CENTERS = 1024, 3072
 # The probes of a tuning. Their noise costs one nat for this many parameters.
 PROBES = 8
 # With more parameters, the average information costs more than the steps of L-BFGS that it saves.

@@ -28,6 +28,13 @@ def for_evidence(sizes: Sizes, options: Options, device: Device, separable: bool
     return "cg" if passes else "nystrom"
 
 
+def centers_of_model(sizes: Sizes) -> int:
+    """After a tuning by the bound. One solve can afford more than each step, if all tasks share
+    one decomposition."""
+    shared = sizes.complete and sizes.structure.terms == 1
+    return limits.MODEL_CENTERS if shared else limits.CENTERS
+
+
 def informs(sizes: Sizes, parameters: int, device: Device) -> bool:
     """Whether to tune by the average information, which holds three columns for each parameter."""
     held = 3 * parameters * sizes.rows * sizes.width * sizes.itemsize
