@@ -3,8 +3,10 @@
 import numpy as np
 import pytest
 from scipy.special import expit, softmax
+from sklearn.datasets import load_digits
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import f1_score
+from sklearn.model_selection import StratifiedKFold
 
 import ovkjax as ovk
 from ovkjax.sklearn import OVKClassifier, OVKClassifierCV
@@ -72,3 +74,13 @@ def test_class_weights_agree_with_logistic_regression(weight):
 def test_bad_class_weights(weight):
     with pytest.raises(ValueError, match="class_weight"):
         OVKClassifier(class_weight=weight).fit(X, CLASSES)
+
+
+@pytest.mark.exhaustive
+def test_a_lower_squared_error_does_not_buy_more_mistakes():
+    """On digits a lengthscale for each pixel has the lower error, and nearly twice the mistakes."""
+    X, y = load_digits(return_X_y=True)
+    train, _ = next(StratifiedKFold(3, shuffle=True, random_state=0).split(X, y))
+    fitted = OVKClassifierCV().fit(X[train], y[train])
+    assert fitted.candidates_[fitted.errors_.argmin()].startswith("a lengthscale per input")
+    assert fitted.summary_.startswith("Chose one lengthscale")

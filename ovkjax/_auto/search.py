@@ -78,6 +78,9 @@ def search(family: Family, plan: Plan, views: Views) -> Choice:
         ours, theirs = judge.losses(candidate), judge.losses(best)
         ratio = float(ours.sum() / theirs.sum()) if theirs.any() else 1.0
         errors[candidate.name] = errors[best.name] * ratio
+        if judge.classes:  # a lower squared error can come with more mistakes
+            mistakes = judge.mistakes(best), judge.mistakes(candidate)
+            also &= np.isnan(theirs.sum()) or not _wins(*mistakes, 0, 1)
         best = candidate if also and _wins(ours, theirs, fraction, deviations) else best
         return ratio
 
@@ -206,8 +209,10 @@ class _Judge:
 
     def __init__(self, plan: Plan, views: Views) -> None:
         self.plan, self.views = plan, views
+        Y = views.rows.Y
+        self.classes = Y.shape[1] > 2 and (abs(Y) == 1).all() and ((Y > 0).sum(1) == 1).all()
         self._params: dict[str, Params] = {}
-        self._errors: dict[str, list[tuple[np.ndarray, np.ndarray]]] = {}
+        self._results: dict[str, list[tuple[Rows, np.ndarray]]] = {}
 
     def _standard(self, candidate: Candidate, rows: Rows) -> Rows:
         rows, varies = self.views.units(*candidate.traits).standard(rows), self.views.varies
@@ -229,13 +234,24 @@ class _Judge:
 
     def losses(self, candidate: Candidate, power: int = 2) -> np.ndarray:
         """Each held-out row's weighted sum of errors to this power. NaN if a solve failed."""
-        if candidate.name not in self._errors:
-            self._errors[candidate.name] = [self._tried(candidate, t) for t in self.plan.trials]
-        return np.hstack([w * np.sum(e**power, 1) for w, e in self._errors[candidate.name]])
+        losses, scale = [], self.views.units().y_scale
+        for test, values in self._tried(candidate):
+            errors = np.where(test.observed, abs(values - test.Y) / test.spread(scale), 0)
+            losses.append(test.weights * np.sum(errors**power, 1))
+        return np.hstack(losses)
 
-    def _tried(self, candidate: Candidate, trial: Trial) -> tuple[np.ndarray, np.ndarray]:
-        """The rows' weights, and their absolute errors. Those are in y's own units over their
-        deviation, however the candidate sees them."""
+    def mistakes(self, candidate: Candidate) -> np.ndarray:
+        """Each held-out row's weight if its class is missed, where Y's columns are classes."""
+        tried = self._tried(candidate)
+        return np.hstack([t.weights * (values.argmax(1) != t.Y.argmax(1)) for t, values in tried])
+
+    def _tried(self, candidate: Candidate) -> list[tuple[Rows, np.ndarray]]:
+        if candidate.name not in self._results:
+            self._results[candidate.name] = [self._try(candidate, t) for t in self.plan.trials]
+        return self._results[candidate.name]
+
+    def _try(self, candidate: Candidate, trial: Trial) -> tuple[Rows, np.ndarray]:
+        """The held-out rows, and their values in y's own units."""
         views, test = self.views, trial.test or trial.train
         units, size = views.units(*candidate.traits), max(t.train.size for t in self.plan.trials)
         data = self._standard(candidate, trial.train).dataset(size)
@@ -248,5 +264,5 @@ class _Judge:
             solved = model.info.converged
         values = np.zeros_like(test.Y)
         values[:, views.varies if test.task is None else [True]] = np.asarray(found)[: test.size]
-        errors = (units.targets(values, test.task) - test.Y) / test.spread(views.units().y_scale)
-        return test.weights * (1 if solved else np.nan), np.where(test.observed, abs(errors), 0)
+        weights = test.weights * (1 if solved else np.nan)
+        return test._replace(weights=weights), units.targets(values, test.task)
