@@ -3,6 +3,7 @@
 import pkgutil
 import sys
 import time
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -36,6 +37,9 @@ def median_time(call: Call, seconds: float) -> float:
 def main(table: str, name: str, label: str, device: str, seconds: str, out: str) -> None:
     workload = pkgutil.resolve_name(table)[name]
     runner = pkgutil.resolve_name(workload.runners[label].replace(".", ":"))
+    in_jax = runner.__module__ != "peers"
+    if in_jax:
+        warnings.simplefilter("error")
     try:
         data = workload.data()
         data.cuda = device == "gpu"
@@ -45,7 +49,6 @@ def main(table: str, name: str, label: str, device: str, seconds: str, out: str)
         sys.exit(SKIPPED)
     first, answer = timed(call)
     answer, host = {key: np.array(value) for key, value in answer.items()}, host_peak()
-    in_jax = runner.__module__ != "peers"
     # On a CPU the other peers have nothing to warm up, so a slow first call is steady already.
     warm = not in_jax and not data.cuda and first >= 5
     warm |= first >= LONG
