@@ -55,6 +55,8 @@ def refine(
     mean = system.moments.mean if system.intercept.per_task else None
     tol, size = max(route.tol, limits.TOLERANCES[y.itemsize][1]), _size(entries, features, y, V)
     rough = replace(policy.loosened(route, _AIM), by_task=False)
+    # A solve that was asked for less is not corrected to more: that would cost several solves.
+    enough = max(tol / 3, _ESTIMATE * route.aim)
 
     def from_rows(V: Array) -> Array:
         return features.contract(entries.relative().weigh(y - features.expand(V)), mean)
@@ -72,14 +74,14 @@ def refine(
         residual = system.weigh(from_rows(trial)) - trial
         change = step(system, lambda r: cg.solve(system, inverse, rough, r)[0], residual)
         error = size(change)
-        again = (error > tol / 3) & (error < least / 2) & (rounds < _ROUNDS)
+        again = (error > enough) & (error < least / 2) & (rounds < _ROUNDS)
         # Where rounding rules, each step is noise, and a small one is only luck.
         best, least = select(error < least / 2, (trial, error), (best, jnp.maximum(least, error)))
         return trial + change, best, least, again, rounds + 1
 
     # A streamed map's products come from the rows already.
     first = estimate(system.weigh(from_rows(V) if features.support is None else pull) - V)
-    doubtful = first > tol / 3
+    doubtful = first > enough
     state = V, V, jnp.where(doubtful, jnp.inf, first), doubtful, jnp.int32(0)
     _, V, error, *_ = loops.while_loop(lambda state: state[3], correct, state)
     accurate = error <= _ESTIMATE * tol
