@@ -84,7 +84,8 @@ def _factor(scaled: Scaled, rank: int, key: Array) -> tuple[Array, Array, Array]
     """F, how many of its rows are filled, and τ."""
     weights, columns = scaled.root.ravel() ** 2, partial(scaled.gram.submatrix, None)
     shift = jnp.asarray(10 * _TIGHT, weights.dtype)
-    F, filled, left = pivoted_cholesky(scaled.diagonal(), columns, weights, shift, rank, WHOLE, key)
+    matrix = scaled.diagonal(), columns, weights
+    F, filled, left = pivoted_cholesky(*matrix, shift, rank, WHOLE, key, below=True)
     trace = left * jnp.sum(weights > 0)
 
     def probed() -> Array:

@@ -38,16 +38,22 @@ def pivoted_cholesky(
     rank: int,
     shards: Shards,
     key: Array,
+    below: bool = False,
 ) -> tuple[Float[Array, "r n"], Int[Array, ""], Float[Array, ""]]:
-    """F with FᵀF ≈ √w K √w, how many of its rows are filled, and the mean of the diagonal left."""
+    """F with FᵀF ≈ √w K √w, how many of its rows are filled, and the mean of the diagonal left.
+
+    Rounding lets a weak direction explain more than is there. With `below`, each block is lifted by
+    its rounding instead, which leaves a larger trace but a far smaller spectral norm.
+    """
     n, root = len(diagonal), jnp.sqrt(weights)
     diagonal = diagonal * weights
     block = min(RANK_STEP if rank < _LARGE_RANK else 2 * RANK_STEP, rank, n)
     most = -(-min(rank, n) // block) * block
     require_room("The preconditioner", (most, n), diagonal.dtype, 3 / shards.count, LOWER_RANK)
-    noise = 100 * epsilon(diagonal)
+    noise, lift = (count * epsilon(diagonal) for count in ((10, 20) if below else (100, 0)))
     # One factor serves a batch of λ. Below its own rounding there is nothing more to explain.
-    enough = jnp.maximum(_ENOUGH * batches.least(shift), 4 * epsilon(diagonal) * diagonal.sum())
+    rounding = (4 * epsilon(diagonal) + lift) * diagonal.sum()
+    enough = jnp.maximum(_ENOUGH * batches.least(shift), rounding)
     draws = jax.random.exponential(key, (n,), jnp.float32) + 1e-9
 
     def extend(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
@@ -62,7 +68,7 @@ def pivoted_cholesky(
         new = _over_slabs(explained, new, F, filled, _SLAB * block)
         unit = divide(1, jnp.sqrt(diagonal[pivots]))
         values, vectors = lapack.eigh(unit[:, None] * new[:, pivots] * unit[None])
-        gain = jnp.where(values > noise, lax.rsqrt(jnp.maximum(values, noise)), 0)
+        gain = jnp.where(values > noise, lax.rsqrt(jnp.maximum(values, noise) + lift), 0)
         new = mm(gain[:, None] * vectors.T * unit[None], new)
         F = shards.place(lax.dynamic_update_slice_in_dim(F, new, filled, 0), 1)
         gained = mm(jnp.ones(block, new.dtype), new**2)  # a sum down columns is thirty times slower
