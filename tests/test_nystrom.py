@@ -12,6 +12,7 @@ from sklearn.kernel_approximation import Nystroem
 from sklearn.linear_model import Ridge
 
 import ovkjax as ovk
+from ovkjax._gram.nystrom import Streamed
 from ovkjax._ridge.arguments import read_settings
 
 
@@ -250,3 +251,21 @@ def test_the_centred_product_is_symmetric_however_the_mean_is_rounded(layout):
     u, v, error = rng.normal(size=(3, 7, 3))
     product = jax.jit(moments._replace(mean=moments.mean + 1e-3 * error).covariance_times)
     assert_close(np.sum(u * product(v)), np.sum(v * product(u)), 1e-10)
+
+
+@pytest.mark.slow
+def test_a_loose_fit_is_not_corrected_beyond_its_tolerance(monkeypatch):
+    passes, one_pass = [], Streamed.one_pass
+
+    def counted(*arguments):
+        jax.debug.callback(lambda: passes.append(1))
+        return one_pass(*arguments)
+
+    monkeypatch.setattr(Streamed, "one_pass", counted)
+    X = np.random.default_rng(0).normal(size=(3001, 3))
+    kernel = ovk.Separable(ovk.RBF(0.7), ovk.OutputKernel.identity(3))
+    data, exact = ovk.dataset(X, np.sin(2 * X)), ovk.Nystrom(X[:90])
+    loose = ovk.fit(kernel, data, 1e-3, solver=ovk.Nystrom(X[:90], tol=1e-2))
+    assert loose.info.converged
+    assert loose.info.iterations < len(passes) <= loose.info.iterations + 3
+    assert_close(loose.predict(X), ovk.fit(kernel, data, 1e-3, solver=exact).predict(X), 3e-2)

@@ -11,7 +11,9 @@ from reference import LAYOUTS, SumCase, assert_close, dense_posterior, linear, m
 from sklearn.gaussian_process import GaussianProcessRegressor, kernels
 
 import ovkjax as ovk
+from ovkjax._base.sharding import WHOLE
 from ovkjax._solvers import limits
+from ovkjax._solvers.precondition.pivoted import pivoted_cholesky
 
 LAMS = np.array([0.003, 0.01, 0.05])
 
@@ -356,6 +358,22 @@ def test_float32_understates_nothing_when_the_spectrum_is_steep(layout, rank, ra
     post = ovk.posterior(case.kernel(), case.data(np.float32), case.lam, solver=ovk.CG())
     over = excess(case, post, False)
     assert 0 <= over.min() <= over.max() <= post.looseness
+
+
+@pytest.mark.slow
+def test_a_lifted_float32_factor_overshoots_far_less():
+    X = np.random.default_rng(0).random((600, 2))
+    K, ones = np.asarray(rbf(X, X, 0.16)), jnp.ones(600, "float32")
+
+    def overshoot(below):
+        def factor(key):
+            matrix = ones, lambda index: jnp.float32(K)[:, index], ones
+            return pivoted_cholesky(*matrix, ones[0] / 1e6, 512, WHOLE, key, below)[0]
+
+        factors = np.float64(jax.lax.map(factor, jax.random.split(jax.random.key(0), 9)))
+        return -np.median(np.linalg.eigvalsh(K - factors.mT @ factors)[:, 0])
+
+    assert overshoot(True) < overshoot(False) / 3
 
 
 def test_it_is_gpytorchs_multitask_model():
