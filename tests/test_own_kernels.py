@@ -12,6 +12,7 @@ from flax import linen, nnx
 from reference import assert_close, make, rbf
 
 import ovkjax as ovk
+from ovkjax._learning.ladder import climb
 
 pytestmark = pytest.mark.slow
 
@@ -35,6 +36,55 @@ def test_a_subclass_is_tuned_as_the_kernel_that_it_imitates():
         ovk.save(io.BytesIO(), own.model)
     with pytest.raises(ValueError, match="width must be positive"):
         Bell(-1.0)
+
+
+class Power(ovk.ScalarKernel):
+    """No kernel beyond a power of 2. Its rates are no lengths, and not one for each input."""
+
+    lengthscale: jax.Array = ovk.parameter(default=np.ones(3))
+    power: float = ovk.parameter(default=2.0)
+
+    def pair(self, x, z):
+        return jnp.exp(
+            -((self.lengthscale * jnp.sum((x - z) ** 2) + 1e-12) ** (self.power / 2))
+        ).mean()
+
+
+def wave(unit):
+    rng = np.random.default_rng(0)
+    X = rng.uniform(0, 5, (60, 2))
+    truth = np.sin(2 * X[:, 0]) + np.cos(X[:, 1])
+    return ovk.dataset(unit * X, truth + 0.05 * rng.normal(size=60)), truth
+
+
+@pytest.mark.parametrize("own", [Bell(), Power()], ids=["length", "rates"])
+def test_a_subclass_needs_no_start_in_any_unit(own):
+    fixed = "power" if isinstance(own, Power) else ()
+    for unit in (1e-3, 1e4):
+        data, truth = wave(unit)
+        tuned = ovk.tune(ovk.Separable(own, ONE), data, fixed=fixed)
+        assert tuned.converged
+        assert np.std(tuned.model.predict(data.X) - truth) < 0.05
+
+
+def test_the_coarse_search_takes_no_value_at_which_a_subclass_is_no_kernel():
+    data, kernel = wave(1.0)[0], ovk.Separable(Power(power=1.0), ONE)
+    found = jax.jit(climb, static_argnums=3)(
+        kernel, data, data.Y, ("input.power",), jax.random.key(0)
+    )
+    assert np.exp(found.best["input.power"]) <= 2
+
+
+def test_a_function_that_explains_nothing_has_not_converged():
+    own = ovk.Custom(lambda s, x, z: jnp.exp(-jnp.sum((s * (x - z)) ** 2)), jnp.array(1.0))
+    with pytest.warns(ovk.ConvergenceWarning, match="better than noise"):
+        assert not ovk.tune(ovk.Separable(own, ONE), wave(1e4)[0]).converged
+
+
+def test_a_norm_without_a_gradient_is_named():
+    own = ovk.Custom(lambda s, x, z: jnp.exp(-jnp.linalg.norm(s * (x - z))), jnp.array(1.0))
+    with pytest.warns(ovk.ConvergenceWarning, match="no gradient at x = z"):
+        assert not ovk.tune(ovk.Separable(own, ONE), wave(1.0)[0]).converged
 
 
 def test_a_field_that_would_stay_untuned_is_named():

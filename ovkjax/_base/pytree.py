@@ -39,6 +39,8 @@ def parameter(domain: str = "positive", *, default: Any = dataclasses.MISSING) -
     """
     if not isinstance(domain, str) or domain not in (*_DOMAINS, "definite", "factor", "graph"):
         raise ValueError(f"domain must be one of {_DOMAINS}; got {domain!r}. A value is default=.")
+    if isinstance(default, list) or hasattr(default, "__array__"):  # dataclasses refuse these
+        return dataclasses.field(default_factory=lambda: default, metadata={"domain": domain})
     return dataclasses.field(default=default, metadata={"domain": domain})
 
 

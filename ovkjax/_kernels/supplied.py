@@ -22,11 +22,14 @@ def parts(kernel: Any) -> Iterator[Parametric]:
             yield from parts(child)
 
 
+def is_own(node: Any) -> bool:
+    """Whether it is a kernel of a user's own class."""
+    return isinstance(node, Parametric) and type(node).__module__.split(".")[0] != _PACKAGE
+
+
 def is_supplied(kernel: Any) -> bool:
     """Whether any of its values come from a user's table, function or class."""
-    return any(
-        part._supplied or type(part).__module__.split(".")[0] != _PACKAGE for part in parts(kernel)
-    )
+    return any(part._supplied or is_own(part) for part in parts(kernel))
 
 
 @contextlib.contextmanager
@@ -47,7 +50,8 @@ def explaining(name: str) -> Iterator[None]:
         raise ValueError(
             f"{name} needs the values of its arguments, which JAX traces: it uses if, max, float, "
             "the math module or a boolean index on them. Write it with jax.numpy, and jnp.where "
-            "for a choice, or compute the matrix yourself for ovk.Precomputed."
+            "for a choice, or compute the matrix yourself for ovk.Precomputed. Declare a count or "
+            'a switch with dataclasses.field(metadata={"static": True}).'
         ) from error
 
 

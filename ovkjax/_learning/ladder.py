@@ -28,6 +28,7 @@ from .._kernels.forms import Sampled
 from .._kernels.operator import Kernel
 from .._kernels.scalar import ScalarKernel
 from .._kernels.stationary import RBF, Periodic, Radial
+from .._kernels.supplied import is_own
 from .subsets import ANCHORS, groups_of_entries
 from .transforms import Free, children, from_free
 
@@ -43,11 +44,16 @@ _TOLL = 0.3
 _LONGEST = 10
 # A periodic or categorical lengthscale has no unit. Below this its functions are mere spikes.
 _SHORTEST_PERIODIC = 0.05
+# A parameter of a user's own may be a length to any of these powers, and has this many rungs each.
+_POWERS, _RUNGS_OWN = (1, -1, 2, -2), 6
+# An eigenvalue below minus this share of the greatest is not rounding.
+_INDEFINITE = 1e-4
 
 
 class Lengthscale(NamedTuple):
     name: str
     owner: Any
+    value: Array
     inputs: Float[Array, "e d"]  # as its kernel sees them
     live: Bool[Array, " e"]
 
@@ -55,9 +61,12 @@ class Lengthscale(NamedTuple):
 def lengthscales(
     node: Any, names: tuple[str, ...], X: Array, live: Array, path: str = ""
 ) -> Iterator[Lengthscale]:
-    """Those that are free."""
-    if isinstance(node, Parametric) and f"{path}lengthscale" in names:
-        yield Lengthscale(f"{path}lengthscale", node, X, live)
+    """Those that are free. Any positive parameter of a user's own kernel may be one."""
+    for name, domain, value in node._parameters() if isinstance(node, Parametric) else ():
+        if path + name in names and (
+            domain == "positive" if is_own(node) else name == "lengthscale"
+        ):
+            yield Lengthscale(path + name, node, value, X, live)
     if isinstance(node, Sampled):
         X, live = node.grid, jnp.ones(len(node.grid), bool)
     elif isinstance(node, ScalarKernel) and "base" in vars(node):
@@ -76,7 +85,9 @@ def _spacing(X: Float[Array, "e d"], live: Array) -> Float[Array, ""]:
 
 def _rungs(scale: Lengthscale) -> tuple[Array, Float[Array, "r ..."]]:
     """The logarithm of the lengthscale that spans the inputs, and of the ones to try."""
-    given, X, live = jnp.log(scale.owner.lengthscale), scale.inputs, scale.live[:, None]
+    if is_own(scale.owner):
+        return _own_rungs(scale)
+    given, X, live = jnp.log(scale.value), scale.inputs, scale.live[:, None]
     radial, d, unit = isinstance(scale.owner, Radial), X.shape[1], magnitude(X)
     X = (X - jnp.where(radial, X[:1], 0)) / unit
     squares = jnp.var(X, 0, where=live) if radial else jnp.mean(X**2, 0, where=live)
@@ -98,6 +109,15 @@ def _rungs(scale: Lengthscale) -> tuple[Array, Float[Array, "r ..."]]:
     return natural.reshape(given.shape), jnp.concatenate(rungs).reshape(-1, *given.shape)
 
 
+def _own_rungs(scale: Lengthscale) -> tuple[Array, Float[Array, "r ..."]]:
+    """Its unit is unknown, so the value given is the natural one. Its entries keep their ratios."""
+    given = jnp.log(scale.value)
+    lengths = _rungs(scale._replace(owner=RBF(), value=jnp.ones((), given.dtype)))[1]
+    lengths = jnp.linspace(lengths[0], lengths[-1], _RUNGS_OWN)
+    levels = jnp.concatenate([power * lengths for power in _POWERS]).astype(given.dtype)
+    return given, jax.vmap(lambda level: given - given.mean() + level)(levels)
+
+
 class Found(NamedTuple):
     """The logarithms of the best lengthscales, and of the longest that have a gradient; and the
     noise's variance over the kernel's."""
@@ -116,11 +136,11 @@ def climb(kernel: Kernel, data: Dataset, y: Array, names: tuple[str, ...], key: 
     groups = data.X[rows], tasks, weights, y[rows, columns] / magnitude(y)
     seen = data.X[rows.ravel()], live.ravel()
 
-    given, natural, rungs = {}, {}, {}
+    given, natural, rungs, longest = {}, {}, {}, {}
     for scale in lengthscales(kernel, names, *seen):
         natural[scale.name], rungs[scale.name] = _rungs(scale)
-        given[scale.name] = jnp.log(scale.owner.lengthscale)
-    longest = {name: value + np.log(_LONGEST).item() for name, value in natural.items()}
+        given[scale.name] = jnp.log(scale.value)
+        longest[scale.name] = natural[scale.name] + np.log(_LONGEST).item()
     start, unravel = ravel_pytree(jax.tree.map(jnp.minimum, given, longest))
 
     def score(point: Array) -> tuple[Array, Array]:
@@ -161,15 +181,16 @@ def _score(
     kernel: Kernel, data: Dataset, X: Array, tasks: Array, weights: Array, y: Array
 ) -> tuple[Array, Array]:
     """Minus one group's log evidence at its best ratio, and that ratio. Each task's kernel is
-    brought to size one."""
+    brought to size one. A user's kernel that is indefinite at these parameters scores infinity."""
     layout, entries = PerTask(data.num_tasks, tasks), jnp.arange(len(X))
     G, live = build(kernel, X, layout).submatrix(entries, entries), (weights > 0).astype(y.dtype)
     sizes = divide(layout.total((weights * jnp.diagonal(G))[:, None]), layout.total(live[:, None]))
     root = jnp.sqrt(divide(weights, layout.spread(sizes)[:, 0]))
-    values, vectors = lapack.psd_eigh(root[:, None] * G * root[None])
+    values, vectors = lapack.eigh(root[:, None] * G * root[None])
     squares = mm(jnp.sqrt(weights / magnitude(weights)) * y, vectors) ** 2
     ratios = jnp.asarray(_RATIOS, y.dtype)
-    growth = values[None] / ratios[:, None]
+    growth = jnp.maximum(values, 0)[None] / ratios[:, None]
     quadratic = jnp.sum(squares[None] / (1 + growth), 1) + jnp.finfo(y.dtype).tiny
     scores = (live.sum() * jnp.log(quadratic) + jnp.log1p(growth).sum(1)) / 2
-    return scores.min(), ratios[scores.argmin()]
+    indefinite = values[0] < -_INDEFINITE * values[-1]
+    return jnp.where(indefinite, jnp.inf, scores.min()), ratios[scores.argmin()]

@@ -13,6 +13,7 @@ from .._base import checks, lapack
 from .._base.linalg import mm, symmetrize
 from .._base.pytree import fields_of
 from .._kernels.base import Parametric
+from .._kernels.supplied import is_own
 
 K = TypeVar("K", bound=Parametric)
 Free = dict[str, Any]
@@ -46,8 +47,7 @@ def _map_parameters(function: Callable[[str, str, Any], Any], node: Any, path: s
 
 def _undeclared(node: Any, path: str = "") -> Iterator[str]:
     """The fields of a user's own kernels that hold real numbers and are no parameters."""
-    own = isinstance(node, Parametric) and not type(node).__module__.startswith("ovkjax.")
-    for name, _ in _fields(node, path) if own else ():
+    for name, _ in _fields(node, path) if is_own(node) else ():
         leaves = jax.tree.leaves(getattr(node, name), lambda x: isinstance(x, Parametric))
         if any(jnp.issubdtype(getattr(leaf, "dtype", type(leaf)), jnp.floating) for leaf in leaves):
             yield path + name

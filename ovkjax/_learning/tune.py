@@ -30,6 +30,7 @@ from .._inference.scores import check_exact
 from .._kernels.custom import shaped
 from .._kernels.operator import Kernel, Separable
 from .._kernels.output import OutputKernel
+from .._kernels.supplied import is_supplied
 from .._optimize import loop
 from .._optimize.optimum import at_optimum
 from .._ridge.arguments import Settings, read_lam, read_settings, warn_if_failed
@@ -43,6 +44,11 @@ from . import stages, verdict
 from .search import Search
 from .starts import with_units
 from .transforms import Free, free_names, to_free
+
+_ROOT = (
+    "In a kernel of your own, a norm or a root has no gradient at x = z: write "
+    "jnp.sqrt(jnp.sum(d**2) + 1e-12). "
+)
 
 
 class Tuned(Node):
@@ -188,7 +194,7 @@ def tune(
     if not checks.is_traced(found) and np.isfinite(run.at.objective) and any(found):
         verdict.warn(found, lam.ndim == 0)
     else:
-        loop.warn_unless_converged(_held(tuned), schedule, "Tuning")
+        loop.warn_unless_converged(_held(tuned), schedule, "Tuning", _ROOT * is_supplied(kernel))
     warn_if_failed(model.info, settings)
     converged, solved, noise, mixed = map(
         checks.concrete, (run.converged, model.info.converged, *found)

@@ -16,6 +16,7 @@ from .._inference.criteria import Criterion
 from .._kernels.operator import Kernel, Separable
 from .._kernels.scalar import ScalarKernel
 from .._kernels.stationary import Radial
+from .._kernels.supplied import is_supplied
 from .._ridge.model import Model
 from .._solvers.exact.inverse import noise_of
 from .._solvers.intercept import TaskIntercept
@@ -44,10 +45,11 @@ def judge(search: Search, params: Free, objective: Array, model: Model, data: Da
 
 
 def _all_noise(search: Search, params: Free, objective: Array) -> Array:
-    """Only a free lengthscale leaves a doubt that there was more to find."""
+    """Only a free lengthscale, or what may be one in a user's kernel, leaves a doubt."""
     (kernel, lam), data, settings = search.decode(params), search.data, search.settings
     free = lengthscales(kernel, search.names, data.X[:1], data.weights[:1] > 0)
-    if not any(isinstance(scale.owner, Radial) for scale in free):
+    unknown = is_supplied(kernel) and any(".output." not in f".{n}" for n in params if n != "lam")
+    if not (unknown or any(isinstance(scale.owner, Radial) for scale in free)):
         return jnp.asarray(False)
     white = _all_white(kernel, data)
     if settings.loss != "squared":
@@ -125,8 +127,8 @@ def warn(verdict: Verdict, one_lam: bool) -> None:
         )
     elif np.any(verdict.noise):
         checks.warn(
-            "Tuning did not converge to a signal: no lengthscale that it tried, from the inputs' "
-            "spacing to their spread, explains Y better than noise does. If there is a signal, "
-            "start from its lengthscale, or give the kernel fewer inputs or one lengthscale each.",
+            "Tuning did not converge to a signal: no lengthscale that it tried explains Y better "
+            "than noise does. If there is a signal, start from its lengthscale, or give the kernel "
+            "fewer inputs or one lengthscale each.",
             checks.ConvergenceWarning,
         )

@@ -134,14 +134,14 @@ def minimize(objective: Objective, run: Run, schedule: Schedule, label: str | No
     return run
 
 
-def warn_unless_converged(result: Any, schedule: Schedule, what: str) -> None:
-    """`result` has `converged`, `steps` and `objective`."""
+def warn_unless_converged(result: Any, schedule: Schedule, what: str, hint: str = "") -> None:
+    """`result` has `converged`, `steps` and `objective`. `hint` may explain a failed start."""
     if checks.is_traced(result) or result.converged:
         return
     if not np.isfinite(result.objective):
         cause = (
-            "the objective is not finite at the start. If a solve failed, start from a larger "
-            "lam; otherwise Y is constant, or too little of it is observed"
+            f"the objective is not finite at the start, or its gradient is not. {hint}If a solve "
+            "failed, start from a larger lam; otherwise Y is constant, or too little is observed"
         )
     elif result.steps >= schedule.max_steps:
         cause = f"it took all {schedule.max_steps} steps. Raise max_steps or tol"
