@@ -218,7 +218,10 @@ class Model(Node):
 
     def _read(self, X: Any) -> Any:
         if self.intercept.ndim != 1:
-            raise ValueError("This is a batch of models: use jax.vmap(lambda m: m.predict(X)).")
+            raise ValueError(
+                "This is a batch of models. Call it under jax.vmap, as in jax.vmap(lambda m: "
+                "m.predict(X))(batch), or take one by jax.tree.map(lambda a: a[0], batch)."
+            )
         X = self._numbers(X, "X", self.X)
         if (shape := input_shape(self.kernel)) and (X := checks.read(X, "X")).shape[1:] == shape:
             X = X.reshape(len(X), self.X.shape[1])

@@ -240,6 +240,12 @@ def _warn(path: Path, settings: Settings, goal: Goal | None) -> None:
     elif np.isnan(path.lam).any():
         raise ValueError("cv holds out no observed entry that can be scored.")
     if path.at_edge:
+        best, lams = np.asarray(path.lam), np.asarray(path.lams)
+        low, high = np.sum(best == lams.min()), np.sum(best == lams.max())
+        where = f"It is the least for {low} of {best.size} tasks, and the greatest for {high}"
         checks.warn(
-            "The best λ is at an edge of the grid, and a better may lie beyond: widen lams."
+            "The best λ is at an edge of the grid, and a better may lie beyond: widen lams. "
+            f"{where if best.ndim else 'It is the ' + ('least' if low else 'greatest')}."
+            + " A task that is only noise always takes the greatest."
+            * bool(high)
         )
