@@ -22,7 +22,7 @@ from .trials import Pairs, entry_folds, has_few_gaps, moved_gaps
 _EIGEN, _CHOLESKY = 3072, 1536
 # The most tasks times the cube of the rows, for a Cholesky factor of each task.
 _APART = 4e9
-# The most rows for conjugate gradients, and the centres of the Nyström estimator beyond them.
+# The most rows for conjugate gradients, and the centers of the Nyström estimator beyond them.
 _ITERATIVE, _CENTERS = 20_000, 2048
 # The most rows from which a coupling is learned by conjugate gradients.
 _RELEARNED = 4096
@@ -115,7 +115,7 @@ def solver_for(rows: Rows, linear: bool) -> tuple[Any, str]:
     if linear:
         return None, "a solve in feature space"
     if rows.size > _ITERATIVE:
-        return Nystrom(centers=_CENTERS), f"the Nyström method with {_CENTERS} centres"
+        return Nystrom(centers=_CENTERS), f"the Nyström method with {_CENTERS} centers"
     return CG(tol=_TOL), "conjugate gradients"
 
 

@@ -21,8 +21,10 @@ _GAIN, _TOO_ROUGH = 0.01, 1.05
 _UNEQUAL, _LEEWAY = 0.9, 3.0
 # The step between the logarithms of lengthscales that are tried as starts.
 _RUNG = 1.2
-# Complete outputs can show that they vary at different rates on at most this many inputs.
-_RATES = 3
+# Rows fill the space of at most this many inputs, and can show that outputs vary at unlike rates.
+_FEW_INPUTS = 3
+# An output that is predicted to within this share of its deviation gains little by doing better.
+_CLOSE = 0.03
 
 _INPUTS = {"shared": "one lengthscale", "each": "a lengthscale per input", "linear": "linear"}
 _COUPLINGS = {
@@ -75,7 +77,7 @@ def search(family: Family, plan: Plan, views: Views) -> Choice:
         candidate: Candidate, fraction: float = _GAIN, deviations: float = 0, also: bool = True
     ) -> float:
         nonlocal best
-        ours, theirs = judge.losses(candidate), judge.losses(best)
+        ours, theirs = judge.losses(candidate, best)
         ratio = float(ours.sum() / theirs.sum()) if theirs.any() else 1.0
         errors[candidate.name] = errors[best.name] * ratio
         if judge.classes:  # a lower squared error can come with more mistakes
@@ -92,25 +94,28 @@ def search(family: Family, plan: Plan, views: Views) -> Choice:
     for coupling, free in _couplings(family, plan.sample).items():
         start = partial(_couple, coupling)
         # Tasks too small to stand alone lose little by sharing a mean, which is one parameter.
-        doubt = 0 if family.pooled and coupling == "mean" else 1
+        doubt: float = 0 if family.pooled and coupling == "mean" else 1
         # Each parameter that has seen the held-out entries flatters their error by about one.
         m, rank = family.start()["factor"].shape
         seen = (coupling == "learned") * (m - (rank - 1) / 2) * rank / rows.observed.sum()
         consider(base.child(frees=(free,), coupling=coupling, extend=start), _GAIN + seen, doubt)
     # Inputs that do not matter would blur every comparison that follows.
     if family.inputs > 1 and consider(best.child(frees=("relevance",), input="each"), 0) < _UNEQUAL:
-        consider(best.child("a wider prior", extend=_loosen), deviations=1)
+        consider(best.child("a wider prior", extend=_loosen), deviations=2)
     if views.offers(INPUTS):
         consider(best.child(INPUTS))
     if views.offers(TARGETS):
         # A skewed target's squared errors are those of a few rows, so they have only a veto.
         bent = best.child(TARGETS)
-        closer = _wins(judge.losses(bent, 1), judge.losses(best, 1), 2 * _GAIN, 0)
+        closer = _wins(*judge.losses(bent, best, 1), 2 * _GAIN, 0)
         consider(bent, 0, deviations=-2, also=closer)
-    if consider(best.child("rough", extend=partial(_with_nu, 0.5))) > _TOO_ROUGH:
+    # With many inputs, new rows often lie outside the old, where a rough kernel is the safer.
+    doubt = -(judge.count**-0.5) if family.inputs > _FEW_INPUTS else _GAIN
+    rough = best.child("rough", extend=partial(_with_nu, 0.5))
+    if consider(rough, doubt) > _TOO_ROUGH and best is not rough:
         consider(best.child("smooth", extend=partial(_with_nu, 2.5)))
     summed = best.family._replace(own=True, apart=best.coupling == "independent")
-    helps = family.inputs <= _RATES or not rows.observed.all()
+    helps = family.inputs <= _FEW_INPUTS or not rows.observed.all()
     if (
         helps
         and rows.task is None
@@ -131,11 +136,14 @@ def search(family: Family, plan: Plan, views: Views) -> Choice:
 
 
 def _wins(ours: np.ndarray, theirs: np.ndarray, fraction: float, deviations: float) -> bool:
-    """Whether it gains this share of the loss, and this many standard errors of the difference."""
+    """Whether it gains this share of the loss, and this many standard errors of the difference.
+
+    One of the two may be negative, if the other is zero.
+    """
     if np.isnan(ours.sum() + theirs.sum()):
         return not np.isnan(ours.sum())
-    bar = deviations * np.std(theirs - ours) * len(ours) ** 0.5
-    return bool(np.sum(theirs - ours) > (max(fraction * theirs.sum(), bar) if fraction else bar))
+    bars = fraction * theirs.sum(), deviations * np.std(theirs - ours) * len(ours) ** 0.5
+    return bool(np.sum(theirs - ours) > max(bars, key=abs))
 
 
 def _rungs(family: Family, rows: Rows) -> np.ndarray:
@@ -210,7 +218,9 @@ class _Judge:
     def __init__(self, plan: Plan, views: Views) -> None:
         self.plan, self.views = plan, views
         Y = views.rows.Y
+        self.count = sum((trial.test or trial.train).size for trial in plan.trials)
         self.classes = Y.shape[1] > 2 and (abs(Y) == 1).all() and ((Y > 0).sum(1) == 1).all()
+        self._apart = views.rows.observed.all() and not (abs(Y) == 1).all()
         self._params: dict[str, Params] = {}
         self._results: dict[str, list[tuple[Rows, np.ndarray]]] = {}
 
@@ -232,13 +242,22 @@ class _Judge:
             self._params[candidate.name] = self.tune(candidate, start, [self.plan.sample])
         return self._params[candidate.name]
 
-    def losses(self, candidate: Candidate, power: int = 2) -> np.ndarray:
-        """Each held-out row's weighted sum of errors to this power. NaN if a solve failed."""
+    def losses(self, ours: Candidate, theirs: Candidate, power: int = 2) -> tuple[Any, Any]:
+        """Each held-out row's weighted errors to this power, for both. NaN if a solve failed.
+
+        Complete outputs count by the shares of their own errors, or the noisiest would decide all.
+        """
+        both = [self._errors(candidate, power) for candidate in (ours, theirs)]
+        sizes = np.prod([np.nan_to_num(errors.mean(0)) + _CLOSE**power for errors in both], 0)
+        weights = sizes**-0.5 if self._apart else np.ones(len(sizes))
+        return both[0] @ weights, both[1] @ weights
+
+    def _errors(self, candidate: Candidate, power: int) -> np.ndarray:
         losses, scale = [], self.views.units().y_scale
         for test, values in self._tried(candidate):
             errors = np.where(test.observed, abs(values - test.Y) / test.spread(scale), 0)
-            losses.append(test.weights * np.sum(errors**power, 1))
-        return np.hstack(losses)
+            losses.append(test.weights[:, None] * errors**power)
+        return np.vstack(losses)
 
     def mistakes(self, candidate: Candidate) -> np.ndarray:
         """Each held-out row's weight if its class is missed, where Y's columns are classes."""
