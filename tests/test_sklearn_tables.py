@@ -1,5 +1,6 @@
 """`OVKRidgeCV` on tables as people keep them."""
 
+import copy
 import io
 
 import numpy as np
@@ -13,8 +14,8 @@ import ovkjax as ovk
 from ovkjax._auto import cleaning, units
 from ovkjax._auto.rows import Rows
 from ovkjax._auto.scaling import canonical
-from ovkjax.sklearn import OVKRidge, OVKRidgeCV
-from ovkjax.sklearn._inputs import read_X
+from ovkjax.sklearn import OVKClassifier, OVKRidge, OVKRidgeCV
+from ovkjax.sklearn._inputs import read_X, read_y
 
 rng = np.random.default_rng(0)
 N = 90
@@ -62,6 +63,66 @@ def test_words_for_a_missing_number():
     cells = ["1.5", "NA", "", None, "n/a", 2, np.nan, pd.NA]
     expected = [1.5, *[np.nan] * 4, 2, np.nan, np.nan]
     np.testing.assert_array_equal(read(pd.DataFrame({"a": cells}))[:, 0], expected)
+
+
+def test_durations_as_text():
+    spans = pd.Series(pd.to_timedelta([9600, -3600, 3 * 86400, 90000.25, None], "s"))
+    seconds = spans.dt.total_seconds()
+    written = pd.read_csv(io.StringIO(spans.to_csv()), index_col=0)
+    np.testing.assert_array_equal(read(written)[:, 0], seconds)
+    cells = ["2:40", "-1 day, 23:00:00", "3 days", "25:00:00.25", ""]
+    np.testing.assert_array_equal(read(pd.DataFrame({"a": cells}))[:, 0], seconds)
+
+
+@pytest.mark.parametrize(
+    ("column", "change", "message"),
+    [
+        ("day", lambda t: t.day.dt.day, "'day' of X held dates or durations at fit"),
+        ("size", lambda t: t.day.astype(str), "'size' of X held plain numbers at fit"),
+        ("kind", lambda t: t.kind.str[0], "'kind' of X has 90 values that fit did not see"),
+    ],
+)
+def test_a_column_that_changed_its_kind_is_named(column, change, message):
+    estimator = OVKRidgeCV()
+    read_X(estimator, TABLE, reset=True)
+    read_X(estimator, TABLE.astype(str).assign(size=np.nan), reset=False)
+    with pytest.warns(UserWarning, match=message):
+        read_X(estimator, TABLE.assign(**{column: change}), reset=False)
+
+
+def test_words_in_y():
+    Y = pd.DataFrame({"a": [1.0, 2.0, 3.0], "b": ["4", "-", "n/a"]})
+    np.testing.assert_array_equal(read_y(Y, 3), [[1, 4], [2, np.nan], [3, np.nan]])
+    np.testing.assert_array_equal(read_y(Y.b, 3), [4, np.nan, np.nan])
+    with pytest.raises(ValueError, match=r"Column 'b' of y must hold numbers.*'high'"):
+        read_y(Y.assign(b="high"), 3)
+
+
+@pytest.mark.slow
+def test_task_labels_as_people_write_them():
+    X, ridge = TABLE[["size", "kind"]], OVKRidge(task_column="kind")
+    expected = ridge.fit(X, y).predict(X)
+    messy = X.assign(kind=np.where(X.index % 2, X.kind.str.upper() + " ", X.kind))
+    np.testing.assert_array_equal(ridge.predict(messy), expected)
+    assert list(ridge.partial_fit(messy[:4], y[:4]).tasks_) == ["ash", "elm", "oak"]
+    blank = pd.concat([X, pd.DataFrame({"size": [0.0], "kind": [None]})])
+    np.testing.assert_allclose(ridge.fit(blank, [*y, np.nan]).predict(X), expected, atol=1e-6)
+    with pytest.raises(ValueError, match="1 of them, first at position 90"):
+        ridge.predict(blank)
+    with pytest.warns(UserWarning, match="tasks 'ASH ' and 'ash' differ only"):
+        ridge.fit(messy, y)
+
+
+@pytest.mark.parametrize(("odd", "message"), [("Elm ", "differ only"), ("n/a", "as a class")])
+def test_classes_that_look_like_slips(odd, message):
+    with pytest.warns(UserWarning, match=message):
+        OVKClassifier()._read(SIZE[:, None], [odd, *KIND[1:]], None)
+
+
+@pytest.mark.slow
+def test_a_new_category_in_more_rows_is_reported(model):
+    with pytest.warns(UserWarning, match="'kind' of X has 2 values .* such as 'yew'"):
+        copy.copy(model).partial_fit(TABLE[:2].assign(kind="yew"), y[:2])
 
 
 def test_what_cannot_be_used_is_named():

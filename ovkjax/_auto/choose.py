@@ -95,7 +95,8 @@ def _with_relearned(choice: Choice, wins: bool, ratio: float) -> Choice:
 
 def _summary(choice: Choice, final: Final, trials: Plan, n: int) -> str:
     seen = sum(part.size for part in trials.parts)
-    lines = [f"Chose {choice.winner.name}, tuned on {seen} of {n} rows."]
+    unit = "rows" if choice.winner.family.targets == 1 else "entries"
+    lines = [f"Chose {choice.winner.name}, tuned on {seen} of {n} {unit}."]
     if len(choice.errors) > 1:
         lines.append(f"Relative error on {trials.description}:")
         for name, error in choice.errors.items():

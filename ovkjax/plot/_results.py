@@ -74,9 +74,12 @@ def task_correlation(
 
     Args:
         kernel: an output kernel, a `Separable` kernel, or a model or fitted estimator with one.
-        names: a name for each task.
+        names: a name for each task. An estimator knows its own.
         ax: where to draw.
     """
+    if names is None and hasattr(kernel, "tasks_"):
+        tasks, targets = vars(kernel)["tasks_"], vars(kernel).get("_targets", [0])
+        names = [f"{t}: {j}" if len(targets) > 1 else t for t in tasks for j in targets]
     output: Any = getattr(kernel, "model_", kernel)
     output = output.kernel if isinstance(output, Model) else output
     output = output.output if isinstance(output, Separable) else output

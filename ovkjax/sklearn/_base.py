@@ -12,7 +12,15 @@ from .._base import checks
 from .._ridge.model import Model
 from ._given import with_parameter
 from ._inputs import column_names, read_X, read_y, require_y
-from ._tasks import distinct, graph_labels, listing, locate
+from ._tasks import (
+    distinct,
+    graph_labels,
+    labelled,
+    listing,
+    locate,
+    report_spellings,
+    respelled,
+)
 
 
 class Estimator(BaseEstimator):
@@ -25,8 +33,10 @@ class Estimator(BaseEstimator):
     n_features_in_: int
     _training: dict[str, Any]
     _reads_any_table: ClassVar[bool] = False
-    # The categories in X, and the names or positions of a row's targets if it has its own task.
+    # The categories in X, which of its columns hold times, and the names or positions of a row's
+    # targets if it has its own task.
     _levels_in: Any = None
+    _times_in: Any = None
     _targets: np.ndarray = np.arange(1)
 
     def __sklearn_tags__(self) -> Any:
@@ -75,10 +85,12 @@ class Estimator(BaseEstimator):
         if labels is None:
             self.tasks_ = columns
             return rows
+        rows = rows._replace(weights=weights * labelled(labels, rows.useful))
         known, nodes = labels[rows.useful], graph_labels(self.task_graph)
         if nodes is not None:
             known = np.fromiter([*nodes, *known[locate(known, nodes) < 0]], object)
         self.tasks_ = distinct(known)
+        report_spellings(self.tasks_, "tasks")
         return self._by_task(rows, labels)
 
     def _by_task(self, rows: Rows, labels: np.ndarray) -> Rows:
@@ -107,6 +119,7 @@ class Estimator(BaseEstimator):
         X = self._cleaned(X)
         if labels is None:
             return X, None
+        labelled(labels)
         task = locate(labels, self.tasks_)
         if (task < 0).any() and self.unseen_task != "average":
             raise ValueError(
@@ -145,7 +158,7 @@ class Estimator(BaseEstimator):
             raise ValueError(f"y has {Y.shape[1]} columns, but the model predicts {len(columns)}.")
         if not self._named or names is None or list(names) == list(columns):
             return Y
-        places = locate(columns, names)
+        places = locate(columns, respelled(names, columns))
         if (places < 0).any():
             raise ValueError(f"y lacks the columns {listing(columns[places < 0])}.")
         return Y[:, places]

@@ -9,9 +9,14 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_array, column_or_1d
 
 from .._auto.rows import Rows
+from .._base.checks import warn
 from ._base import Estimator
+from ._columns import word_of
 from ._inputs import check_length, column_names, read_weights, read_y
-from ._tasks import locate
+from ._tasks import locate, report_spellings, respelled
+
+# These are seldom meant as classes.
+_BLANKS = {"", "n/a", "#n/a", "?"}
 
 
 class Classifier(ClassifierMixin, Estimator):
@@ -72,6 +77,9 @@ class Classifier(ClassifierMixin, Estimator):
         self.classes_ = np.unique(y[weights[known] > 0])
         if len(self.classes_) < 2:
             raise ValueError("y must have two classes or more, but it has only one class or none.")
+        report_spellings(self.classes_, "classes")
+        for blank in [name for name in self.classes_.tolist() if word_of(name) in _BLANKS][:1]:
+            warn(f"y holds {blank!r}, which counts as a class. Write None for a missing one.")
         Y = np.full((len(known), len(self.classes_)), np.nan)
         Y[known] = np.where(y[:, None] == self.classes_[None], 1, -1)
         return Y[:, 1:] if len(self.classes_) == 2 else Y
@@ -100,6 +108,7 @@ class Classifier(ClassifierMixin, Estimator):
             y, known = _read_classes(y, len(predicted))
             if len(y) and isinstance(y[0], str) != isinstance(self.classes_[0], str):
                 raise ValueError("y and classes_ differ in type: one is text, the other numbers.")
+            y = respelled(y, self.classes_)
             right = locate(y, self.classes_) == locate(predicted[known], self.classes_)
         if not weights[known].any():
             raise ValueError("y has no observed value: all are NaN, or of zero weight.")

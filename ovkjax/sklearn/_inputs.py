@@ -8,14 +8,17 @@ from scipy.sparse import issparse
 from sklearn.utils.validation import check_array, validate_data
 
 from .._base import tables
+from .._base.checks import warn
 from .._data.clocks import as_counts
-from ._columns import encoded, is_plain, levels_of, split
-from ._tasks import read_labels
+from ._columns import encoded, holds_times, is_plain, levels_of, split, targets
+from ._tasks import read_labels, respelled
 
 FLOATS = [np.float64, np.float32]
 
 
-def read_X(estimator: Any, X: Any, *, reset: bool) -> tuple[np.ndarray, np.ndarray | None]:
+def read_X(
+    estimator: Any, X: Any, *, reset: bool, growing: bool = False
+) -> tuple[np.ndarray, np.ndarray | None]:
     """The inputs as numbers, and each row's task label if there is a task column."""
     if reset:
         estimator._times_in_seconds = True
@@ -29,7 +32,7 @@ def read_X(estimator: Any, X: Any, *, reset: bool) -> tuple[np.ndarray, np.ndarr
         X = X[known] if list(X.columns) != known and set(known) <= set(X.columns) else X
     validate_data(estimator, X, reset=reset, skip_check_array=True)
     if estimator.task_column is None:
-        return _floats(estimator, X, reset), None
+        return _floats(estimator, X, reset, growing), None
     if X.shape[1] < 2:
         raise ValueError(
             f"X must have two dimensions, and an input beside task_column; got shape {X.shape}."
@@ -38,9 +41,8 @@ def read_X(estimator: Any, X: Any, *, reset: bool) -> tuple[np.ndarray, np.ndarr
     place = _position(estimator.task_column, names, X.shape[1])
     columns = getattr(X, "iloc", X)
     inputs, labels = columns[:, [j for j in range(X.shape[1]) if j != place]], columns[:, place]
-    if np.ma.is_masked(labels):
-        raise ValueError("task_column has masked values: every row needs a task.")
-    return _floats(estimator, inputs, reset), read_labels(labels)
+    labels = read_labels(labels) if reset else respelled(read_labels(labels), estimator.tasks_)
+    return _floats(estimator, inputs, reset, growing), labels
 
 
 def _as_array(X: Any, words: bool) -> Any:
@@ -55,19 +57,35 @@ def _kind(X: Any) -> Any:
     return object if np.asarray(X).dtype.kind in "mM" else None
 
 
-def _floats(estimator: Any, X: Any, reset: bool) -> np.ndarray:
+def _floats(estimator: Any, X: Any, reset: bool, growing: bool) -> np.ndarray:
     if reset and estimator._reads_any_table:
         names = input_names(estimator, X.shape[1])
         estimator._levels_in = list(map(levels_of, split(X), names))
+        estimator._times_in = list(map(holds_times, split(X)))
+    elif estimator._times_in is not None:
+        _report_times(estimator, X)
     levels = estimator._levels_in
     if levels is None or (is_plain(X) and not any(known is not None for known in levels)):
         X = tables.numbers(X, _clock(estimator))
     else:
-        X = encoded(split(X), levels, input_names(estimator, len(levels)))
+        X = encoded(split(X), levels, input_names(estimator, len(levels)), growing)
     finite = True if levels is None else "allow-nan"
     return check_array(
         X, dtype=FLOATS, ensure_all_finite=finite, input_name="X", estimator=estimator
     )
+
+
+def _report_times(estimator: Any, X: Any) -> None:
+    names = input_names(estimator, X.shape[1])
+    for column, was, known, name in zip(
+        split(X), estimator._times_in, estimator._levels_in, names, strict=True
+    ):
+        if known is None and {was, holds_times(column)} == {True, False}:
+            then, now = ("dates or durations", "plain numbers")[:: 1 if was else -1]
+            warn(
+                f"{name} held {then} at fit, and now holds {now}. They are compared as seconds: "
+                "unless that is meant, give the column as it was then."
+            )
 
 
 def input_names(estimator: Any, count: int) -> list[str]:
@@ -113,7 +131,15 @@ def require_y(estimator: Any, y: Any) -> None:
 
 def read_y(y: Any, n: int) -> np.ndarray:
     """Numeric targets, (n,) or (n, m), with NaN where one is missing or masked."""
-    y = y if issparse(y) else tables.numbers(y)
+    try:
+        y = y if issparse(y) else tables.numbers(y)
+    except ValueError:  # words, which may stand for gaps
+        given, table = column_names(y), y if hasattr(y, "columns") else np.asarray(y, object)
+        if len(table.shape) == 1:
+            y = targets(y if hasattr(y, "isna") else table, "y")
+        else:
+            names = range(table.shape[1]) if given is None else given.tolist()
+            y = np.stack([*map(targets, split(table), (f"Column {j!r} of y" for j in names))], 1)
     y = check_array(y, dtype=FLOATS, ensure_2d=False, ensure_all_finite="allow-nan", input_name="y")
     check_length(y, n)
     return y

@@ -16,7 +16,7 @@ from .._base import checks
 from .._inference.conformal import read_coverage
 from ._base import Estimator
 from ._inputs import column_names, read_weights, read_X, read_y, require_y
-from ._tasks import distinct, locate
+from ._tasks import distinct, labelled, locate, respelled
 
 
 class Regressor(MultiOutputMixin, RegressorMixin, Estimator):
@@ -31,24 +31,29 @@ class Regressor(MultiOutputMixin, RegressorMixin, Estimator):
     def partial_fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Fit again with these rows added. The first call is `fit`.
 
-        New tasks are new labels in `task_column`, or new columns of a DataFrame y, which may then
-        lack old ones. Whatever was tuned is kept. If this fails, the estimator is as it was.
+        New tasks are new labels in `task_column`. Without one they are new columns of a DataFrame
+        y, which may then lack old ones. Whatever was tuned is kept, and so are X's categories: a
+        new one warns. If this fails, the estimator is as it was.
         """
         if not self.__sklearn_is_fitted__():
             return self.fit(X, y, sample_weight)
         self._require_training()
         require_y(self, y)
-        other, (X, labels), names = copy.copy(self), read_X(self, X, reset=False), column_names(y)
+        other, names = copy.copy(self), column_names(y)
+        X, labels = read_X(self, X, reset=False, growing=True)
         X, weights = self._cleaned(X), read_weights(sample_weight, len(X))
         if labels is None and self._named and names is not None:
-            other.tasks_ = np.concatenate([self.tasks_, names[locate(names, self.tasks_) < 0]])
-            places = locate(other.tasks_, names)
+            spelled = respelled(names, self.tasks_)
+            new = locate(spelled, self.tasks_) < 0
+            other.tasks_ = np.concatenate([self.tasks_, names[new]])
+            places = locate(other.tasks_, spelled)
             Y = np.where(places < 0, np.nan, read_y(y, len(X)).reshape(len(X), -1)[:, places])
             other._flat = self._flat and Y.shape[1] == 1
         else:
             Y = self._aligned(y, len(X))
         more = Rows(X, Y, None, weights, Y.shape[1])
         if labels is not None:
+            labelled(labels, more.useful)
             other.tasks_ = distinct(np.fromiter([*self.tasks_, *labels[more.useful]], object))
             more = other._by_task(more, labels)
         q = len(self._targets)

@@ -35,8 +35,9 @@ class OVKRidgeCV(Tuned, Regressor):
     Attributes:
         summary_: what was chosen and why, in a few lines.
         coupling_: "independent", "mean", "graph" or "learned".
-        lengthscale_: one for each input, in its own units. It is inf for a constant input, and
-            for all if the linear kernel won, and NaN for categories.
+        lengthscale_: one for each input, in its own units, or seconds for a time. It is inf for a
+            constant input, and for all if the linear kernel won, and NaN for categories. The task
+            column has none.
         lam_: λ, for the standardised data.
         candidates_, errors_: the names of the candidates, and their held-out squared errors
             relative to the first's.
@@ -77,10 +78,11 @@ class OVKRidgeCV(Tuned, Regressor):
         return self
 
     def _tamed(self, rows: Rows) -> Rows:
-        names = np.repeat(self.tasks_, len(self._targets))
+        columns = self.tasks_ if rows.task is None else self._targets
+        names = ["y" if self._flat else f"Column {name} of y" for name in columns]
         if rows.task is not None:
-            return tamed_targets(rows, [f"y, in the task {name}," for name in names])
-        return tamed_targets(rows, ["y" if self._flat else f"Column {name} of y" for name in names])
+            names = [f"{name}, in the task {task}," for task in self.tasks_ for name in names]
+        return tamed_targets(rows, names)
 
     def _grow(self, more: Rows, was: np.ndarray) -> None:
         parts = self.model_, self._units(), self._training, self._tamed(more), was

@@ -1,17 +1,57 @@
 """Task labels of any type, and graphs over them."""
 
+from collections import Counter
 from typing import Any
 
 import numpy as np
 
+from .._base.checks import warn
+from ._columns import word_of
+
 
 def read_labels(labels: Any) -> np.ndarray:
-    """One label a row, none of them missing."""
-    missing = np.asarray(labels.isna()).any() if hasattr(labels, "isna") else False
+    """One label a row, and None where it is missing."""
     array = np.asarray(labels)
-    if missing or (array != array).any() or (array.dtype == object and None in list(array)):
-        raise ValueError("task_column has missing values: every row needs a task.")
-    return array
+    if hasattr(labels, "isna"):
+        missing = np.asarray(labels.isna())
+    else:
+        missing = np.ma.getmask(labels) | (array != array)
+    return np.where(missing, np.array(None), array.astype(object)) if missing.any() else array
+
+
+def labelled(labels: np.ndarray, needed: np.ndarray | bool = True) -> np.ndarray:
+    """Which rows have a task. Those that are `needed` must."""
+    missing = np.equal(labels.astype(object), np.array(None))
+    if (rows := np.flatnonzero(missing & needed)).size:
+        raise ValueError(
+            f"task_column has missing values, {len(rows)} of them, first at position {rows[0]}: "
+            "every row needs a task, unless it has no target to fit."
+        )
+    return ~missing
+
+
+def report_spellings(names: np.ndarray, what: str) -> None:
+    """They stay apart, since such a difference may be meant."""
+    first: dict[str, str] = {}
+    for name in names.tolist():
+        if isinstance(name, str) and (other := first.setdefault(word_of(name), name)) != name:
+            warn(
+                f"The {what} {other!r} and {name!r} differ only in letter case or spaces, and "
+                "count as two. If they are one, clean the column: .str.strip().str.lower()."
+            )
+            return
+
+
+def respelled(labels: np.ndarray, known: np.ndarray) -> np.ndarray:
+    """A label that only one known name equals, but for case, spaces or type, becomes that name."""
+    unknown = np.flatnonzero(locate(labels, known) < 0)
+    if not unknown.size:
+        return labels
+    counts, labels = Counter(map(word_of, known)), labels.astype(object)
+    names = {word_of(name): name for name in known if counts[word_of(name)] == 1}
+    for i in unknown:
+        labels[i] = names.get(word_of(labels[i]), labels[i])
+    return labels
 
 
 def distinct(labels: np.ndarray) -> np.ndarray:
