@@ -20,7 +20,8 @@ from ._base.linalg import divide, epsilon, mm
 from ._base.pytree import Node, static
 from ._kernels.operator import Separable, check_output
 from ._kernels.output import OutputKernel
-from ._ridge.model import Model, task_products
+from ._ridge.measures import task_products
+from ._ridge.model import Model
 
 __all__ = [
     "Penalty",

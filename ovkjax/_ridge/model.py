@@ -5,14 +5,13 @@ from functools import reduce
 from itertools import accumulate
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float, Int
 
-from .._base import checks, lapack
+from .._base import checks
 from .._base.devices import require_room
-from .._base.linalg import magnitude, mm, sqrt, symmetrize
+from .._base.linalg import mm
 from .._base.padding import ladder, resized
 from .._base.programs import is_eager, program
 from .._base.pytree import Node, cast, static, take
@@ -26,9 +25,8 @@ from .._gram.build import build
 from .._gram.operators import Gram
 from .._kernels.custom import input_shape
 from .._kernels.operator import Kernel, Separable
-from .._kernels.task_matrix import require_square
 from .._solvers.route import SolveInfo
-from . import continuum
+from . import continuum, measures
 from .holding import in_own_precision, of_each
 from .problem import Solution
 
@@ -177,7 +175,7 @@ class Model(Node):
                     f"primal_coef needs every term to be linear, and this one is not: {term}. For "
                     "a linear term of a sum, use model.terms[i].primal_coef."
                 )
-        return of_each(_primal_coef, self)
+        return of_each(measures.primal_coef, self)
 
     @in_own_precision
     def potential(self, X: Any) -> Float[Array, " p"]:
@@ -193,7 +191,7 @@ class Model(Node):
         K, B = gram.parts()
         k = K.kernel
         if self._primal is not None:
-            Z = _feature_coef(gram, self._primal, self._entries)
+            Z = measures.feature_coef(gram, self._primal, self._entries)
             return lambda X: mm(k._features(k._embed(X)), Z)
         C = gram.layout.scatter(self._entries)
         if self._expansion is not None:
@@ -242,7 +240,7 @@ class Model(Node):
     @in_own_precision
     def rkhs_norm(self) -> Float[Array, ""]:
         """‖f‖, whose square λ multiplies. For a separable kernel it is ‖A^{1/2}V‖₂."""
-        return of_each(_rkhs_norm, self)
+        return of_each(measures.rkhs_norm, self)
 
     @property
     @in_own_precision
@@ -253,7 +251,7 @@ class Model(Node):
         """
         if not isinstance(self.kernel, Separable):
             raise ValueError("Only a separable kernel has a V, and so singular values.")
-        return of_each(_singular_values, self)
+        return of_each(measures.singular_values, self)
 
     def _gram(self) -> Gram:
         return build(self.kernel, self.X, layout_of(self.task, len(self.intercept)))
@@ -297,66 +295,3 @@ def _values(model: Model, rows: tuple[Array, Array | None]) -> Float[Array, "p k
         return jnp.where(valid[:, None], values + layout.spread(model.intercept), jnp.nan)
 
     return map_blocks(block, rows, tile_size())
-
-
-@program
-def _primal_coef(model: Model) -> Array:
-    def of_term(term: Model) -> Array:
-        K, B = term._gram().parts()
-
-        def features(X: Array) -> Array:
-            return K.kernel._features(K.kernel._embed(X))
-
-        if term._primal is not None:
-            V = term._primal
-        elif term._expansion is not None:
-            V = mm(features(term.X).T, term._expansion)
-        else:
-            V = B.apply(
-                layout_of(term.task, len(term.intercept)).contract(features(term.X), term._entries)
-            )
-        # The features are XA for some A, and W = AV.
-        return jax.vjp(features, jnp.zeros((V.shape[1], term.X.shape[1]), V.dtype))[1](V.T)[0].T
-
-    return reduce(jnp.add, map(of_term, model.terms))
-
-
-def task_products(model: Model) -> tuple[Float[Array, "m m"], Float[Array, ""]]:
-    """VVᵀ = B CᵀKC B over a unit squared, and that unit."""
-    require_square(len(model.intercept), model.X.dtype)
-    if model._primal is not None:
-        unit = magnitude(model._primal)
-        return mm(model._primal.T / unit, model._primal / unit), unit
-    gram, weights = model._gram(), model._expansion
-    K, B = gram.parts()
-    if weights is None:
-        weights = B.apply(gram.layout.scatter(model._entries))
-    unit = magnitude(weights)
-    return symmetrize(mm(weights.T / unit, K.matmul(weights / unit))), unit
-
-
-@program
-def _singular_values(model: Model) -> Array:
-    products, unit = task_products(model)
-    return unit * sqrt(lapack.eigenvalues(products)[::-1])
-
-
-@program
-def _rkhs_norm(model: Model) -> Array:
-    unit, parts = magnitude(model.coef), model.terms if model._apart else (model,)
-    return unit * sqrt(reduce(jnp.add, (_squared_norm(part, unit) for part in parts)))
-
-
-def _squared_norm(model: Model, unit: Array) -> Array:
-    gram, C = model._gram(), model._entries / unit
-    if model._primal is None:
-        return jnp.sum(C * gram.matvec(C))
-    # ‖f‖² = max over Z of 2⟨V, Z⟩ - ⟨Z, ZB⟩, and the maximiser is ΦᵀC.
-    V = model._primal / unit
-    Z = _feature_coef(gram, V, C)
-    return jnp.sum(Z * (2 * V - gram.parts()[1].apply(Z)))
-
-
-def _feature_coef(gram: Gram, V: Float[Array, "p m"], C: Array) -> Float[Array, "p m"]:
-    """ΦᵀC. It cancels at small λ, so it is corrected from V."""
-    return gram.parts()[1].corrected(gram.features().contract(C), V)

@@ -8,7 +8,8 @@ from jaxtyping import Float
 from .._base import lapack
 from .._base.autodiff import forbid_derivative
 from .._base.linalg import epsilon, magnitude, mm, sqrt
-from .._ridge.model import Model, task_products
+from .._ridge.measures import task_products
+from .._ridge.model import Model
 from ._sample import Sample
 from ._schatten import covariance_spectrum
 from ._spectrum import clip, eigenvalues
