@@ -147,6 +147,8 @@ def explain_failure(info: SolveInfo, settings: Settings) -> str:
         )
     if residual <= (settings.options.tol or limits.TOLERANCES[residual.itemsize][1]):
         offset = "" if settings.intercept.fitted else "Pass intercept=True if Y is far from zero. "
+        if settings.options.method == "nystrom":
+            offset += "Centers that it cannot tell apart smooth the fit: use fewer. "
         return (
             f"the residual is {residual:.1e} overall, but {residual.dtype} precision leaves some "
             f"task too inexact on the scale of its own targets. {offset}Raise lam, put the "
