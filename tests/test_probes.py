@@ -95,3 +95,15 @@ def test_failures_are_reported():
         evidence(1e-2, solver=ovk.CG(), probes=0)
     with pytest.raises(NotImplementedError, match="second derivatives"):
         jax.hessian(lambda lam: evidence(lam, solver=ovk.CG()))(1e-2)
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+def test_float32_tuning_on_many_smooth_rows_stays_where_solves_converge():
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(10_000, 4)).astype(np.float32)
+    truth = np.sin(X) @ rng.normal(size=(4, 6))
+    data = ovk.dataset(X, np.float32(truth + 0.2 * rng.normal(size=truth.shape)))
+    tuned = ovk.tune(ovk.Separable(ovk.RBF(), ovk.OutputKernel.identity(6)), data)
+    assert tuned.converged
+    assert np.std(tuned.model.predict(X) - truth) < 0.025

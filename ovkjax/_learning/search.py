@@ -27,6 +27,9 @@ from .transforms import Free, from_free
 
 # Rounding moves K's eigenvalues by about eps·√n of its diagonal. The shift stays this far above.
 _FLOOR = 30
+# Noise gives large coefficients that cancel. Rounding them leaves a float32 solve within its
+# tolerance at a shift of this many eps, times the noise's share and the root of a row's neighbours.
+_NOISY_FLOOR = 2e4
 # A decrease is not worth a step if it is below this many nats, or this much for each entry.
 _NATS, _SHARE = 0.05, 1e-5
 
@@ -38,6 +41,7 @@ class Search(Objective):
         kernel, lam: they supply what is held.
         pooled: the tasks whose λ follows the others', in proportion to `levels`.
         stretch: the whole data's weight over this data's, so that a part has the same shift nλ.
+        noise: a rehearsal's error over the targets' spread, or None if no floor rests on it.
         patience: what multiplies the decrease that counts as negligible.
         curved: whether evaluations bring a stand-in for the Hessian.
     """
@@ -55,6 +59,7 @@ class Search(Objective):
     penalty: Callable[[OutputKernel], Any] | None = static()
     logarithmic: bool = static()
     curved: bool = static()
+    noise: Float[Array, ""] | None = None
 
     def floor(self, kernel: Kernel) -> Array:
         """The least λ that the precision can tell from zero. Finitely many features need none."""
@@ -66,7 +71,13 @@ class Search(Objective):
         sizes = [units.on_few_rows(term, data).diagonal().mean(0) for term in terms]
         size = sum(sizes, jnp.zeros(data.num_tasks, data.Y.dtype)) * units.mean_weights(data)
         rows = jnp.sum(data.weights > 0).astype(size.dtype) * self.stretch
-        least = _FLOOR * epsilon(size) * jnp.sqrt(rows) * size / (data.weights.sum() * self.stretch)
+        size *= _FLOOR
+        if self.noise is not None:
+            reach = sum(
+                own * units.relatedness(t, data) for own, t in zip(sizes, terms, strict=True)
+            )
+            size += _NOISY_FLOOR * self.noise * reach * units.mean_weights(data)
+        least = epsilon(size) * jnp.sqrt(rows) * size / (data.weights.sum() * self.stretch)
         return least if self.lam.ndim else least.max()
 
     def encode(self, kernel: Kernel, lam: Array) -> Array:

@@ -9,13 +9,14 @@ import jax.numpy as jnp
 from .._base import devices
 from .._base.programs import program
 from .._base.pytree import assemble, select
-from .._inference.criteria import Evidence
+from .._inference.criteria import Evidence, ProbedEvidence
 from .._kernels.operator import Separable
 from .._optimize import loop
 from .._optimize.newton import Newton
 from .._solvers import plans
 from .._solvers.options import Solver
 from .._solvers.sizes import Sizes
+from . import units
 from .by_task import TaskSearch, own_names
 from .search import Search
 from .starts import starts
@@ -113,10 +114,21 @@ def _go_on(search: Search, run: loop.Run, schedule: loop.Schedule) -> tuple[Sear
     params = run.best
     if "lam" in params and search.penalty is None:
         # A few rows can look free of noise, and a λ that sank to its floor has no gradient there.
-        params = params | {"lam": search.encode(*search.decode(params))}
+        found = search.decode(params)
+        if isinstance(search.criterion, ProbedEvidence) and search.lam.dtype.itemsize == 4:
+            search = search._replace(noise=_noise_share(search, run.at.objective))
+        params = params | {"lam": search.encode(*found)}
     fresh = loop.start(params, None, schedule, search.lam.dtype)
     state = schedule.method.carry(params, run.state)
     return _holding_input(search, params), fresh._replace(state=state)
+
+
+def _noise_share(search: Search, evidence: jax.Array) -> jax.Array:
+    """The evidence is about the logarithm of the error in predicting an entry."""
+    data = search.data
+    spreads = units.spreads(data, units.deviations(data, search.settings.intercept))
+    share = jnp.exp(evidence - jnp.mean(jnp.log(spreads), where=spreads > 0))
+    return jnp.minimum(jnp.nan_to_num(share), 1)
 
 
 def _holding_input(search: Search, params: Free) -> Search:

@@ -182,7 +182,7 @@ def tune(
 
     params, value = run.best, run.at.objective
     if traced:  # what the run has factored has no derivative
-        ran = search if lam_given else search._replace(lam=ran.lam)
+        ran = search._replace(noise=ran.noise, lam=search.lam if lam_given else ran.lam)
         params = at_optimum(_gradient, params, ran, run.converged)
     kernel, lam = _decode(ran, params)
     model = ran.criterion.model(kernel, data, lam, settings)

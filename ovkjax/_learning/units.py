@@ -11,7 +11,7 @@ from .._data.dataset import Dataset
 from .._data.layouts import Shared
 from .._gram.build import build
 from .._gram.operators import Gram
-from .._kernels.operator import Kernel
+from .._kernels.operator import Kernel, Separable
 from .._solvers.intercept import Intercept
 
 # The rows on which a kernel's size is measured.
@@ -31,6 +31,16 @@ def evenly(data: Dataset, count: int) -> Int[Array, " a"]:
 def on_few_rows(kernel: Kernel, data: Dataset) -> Gram:
     """The kernel for every task, on a few rows."""
     return build(kernel, data.X[evenly(data, _ROWS)], Shared(data.num_tasks))
+
+
+def relatedness(term: Kernel, data: Dataset) -> Float[Array, ""]:
+    """The root mean square correlation between different rows. Zero unless it is separable."""
+    if not isinstance(term, Separable):
+        return jnp.zeros((), data.X.dtype)
+    rows = term.input._embed(data.X[evenly(data, _ROWS)])
+    K = term.input._block(rows, rows)
+    squares = divide(jnp.triu(K, 1), jnp.mean(jnp.diagonal(K))) ** 2
+    return jnp.sqrt(2 * squares.mean() + 1e-12)
 
 
 def prior_variances(kernel: Kernel, data: Dataset) -> Float[Array, " m"]:
