@@ -170,6 +170,18 @@ def test_a_failed_lam_is_never_chosen_and_an_edge_warns():
     assert path.at_edge
 
 
+@pytest.mark.slow
+@pytest.mark.filterwarnings("error")
+def test_an_edge_at_which_the_error_has_levelled_off_is_no_cause_to_warn():
+    X = np.random.default_rng(0).normal(size=(40, 2))
+    kernel = ovk.Separable(ovk.Linear(), ovk.OutputKernel.identity(1))
+    data = ovk.dataset(X, 5 * X[:, 0] + 0.1 * np.sin(40 * X[:, 1]))
+    noise = ovk.dataset(X, np.resize([1.0, -1.0], 40))
+    assert ovk.sweep(kernel, noise, [1e2, 1e4, 1e6, 1e8], cv="loo").at_edge
+    with pytest.warns(UserWarning, match="It is the least"):  # level, but ever less so
+        ovk.sweep(kernel, data, [1e6, 1e7, 1e8, 1e9], cv="loo")
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [

@@ -42,6 +42,9 @@ from .._solvers.route import SolveInfo
 from ..losses import Loss
 from ..penalties import Penalty
 
+# An error that falls by less than this share over a grid's last step has nowhere left to go.
+_LEVEL = 1e-4
+
 
 class Path(Node):
     """The result of `sweep`.
@@ -51,7 +54,8 @@ class Path(Node):
         errors: the weighted mean loss per held-out entry, (L,). It is NaN where a solve failed.
         task_errors: the same for each task, (L, m). It is NaN for a task with nothing held out.
         lam: the best λ, or with `per_task` the best for each task. It is NaN if all failed.
-        at_edge: whether a best λ is the least or the greatest of the grid.
+        at_edge: whether a best λ is the least or the greatest of the grid. That warns, unless the
+            error has levelled off there.
         info: each λ's solves, the worst over the splits.
         model: the fit to all the data at `lam`, or None without `refit`.
     """
@@ -226,6 +230,18 @@ def _choose(lams: Array, score: Score, per_task: bool) -> Path:
     return Path(lams, errors, task_errors, lam, at_edge, score.info, None)
 
 
+def _levels_off(path: Path) -> bool:
+    """Whether each error that is least at an edge has all but stopped falling there."""
+    errors = np.asarray(path.task_errors if np.ndim(path.lam) else path.errors)
+    errors = errors[np.argsort(np.asarray(path.lams))].reshape(len(errors), -1)
+    if len(errors) < 3:
+        return False
+    lams, lam = np.asarray(path.lams), np.atleast_1d(path.lam)
+    edge, inner, third = np.where(lam == lams.min(), errors[:3], errors[:-4:-1])
+    level = inner - edge <= np.minimum(_LEVEL * edge, (third - inner) / 2)
+    return bool(np.all(level & (third > inner) | ~np.isin(lam, [lams.min(), lams.max()])))
+
+
 def _warn(path: Path, settings: Settings, goal: Goal | None) -> None:
     failed = np.asarray(path.lams)[~np.asarray(path.info.converged)]
     if len(failed):
@@ -239,7 +255,7 @@ def _warn(path: Path, settings: Settings, goal: Goal | None) -> None:
         )
     elif np.isnan(path.lam).any():
         raise ValueError("cv holds out no observed entry that can be scored.")
-    if path.at_edge:
+    if path.at_edge and not _levels_off(path):
         best, lams = np.asarray(path.lam), np.asarray(path.lams)
         low, high = np.sum(best == lams.min()), np.sum(best == lams.max())
         where = f"It is the least for {low} of {best.size} tasks, and the greatest for {high}"
