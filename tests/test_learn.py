@@ -109,6 +109,7 @@ def test_correlations_are_found_from_any_start(factor):
 
 
 @pytest.mark.parametrize("optimizer", [optax.adam(0.1), optax.lbfgs()], ids=["adam", "lbfgs"])
+@pytest.mark.slow
 def test_any_optimizer_over_a_grid_under_vmap(optimizer):
     case, lams = make("complete"), jnp.array([1e-2, 0.1])
     learned = jax.vmap(lambda lam: learn(case.but(lam=lam), optimizer=optimizer))(lams)
@@ -266,6 +267,7 @@ def test_derivatives_where_only_the_identity_is_allowed(penalty):
     assert_close(ours(0.1), jax.grad(lambda x: case.but(lam=x, B=np.eye(3)).predict().sum())(0.1))
 
 
+@pytest.mark.slow
 def test_an_eager_gradient_at_the_default_tolerance_and_of_an_unfinished_run():
     case = make("complete")
 

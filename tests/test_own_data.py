@@ -51,6 +51,7 @@ def test_entry_weights_in_validation_and_the_posterior():
     assert_close(ovk.objectives.loo(case.kernel(), data, case.lam), each[0] / each[1])
 
 
+@pytest.mark.slow
 def test_several_targets_for_each_task():
     case, targets = make("per-task"), np.array([[1.0, 0.6], [0.6, 2.0]])
     Y = np.where(np.eye(24, 2), np.nan, case.Y[:, :2])
@@ -134,6 +135,7 @@ def test_a_start_on_other_rows_is_refused():
         ovk.fit(case.kernel(), first(case, 20).data(), 0.1, start=model)
 
 
+@pytest.mark.slow
 def test_a_model_is_a_good_citizen():
     case, lams = make("masked"), np.array([0.1, 0.03, 0.01])
 

@@ -163,6 +163,7 @@ def test_a_loose_bound_is_still_a_bound_and_says_so(layout, ranks):
     assert 0.05 < over.max() < post.looseness
 
 
+@pytest.mark.slow
 def test_the_bound_holds_under_jit(ranks):
     ranks(32, 96)
     case = make("complete", n=400).but(lam=1e-3)

@@ -221,7 +221,11 @@ def make_data(layout, n, m, d):
     return ovk.dataset(X, np.ones((n, m)), mask=None if mask.all() else mask)
 
 
-@pytest.mark.parametrize("row", ROWS, ids="-".join)
+@pytest.mark.parametrize(
+    "row",
+    [pytest.param(row, marks=[pytest.mark.slow] * (row[0] == "bands:300")) for row in ROWS],
+    ids="-".join,
+)
 def test_route(row):
     kind, layout, B, n, m, call, solver, expected = row
     (kind, _, features), n, m, solver = kind.partition(":"), int(n), int(m), SOLVERS[solver]

@@ -142,6 +142,7 @@ def test_categories_and_names(model):
         model.predict(TABLE.drop(columns="kind"))
 
 
+@pytest.mark.slow
 def test_an_unseen_category_and_a_gap_lie_among_the_known(model):
     oak, elm, new, gap = (model.predict(TABLE.assign(kind=k)) for k in ("oak", "elm", "fir", None))
     assert np.all((oak < new) & (new < elm))

@@ -94,6 +94,7 @@ def test_leave_one_out_checks_every_row_and_forgives_rounding():
     assert np.isnan(path.errors).all()
 
 
+@pytest.mark.slow
 def test_a_certificate_checks_every_row():
     data = ovk.dataset(INDEX, np.sign(Y), task=np.zeros(N, int))
     good, bad = (ovk.fit(table(M), data, 1e-2) for M in (K, with_a_fault_that_a_sample_misses()))

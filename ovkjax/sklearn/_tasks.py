@@ -24,8 +24,8 @@ def labelled(labels: np.ndarray, needed: np.ndarray | bool = True) -> np.ndarray
     missing = np.equal(labels.astype(object), np.array(None))
     if (rows := np.flatnonzero(missing & needed)).size:
         raise ValueError(
-            f"task_column has missing values, {len(rows)} of them, first at position {rows[0]}: "
-            "every row needs a task, unless it has no target to fit."
+            f"task_column has masked or missing values, {len(rows)} of them, first at position "
+            f"{rows[0]}: every row needs a task, unless it has no target to fit."
         )
     return ~missing
 
