@@ -70,7 +70,7 @@ def test_durations_as_text():
     seconds = spans.dt.total_seconds()
     written = pd.read_csv(io.StringIO(spans.to_csv()), index_col=0)
     np.testing.assert_array_equal(read(written)[:, 0], seconds)
-    cells = ["2:40", "-1 day, 23:00:00", "3 days", "25:00:00.25", ""]
+    cells = ["2:40:00", "-1 day, 23:00:00", "3 days", "25:00:00.25", ""]
     np.testing.assert_array_equal(read(pd.DataFrame({"a": cells}))[:, 0], seconds)
 
 
@@ -88,6 +88,12 @@ def test_a_column_that_changed_its_kind_is_named(column, change, message):
     read_X(estimator, TABLE.astype(str).assign(size=np.nan), reset=False)
     with pytest.warns(UserWarning, match=message):
         read_X(estimator, TABLE.assign(**{column: change}), reset=False)
+
+
+def test_a_time_of_two_parts_is_not_guessed():
+    laps = pd.DataFrame({"lap": ["59:30", *(f"1:0{i}:00" for i in range(9))]})
+    with pytest.warns(UserWarning, match="'lap' .* such as '59:30'"):
+        assert np.isnan(read(laps)[0, 0])
 
 
 def test_words_in_y():

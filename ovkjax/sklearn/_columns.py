@@ -26,7 +26,8 @@ _MOSTLY = 0.8
 _UNIQUE, _CELLS = 0.5, 8
 _MOST_LEVELS = 200
 # A duration as pandas, Python or a spreadsheet writes one, and the seconds in each of its parts.
-_DURATION = re.compile(r"(?:(-?\d+) days?,? ?\+?)?(?:(\d+):(\d\d)(?::(\d\d(?:\.\d+)?))?)?")
+# "2:40" is none, since it may count hours or minutes.
+_DURATION = re.compile(r"(?:(-?\d+) days?,? ?\+?)?(?:(\d+):(\d\d):(\d\d(?:\.\d+)?))?")
 _SECONDS = 86_400, 3600, 60, 1
 
 
