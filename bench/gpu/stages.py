@@ -108,4 +108,5 @@ STAGES: dict[str, tuple[Stage, int]] = {
     "benchmark": (benchmark, 48),
     "options": (partial(in_child, "options:run"), 14),
     "crossover": (partial(in_child, "crossover:run"), 18),
+    "factors": (partial(in_child, "factors:run"), 10),
 }
