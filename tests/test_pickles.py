@@ -9,15 +9,15 @@ import re
 import jax
 import numpy as np
 import pytest
-from fixtures import NEW, X, Y, load, predict
+from fixtures import FOLDER, NEW, X, Y, load, predict
 from fixtures.pickled import (
     FITTED,
     KERNEL,
     OTHERS,
     PENALTIES,
-    PICKLES,
     PUBLIC,
     RECIPES,
+    RELEASES,
     UNFITTED,
     record,
     training,
@@ -28,7 +28,9 @@ from sklearn.base import clone
 import ovkjax as ovk
 
 ESTIMATORS = [name for name in FITTED if name.startswith("estimator")] + list(UNFITTED)
-PYTREES = [name for name in RECIPES if name not in (*ESTIMATORS, *OTHERS)]
+PINNED = [(file.stem, release) for release in RELEASES for file in (FOLDER / release).glob("*.pkl")]
+PINNED.sort()
+PYTREES = [pair for pair in PINNED if pair[0] not in (*ESTIMATORS, *OTHERS)]
 
 
 def assert_equal(actual, expected, where, tol=1e-8):
@@ -50,28 +52,34 @@ def assert_as_recorded(name, thing, recorded):
     assert repr(thing)
 
 
-def test_every_pickle_has_its_recipe():
-    assert {file.stem for file in PICKLES.iterdir()} == set(RECIPES)
+def test_the_last_release_has_pinned_every_recipe():
+    assert {name for name, release in PINNED if release == RELEASES[-1]} == set(RECIPES)
 
 
-@pytest.mark.parametrize("name", RECIPES)
-def test_it_holds_and_computes_the_same(name):
-    thing, recorded = unpickle(name)
+@pytest.mark.parametrize(("name", "release"), PINNED)
+def test_it_holds_and_computes_the_same(name, release):
+    thing, recorded = unpickle(name, release)
     assert_as_recorded(name, thing, recorded)
     assert_as_recorded(name, pickle.loads(pickle.dumps(thing)), recorded)
 
 
-@pytest.mark.parametrize("name", PYTREES)
-def test_it_is_a_pytree(name):
-    thing, recorded = unpickle(name)
+@pytest.mark.parametrize(("name", "release"), PYTREES)
+def test_it_is_a_pytree(name, release):
+    thing, recorded = unpickle(name, release)
     for copy in jax.tree.map(lambda leaf: leaf, thing), jax.jit(lambda tree: tree)(thing):
         assert type(copy) is type(thing)
         assert_as_recorded(name, copy, recorded)
 
 
 @pytest.mark.parametrize("name", FITTED)
-def test_it_can_be_saved(name):
-    thing, recorded = unpickle(name)
+def test_the_last_releases_file_holds_what_its_pickle_does(name):
+    file = FOLDER / RELEASES[-1] / f"{name}.ovk"
+    assert_as_recorded(name, load(name, file), unpickle(name)[1])
+
+
+@pytest.mark.parametrize(("name", "release"), [pair for pair in PINNED if pair[0] in FITTED])
+def test_it_can_be_saved(name, release):
+    thing, recorded = unpickle(name, release)
     ovk.save(stream := io.BytesIO(), thing)
     stream.seek(0)
     assert_as_recorded(name, load(name, stream), recorded)
