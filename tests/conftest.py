@@ -58,6 +58,22 @@ def device():
 
 
 @pytest.fixture
+def compiled(tmp_path_factory):
+    """From a call to the text of each program that it hands to the compiler."""
+
+    def programs(call):
+        folder = tmp_path_factory.mktemp("programs")
+        jax.config.update("jax_dump_ir_to", str(folder))
+        try:
+            call()
+        finally:
+            jax.config.update("jax_dump_ir_to", "")
+        return [file.read_text() for file in sorted(folder.glob("*.mlir"))]
+
+    return programs
+
+
+@pytest.fixture
 def real_data():
     if not os.path.isdir(os.environ.get("OVKJAX_DATA", "")):
         pytest.skip("OVKJAX_DATA does not point at the folder of public data sets")

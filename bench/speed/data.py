@@ -166,3 +166,16 @@ def batch(n: int, sets: int = 0, scales: int = 0, lams: int = 0, missing: float 
     lam = np.array(np.logspace(-4, -1, lams) if lams else 1e-3, np.float32)
     mask = {"mask": rng.random(Y.shape) >= missing} if missing else {}
     return Data(X=X, Y=Y, new=new, scale=scale, lam=lam, **mask)
+
+
+def readme() -> Data:
+    """The README's rows, and the same job on three rows fewer."""
+
+    def rows(n: int) -> tuple[np.ndarray, np.ndarray]:
+        X = np.linspace(0, 10, n)
+        noise = np.random.default_rng(0).normal(size=(n, 2))
+        Y = np.c_[np.sin(X), -2 * np.sin(X)] + 0.1 * noise
+        Y[50:, 1] = np.nan
+        return X, Y
+
+    return Data(first=rows(100), fewer=rows(97))

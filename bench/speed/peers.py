@@ -246,6 +246,41 @@ def gpytorch_steps(d: Any) -> Call:
     return call
 
 
+def gpytorch_readme(d: Any) -> Call:
+    """A hundred Adam steps of its multitask model, which masks the gaps, and a prediction."""
+    import gpytorch
+    import torch
+
+    def tensor(values: Any) -> Any:
+        return torch.tensor(values, dtype=torch.float32, device="cuda" if d.cuda else "cpu")
+
+    class Process(gpytorch.models.ExactGP):
+        def __init__(self, X: Any, Y: Any) -> None:
+            super().__init__(X, Y, gpytorch.likelihoods.MultitaskGaussianLikelihood(2))
+            self.kernel = gpytorch.kernels.MultitaskKernel(gpytorch.kernels.RBFKernel(), 2, rank=2)
+
+        def forward(self, x: Any) -> Any:
+            mean = x.new_zeros(len(x), 2)
+            return gpytorch.distributions.MultitaskMultivariateNormal(mean, self.kernel(x))
+
+    def call() -> dict[str, Any]:
+        X, Y = tensor(d.first[0][:, None]), tensor(d.first[1])
+        torch.manual_seed(0)
+        process = Process(X, Y).to(X)
+        evidence = gpytorch.mlls.ExactMarginalLogLikelihood(process.likelihood, process)
+        adam = torch.optim.Adam(process.parameters(), 0.1)
+        with gpytorch.settings.observation_nan_policy("mask"):
+            for _ in range(100):
+                adam.zero_grad()
+                (-evidence(process(X), Y)).backward()
+                adam.step()
+            with torch.no_grad():
+                at = process.eval()(tensor([[8.0]]))
+                return {"mean": at.mean.cpu().numpy(), "deviation": at.stddev.cpu().numpy()}
+
+    return call
+
+
 def dense_cholesky(d: Any) -> Call:
     B = np.linalg.inv((d.c + d.eta) * np.eye(139) - d.c / 139)
 

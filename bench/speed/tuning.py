@@ -56,3 +56,20 @@ def some_rows(d: Any) -> Call:
 def true_kernel(d: Any) -> Call:
     kernel = ovk.Separable(ovk.RBF(d.scale), ovk.OutputKernel(d.B))
     return lambda: _error(ovk.fit(kernel, ovk.dataset(d.X, d.Y), d.lam), d)
+
+
+def _band(X: np.ndarray, Y: np.ndarray) -> dict[str, Any]:
+    data = ovk.dataset(X.astype(np.float32), Y.astype(np.float32))  # as with 64-bit types off
+    tuned = ovk.tune(ovk.Separable(ovk.RBF(), ovk.OutputKernel(np.eye(2))), data)
+    post = ovk.posterior(tuned.kernel, data, tuned.lam)
+    return {"mean": post.model.predict([8.0]), "deviation": post.variance([8.0]) ** 0.5}
+
+
+def readme(d: Any) -> Call:
+    return lambda: _band(*d.first)
+
+
+def readme_again(d: Any) -> Call:
+    """In a process that has run the example once."""
+    _band(*d.first)
+    return lambda: _band(*d.fewer)

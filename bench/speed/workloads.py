@@ -44,7 +44,13 @@ BANDED = {"ovkjax": "ours.banded_ridge", "himalaya": "peers.himalaya_banded"}
 COMPLETE = {"complete batch": "ours.jitted_complete"}
 
 
+README = {"GPyTorch": "peers.gpytorch_readme"}
+
 WORKLOADS = {
+    "readme": Workload(data.readme, {"ovkjax": "tuning.readme"} | README, same("mean", tol=0.03)),
+    "readme-again": Workload(
+        data.readme, {"ovkjax": "tuning.readme_again"} | README, same("mean", tol=0.03)
+    ),
     "sarcos-sweep": Workload(
         data.sarcos,
         {
