@@ -10,10 +10,8 @@ from ._data.dataset import Dataset, dataset
 from ._data.stack import stack
 from ._gram.build import GramOperator, gram
 from ._gram.validity import check_kernel
-from ._inference.conformal import Band, conformal
-from ._inference.posterior import Posterior, posterior
 from ._io.files import load, save
-from ._io.pickles import install as _install_old_names
+from ._io.pickles import install as _install_pickling
 from ._kernels.blocks import CustomMatrix
 from ._kernels.columns import Columns
 from ._kernels.curves import quadrature
@@ -26,13 +24,15 @@ from ._kernels.output import OutputKernel
 from ._kernels.scalar import ScalarKernel
 from ._kernels.stationary import RBF, Matern, Periodic, RationalQuadratic
 from ._learning.output import Learned, learn_output_kernel
-from ._learning.transforms import unconstrain
-from ._learning.tune import Tuned, tune
 from ._ridge.fit import fit
 from ._ridge.model import Model
-from ._selection.sweep import Path, sweep
 from ._solvers.options import CG, Direct, Nystrom
 from ._solvers.route import SolveInfo
+from ._sweep import Path, sweep
+from ._tuning.transforms import unconstrain
+from ._tuning.tune import Tuned, tune
+from ._uncertainty.conformal import Band, conformal
+from ._uncertainty.posterior import Posterior, posterior
 
 __all__ = [
     "CG",
@@ -89,7 +89,7 @@ __all__ = [
 ]
 __version__ = "0.2.0"
 
-_install_old_names()
+_install_pickling()
 
 
 def __getattr__(name: str) -> _ModuleType:

@@ -15,8 +15,8 @@ from ._base import checks
 from ._base.programs import program
 from ._data.dataset import Dataset
 from ._data.splits import read_splits
-from ._inference.bound import Bound
-from ._inference.criteria import Criterion, Evidence, Holdout, LeaveOneOut, ProbedEvidence
+from ._evidence.bound import Bound
+from ._evidence.criteria import Criterion, Evidence, Holdout, LeaveOneOut, ProbedEvidence
 from ._kernels.custom import shaped
 from ._kernels.operator import Kernel
 from ._ridge.arguments import Settings, read_lam, read_settings, warn_if_failed

@@ -188,6 +188,6 @@ def test_the_model_of_a_sum_in_feature_space():
     assert_close(batch.primal_coef[1], model.primal_coef)
     assert_close(batch.terms[1].primal_coef[0], model.terms[1].primal_coef)
 
-    curved = model._replace(kernel=banded("masked", "wide").kernel(), _primal=None)
+    curved = model._replace(kernel=banded("masked", "wide").kernel(), _feature_weights=None)
     with pytest.raises(ValueError, match=r"(?s)every term to be linear.*RBF.*terms\[i\]"):
         _ = curved.primal_coef

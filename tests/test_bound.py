@@ -10,7 +10,7 @@ import scipy.linalg
 from reference import assert_close, dense_evidence, make, rbf
 
 import ovkjax as ovk
-from ovkjax._inference.bound import Bound
+from ovkjax._evidence.bound import Bound
 from ovkjax._ridge.arguments import read_lam, read_settings
 from ovkjax._solvers import limits, plans
 

@@ -103,7 +103,7 @@ def test_float32_norms_stay_above_the_true_ones(k, matrix):
         M = C.T @ rbf(X, X, 1.3) @ C
         products, squared = matrix @ M @ matrix, np.sum(M * matrix)
     else:
-        V = np.asarray(model._primal, float)
+        V = np.asarray(model._feature_weights, float)
         products, squared = V.T @ V, np.trace(V @ np.linalg.pinv(matrix) @ V.T)
     assert np.all(_norms.singular_values(model) ** 2 >= np.linalg.eigvalsh(products))
     assert 0.999 * squared <= _norms.coupled_norm(model)[0] ** 2 <= 1.5 * squared

@@ -37,6 +37,7 @@ def model():
 
 def saved(model):
     ovk.save(stream := io.BytesIO(), model)
+    stream.seek(0)
     return stream
 
 
@@ -45,6 +46,7 @@ def edited(name, change):
     header, arrays = archive.read(FOLDER / f"{name}.ovk")
     change(header)
     archive.write(stream := io.BytesIO(), header, arrays)
+    stream.seek(0)
     return stream
 
 
@@ -192,6 +194,7 @@ def test_foreign_files(tmp_path):
 def test_a_pickled_member_is_not_opened(model):
     with zipfile.ZipFile(stream := saved(model), "a") as file, file.open("x.npy", "w") as member:
         np.save(member, np.array([{}]))
+    stream.seek(0)
     with pytest.raises(ValueError, match="allow_pickle"):
         ovk.load(stream)
 

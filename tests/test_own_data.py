@@ -80,6 +80,7 @@ def test_each_member_of_a_stack_fits_as_it_does_alone(layouts):
     models = jax.vmap(lambda data: ovk.fit(kernel, data, 0.01, intercept=True))(batch)
     ovk.save(file := io.BytesIO(), models)
     for i, case in enumerate(cases):
+        file.seek(0)
         model = jax.tree.map(lambda leaf, i=i: leaf[i], ovk.load(file))
         assert_close(model.predict(new), case.but(B=cases[0].B).predict(True, new))
 

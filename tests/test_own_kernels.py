@@ -12,7 +12,7 @@ from flax import linen, nnx
 from reference import assert_close, make, rbf
 
 import ovkjax as ovk
-from ovkjax._learning.ladder import climb
+from ovkjax._tuning.ladder import climb
 
 pytestmark = pytest.mark.slow
 
@@ -134,6 +134,7 @@ def test_a_network_on_images(library):
     model = ovk.fit(kernel, data, case.lam)
     assert_close(model.predict(new), case.predict())
     ovk.save(file := io.BytesIO(), model)
+    file.seek(0)
     assert_close(ovk.load(file, template=kernel).predict(new), case.predict())
     params, rebuild = ovk.unconstrain(kernel)
     slopes = jax.jit(jax.grad(lambda p: ovk.objectives.evidence(rebuild(p), data, 0.1)))(params)

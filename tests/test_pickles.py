@@ -1,5 +1,6 @@
 """What an earlier release pickled opens whole, wherever the private classes have moved since."""
 
+import copyreg
 import inspect
 import io
 import pickle
@@ -128,3 +129,25 @@ def test_every_public_class_is_in_some_pickle():
     classes = set(map(pkgutil.resolve_name, names))
     assert ovk.Model in classes
     assert set(filter(inspect.isclass, classes)) <= held
+
+
+@pytest.mark.parametrize("name", sorted({name for name, _ in PYTREES}))
+def test_a_new_pickle_names_one_function_and_no_class(name):
+    named = set()
+
+    class Reader(pickle.Unpickler):
+        def find_class(self, module, name):
+            named.add(f"{module}.{name}")
+            return super().find_class(module, name)
+
+    Reader(io.BytesIO(pickle.dumps(unpickle(name)[0]))).load()
+    ours = {path for path in named if path.startswith("ovkjax")}
+    # A module's kernel holds the function that applies it, which pickle can only name.
+    assert ours - {"ovkjax._kernels.networks.each_row"} == {"ovkjax._io.pickles.restore"}
+
+
+def test_a_pickle_from_a_newer_release_is_refused():
+    restore, (tag, version, content, _) = copyreg.dispatch_table[ovk.RBF](ovk.RBF())
+    for newer in (tag, version + 1, content), ("new", version, {}), (tag, version, {"new": 1}):
+        with pytest.raises(ValueError, match="Upgrade ovkjax"):
+            restore(*newer)

@@ -10,9 +10,9 @@ from matplotlib.figure import Figure
 import ovkjax as ovk
 from ovkjax import plot
 from ovkjax._learning.output import Learned
-from ovkjax._learning.tune import Tuned
-from ovkjax._selection.sweep import Path
 from ovkjax._solvers.route import SolveInfo
+from ovkjax._sweep import Path
+from ovkjax._tuning.tune import Tuned
 
 X = np.linspace(0, 3, 12)
 DATA = ovk.dataset(X, np.c_[np.sin(X), np.cos(X)])

@@ -33,8 +33,9 @@ RESULTS |= {"Band", "Posterior"}
 RESULTS |= {"Certificate", "Estimate", "ExcessRisk", "RankBound", "SpectralDecay"}
 RESULTS |= {"Kernel", "ScalarKernel", "Penalty", "ConvergenceWarning"}
 # Each may import only those before it.
-LAYERS = ["_base", "_data", "_kernels", "_gram", "_solvers", "losses", "_ridge", "_inference"]
-LAYERS += ["penalties", "objectives", "bounds", "_optimize", "_learning", "_selection", "_auto"]
+LAYERS = ["_base", "_data", "_kernels", "_gram", "_solvers", "_loss", "losses", "_ridge"]
+LAYERS += ["_evidence", "_validation", "_uncertainty", "penalties", "objectives", "bounds"]
+LAYERS += ["_optimize", "_learning", "_tuning", "_sweep", "_auto"]
 LAYERS += ["sklearn", "plot", "datasets", "_io", "__init__", "__main__"]
 ROOT = Path(ovk.__file__).parent
 

@@ -32,7 +32,7 @@ def test_models_come_back_in_turn(opener, mode, models, tmp_path):
                 ovk.save(file, model)
     with opener(tmp_path / "m", "rb") as file:
         assert all(same(ovk.load(file), model) for model in models)
-        with pytest.raises(ValueError, match="several models"):
+        with pytest.raises(ValueError, match="read to its end"):
             ovk.load(file)
     with pytest.raises(
         ValueError, match={open: "several", gzip.open: "gzip"}.get(opener, "not written")
@@ -81,9 +81,13 @@ def test_between_other_content_and_over_a_longer_one(models):
     assert stream.tell() == end
 
 
-def test_a_lone_model_needs_no_rewinding(models):
+def test_a_spent_stream_is_not_read_again(models):
     ovk.save(stream := io.BytesIO(), models[0])
-    assert same(ovk.load(stream), models[0])
+    for _ in range(2):
+        with pytest.raises(ValueError, match=r"seek\(0\)"):
+            ovk.load(stream)
+        stream.seek(0)
+        assert same(ovk.load(stream), models[0])
 
 
 @pytest.mark.parametrize("kind", ["zip64", "sizes last"])

@@ -19,8 +19,6 @@ from .._base import checks
 from .._base.programs import program
 from .._base.pytree import Node, parameter, static
 from .._data.dataset import Dataset
-from .._inference.loo import leave_one_out
-from .._inference.scores import pose_exactly
 from .._kernels.base import Parameter
 from .._kernels.dot import Linear
 from .._kernels.operator import Kernel, Separable
@@ -31,6 +29,8 @@ from .._ridge.arguments import read_settings
 from .._ridge.fit import fit
 from .._ridge.model import Model
 from .._solvers.options import Direct
+from .._validation.loo import leave_one_out
+from .._validation.scores import pose_exactly
 from ..objectives import evidence
 
 # All but "factor", "nu" and "leeway" are logarithms. Those that are tuned are zero at a neutral

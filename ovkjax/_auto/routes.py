@@ -12,8 +12,8 @@ from .._data.dataset import Dataset
 from .._kernels.operator import Kernel
 from .._ridge.fit import fit
 from .._ridge.model import Model
-from .._selection.sweep import sweep
 from .._solvers.options import CG, Nystrom
+from .._sweep import sweep
 from .family import Family
 from .rows import Rows, padded_size
 from .trials import Pairs, entry_folds, has_few_gaps, moved_gaps

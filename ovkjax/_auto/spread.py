@@ -7,10 +7,10 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from .._data.layouts import Shared, layout_of
-from .._inference.conformal import quantiles, radii
-from .._inference.posterior import Posterior, posterior
 from .._ridge.model import Model
 from .._solvers.options import Nystrom
+from .._uncertainty.conformal import quantiles, radii
+from .._uncertainty.posterior import Posterior, posterior
 from .rows import Rows, padded_size
 from .trials import row_folds
 

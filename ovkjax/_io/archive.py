@@ -104,31 +104,21 @@ def _replacing(path: Any) -> Iterator[IO[bytes]]:
 
 
 def read(file: File) -> tuple[dict[str, Any], Arrays]:
-    """A stream's next archive. If none starts where it stands, its only one, as for a path."""
+    """A stream's next archive, or a path's only one."""
     source: Any = file
-    if _is_path(file, "read"):
-        with open(source, "rb") as stream:
-            return _read(file, _only(file, stream))
-    with _reading(file):
-        seekable = hasattr(source, "seekable") and source.seekable()
-        advanced = seekable and source.tell() > 0
-        content = streams.receive(source)
-    content.seek(0)
-    if advanced and content.read(4) != streams.MEMBER:
-        source.seek(0)
-        content = _only(file, source)
-    return _read(file, content)
-
-
-def _only(file: File, stream: IO[bytes]) -> io.BytesIO:
-    with _reading(file):
-        content, more = streams.receive(stream), stream.read(4) == streams.MEMBER
+    if not _is_path(file, "read"):
+        with _reading(file):
+            content = streams.receive(source)
+        return _read(file, content)
+    with open(source, "rb") as stream, _reading(file):
+        content = streams.receive(stream)
+        more = stream.read(4) == streams.MEMBER
     if more:
         raise ValueError(
-            f"{describe(file)} holds several models. Open it, or seek to its start, and call load "
-            "on the open file once for each, and no more."
+            f"{describe(file)} holds several models. Open it, and call load on the open file once "
+            "for each."
         )
-    return content
+    return _read(file, content)
 
 
 def _read(file: File, stream: IO[bytes]) -> tuple[dict[str, Any], Arrays]:
@@ -137,7 +127,10 @@ def _read(file: File, stream: IO[bytes]) -> tuple[dict[str, Any], Arrays]:
     ours = start[30:] == _HEADER.encode()  # where ZIP puts the first member's name
     foreign = f"{describe(file)} was not written by ovk.save"
     if not start:
-        raise damaged(file, "it is empty, or has been read to its end")
+        raise ValueError(
+            f"{describe(file)} has been read to its end, or else is truncated or corrupted. To read "
+            "a stream again, or after saving to it, call its seek(0) first."
+        )
     if not ours and not streams.MEMBER.startswith(start[:4]):
         hint = next((f": {text}" for magic, text in _OTHERS.items() if start.startswith(magic)), "")
         raise ValueError(f"{foreign}{hint}.")

@@ -8,10 +8,10 @@ import numpy as np
 
 from .._base import checks
 from .._base.pytree import Node
-from .._inference.conformal import Band
-from .._inference.posterior import Posterior
 from .._kernels.operator import Kernel
 from .._ridge.model import Model
+from .._uncertainty.conformal import Band
+from .._uncertainty.posterior import Posterior
 from . import archive, functions
 from .codec import Decoder, Encoder, Mismatch, Unknown, Unsupported
 from .registry import estimators
@@ -127,7 +127,7 @@ def _is_whole(model: Any) -> bool:
         return False
     batch, rows = model.intercept.shape[:-1], np.shape(model.X)[:-1]
     entries = (*rows, model.intercept.shape[-1]) if model.task is None else rows
-    if model._expansion is not None and model._apart:
+    if model._center_weights is not None and model._apart:
         entries = (*batch, len(model.kernel.terms), *entries[-2:])
     return (
         all(np.shape(leaf)[: len(batch)] == batch for leaf in jax.tree.leaves(model))

@@ -9,13 +9,13 @@ from jax import Array
 
 from .._base.programs import program
 from .._base.pytree import Node
-from .._inference.conformal import model_of
 from .._kernels.base import Parametric
 from .._kernels.columns import Columns
 from .._kernels.custom import Features, pairwise
 from .._kernels.forms import Sampled
 from .._kernels.output import OutputKernel
 from .._ridge.model import Model
+from .._uncertainty.conformal import model_of
 from .registry import NODES, TAGS
 
 _PROBED_ROWS = 6

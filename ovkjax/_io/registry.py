@@ -1,31 +1,37 @@
-"""The names that files use for classes and their fields.
+"""The names that files and pickles use for classes and their fields.
 
-Tags and keys are permanent. When a class or a field is renamed, only the right-hand side changes.
+Tags and keys are permanent. A key is its field's name unless the entry says otherwise, so renaming a
+field means giving its old name here.
 """
 
 from functools import cache
 from typing import Any, NamedTuple
 
-from .. import penalties
-from .._inference.conformal import Band
-from .._inference.posterior import Posterior
-from .._inference.variances.dual import JointVariances, KroneckerVariances
-from .._inference.variances.primal import FeatureVariances
-from .._kernels import (
-    blocks,
-    columns,
-    custom,
-    dot,
-    fields,
-    forms,
-    gradient,
-    operator,
-    scalar,
-    stationary,
-)
+from .. import bounds, losses, penalties
+from .._base.pytree import fields_of
+from .._base.sharding import Shards
+from .._data import layouts
+from .._data.dataset import Dataset
+from .._data.weights import Counts
+from .._gram import operators
+from .._gram.blocks import BlockGram
+from .._gram.build import GramOperator
+from .._gram.matrix import KernelMatrix
+from .._kernels import blocks, custom, dot, fields, forms, networks, operator, scalar, stationary
+from .._kernels.columns import Columns
+from .._kernels.gradient import WithGradient
+from .._kernels.output import OutputKernel
+from .._kernels.task_matrix import TaskMatrix
+from .._learning.output import Learned
 from .._ridge.model import Model
 from .._solvers import options
 from .._solvers.route import SolveInfo
+from .._sweep import Path
+from .._tuning.tune import Tuned
+from .._uncertainty.conformal import Band
+from .._uncertainty.dual import JointVariances, KroneckerVariances
+from .._uncertainty.posterior import Posterior
+from .._uncertainty.primal import FeatureVariances
 
 
 class Entry(NamedTuple):
@@ -36,114 +42,99 @@ class Entry(NamedTuple):
     optional: tuple[str, ...] = ()
 
 
-def _entry(cls: type, **keys: str) -> Entry:
-    return Entry(cls, keys)
+def _entry(cls: type, optional: tuple[str, ...] = (), **renamed: str | None) -> Entry:
+    """`renamed` gives a field another key, or None if it is not stored."""
+    names = [field.name for field in fields_of(cls)]
+    keys = {renamed.get(name, name.lstrip("_")): name for name in names}
+    return Entry(cls, {key: name for key, name in keys.items() if key}, optional)
 
 
 def _same(*names: str) -> dict[str, str]:
     return {name: name for name in names}
 
 
+# What files hold. The optional keys came with version 2.
 NODES = {
-    "model": Entry(
-        Model,
-        {
-            "kernel": "kernel",
-            "lam": "lam",
-            "inputs": "X",
-            "task": "task",
-            "coef": "coef",
-            "intercept": "intercept",
-            "info": "info",
-            "loss": "loss",
-            "feature_weights": "_primal",
-            "center_weights": "_expansion",
-            "vector_output": "_flat",
-            "float64": "_float64",
-            "times_in_seconds": "_times_in_seconds",
-            "targets": "_targets",
-        },
-        optional=("float64", "times_in_seconds", "targets"),  # since version 2
+    "model": _entry(
+        Model, ("float64", "times_in_seconds", "targets"), X="inputs", _flat="vector_output"
     ),
-    "posterior": _entry(
-        Posterior,
-        **_same("model", "amplitude", "looseness"),
-        noise="_noise",
-        variances="_variances",
-        level="_level",
-    ),
-    "band": _entry(Band, **_same("model", "coverage", "radius")),
-    "variances.kronecker": _entry(
-        KroneckerVariances, **_same("directions", "values", "constant", "b", "Q", "d", "error")
-    ),
-    "variances.joint": _entry(
-        JointVariances,
-        **_same("index", "root", "basis", "cholesky", "levels", "level_cholesky", "unseen"),
-    ),
-    "variances.features": _entry(
-        FeatureVariances, **_same("centers", "mean", "spread", "Q", "d", "levels")
-    ),
-    "solve_info": Entry(
-        SolveInfo,
-        {name: name for name in ("converged", "residual", "iterations")} | {"route": "_route"},
-        optional=("route",),  # since version 2
-    ),
-    "kernel.separable": _entry(operator.Separable, input="input", output="output"),
-    "kernel.sum": _entry(operator.KernelSum, terms="_terms"),
-    "kernel.scaled": _entry(blocks.ScaledBlocks, base="base", scale="scale"),
-    "kernel.curl_free": _entry(fields.CurlFree, input="input"),
-    "kernel.div_free": _entry(fields.DivFree, input="input"),
-    "kernel.with_gradient": _entry(gradient.WithGradient, input="input"),
-    "kernel.custom": _entry(blocks.CustomMatrix, function="function", params="params"),
-    "scalar.rbf": _entry(stationary.RBF, lengthscale="lengthscale"),
-    "scalar.matern": _entry(stationary.Matern, lengthscale="lengthscale", nu="nu"),
-    "scalar.rational_quadratic": _entry(
-        stationary.RationalQuadratic, lengthscale="lengthscale", alpha="alpha"
-    ),
-    "scalar.periodic": _entry(stationary.Periodic, lengthscale="lengthscale", period="period"),
-    "scalar.linear": _entry(dot.Linear, lengthscale="lengthscale"),
-    "scalar.polynomial": _entry(
-        dot.Polynomial, degree="degree", offset="offset", lengthscale="lengthscale"
-    ),
-    "scalar.sum": _entry(scalar.Sum, left="left", right="right"),
-    "scalar.product": _entry(scalar.Product, left="left", right="right"),
-    "scalar.scaled": _entry(scalar.Scaled, base="base", scale="scale"),
-    "scalar.columns": _entry(columns.Columns, base="base", positions="_positions", slice="_slice"),
-    "scalar.precomputed": _entry(custom.Precomputed, matrix="matrix"),
-    "scalar.custom": _entry(custom.Custom, function="function", params="params"),
-    "scalar.features": Entry(
-        custom.Features,
-        {"base": "base", "function": "apply", "params": "params", "shape": "shape"},
-        optional=("shape",),  # since version 2
-    ),
-    "scalar.categorical": _entry(custom.Categorical, lengthscale="lengthscale"),
-    # Each of these stands for an `OutputKernel` of that form.
-    "output.identity": _entry(forms.Identity, num_tasks="m"),
-    "output.diagonal": _entry(forms.Diagonal, diagonal="diagonal"),
-    "output.matrix": _entry(forms.Full, matrix="matrix"),
-    "output.coupling": _entry(forms.Coupling, coupling="coupling"),
-    "output.factor": _entry(forms.Factor, factor="factor", diagonal="diagonal"),
-    "output.graph": _entry(forms.Graph, edge_weights="edge_weights", eta="eta"),
-    "output.mean_coupled": _entry(forms.Mean, num_tasks="m", c="c", eta="eta"),
-    "output.kernel": _entry(forms.Sampled, kernel="kernel", grid="grid"),
-    "output.kron": _entry(forms.Kron, tasks="tasks", targets="targets"),
+    "posterior": _entry(Posterior, _source=None),
+    "band": _entry(Band),
+    "variances.kronecker": _entry(KroneckerVariances),
+    "variances.joint": _entry(JointVariances),
+    "variances.features": _entry(FeatureVariances),
+    "solve_info": _entry(SolveInfo, ("route",)),
+    "kernel.separable": _entry(operator.Separable),
+    "kernel.sum": _entry(operator.KernelSum),
+    "kernel.scaled": _entry(blocks.ScaledBlocks),
+    "kernel.curl_free": _entry(fields.CurlFree),
+    "kernel.div_free": _entry(fields.DivFree),
+    "kernel.with_gradient": _entry(WithGradient),
+    "kernel.custom": _entry(blocks.CustomMatrix),
+    "scalar.rbf": _entry(stationary.RBF),
+    "scalar.matern": _entry(stationary.Matern),
+    "scalar.rational_quadratic": _entry(stationary.RationalQuadratic),
+    "scalar.periodic": _entry(stationary.Periodic),
+    "scalar.linear": _entry(dot.Linear),
+    "scalar.polynomial": _entry(dot.Polynomial),
+    "scalar.sum": _entry(scalar.Sum),
+    "scalar.product": _entry(scalar.Product),
+    "scalar.scaled": _entry(scalar.Scaled),
+    "scalar.columns": _entry(Columns),
+    "scalar.precomputed": _entry(custom.Precomputed),
+    "scalar.custom": _entry(custom.Custom),
+    "scalar.features": _entry(custom.Features, ("shape",), apply="function"),
+    "scalar.categorical": _entry(custom.Categorical),
+    # In a file, each of these stands for an `OutputKernel` of that form.
+    "output.identity": _entry(forms.Identity, m="num_tasks"),
+    "output.diagonal": _entry(forms.Diagonal),
+    "output.matrix": _entry(forms.Full),
+    "output.coupling": _entry(forms.Coupling),
+    "output.factor": _entry(forms.Factored),
+    "output.graph": _entry(forms.Graph),
+    "output.mean_coupled": _entry(forms.Mean, m="num_tasks"),
+    "output.kernel": _entry(forms.Sampled),
+    "output.kron": _entry(forms.Kron),
     # The rest occur as the settings of estimators.
-    "penalty.schatten": _entry(penalties.Schatten, q="q"),
-    "penalty.trace_inverse": _entry(penalties.TraceInverse, q="q"),
-    "penalty.rank": _entry(penalties.Rank, rank="d"),
+    "penalty.schatten": _entry(penalties.Schatten),
+    "penalty.trace_inverse": _entry(penalties.TraceInverse),
+    "penalty.rank": _entry(penalties.Rank, d="rank"),
     "solver.direct": _entry(options.Direct),
-    "solver.cg": _entry(
-        options.CG,
-        tol="tol",
-        max_iter="max_iter",
-        memory="memory",
-        rank="rank",
-        basis="basis",
-        mesh="mesh",
-    ),
-    "solver.nystrom": _entry(options.Nystrom, centers="_points", count="_count", cg="_iteration"),
+    "solver.cg": _entry(options.CG),
+    "solver.nystrom": _entry(options.Nystrom, _points="centers", _iteration="cg"),
 }
 TAGS = {entry.cls: tag for tag, entry in NODES.items()}
+
+# What pickles hold: all of those, and the other results with their parts.
+PICKLED = NODES | {
+    "output": _entry(OutputKernel),
+    "dataset": _entry(Dataset),
+    "counts": _entry(Counts),
+    "path": _entry(Path),
+    "learned": _entry(Learned),
+    "tuned": _entry(Tuned),
+    "setting": _entry(networks._Fixed),
+    "loss.huber": _entry(losses.Huber),
+    "loss.quantile": _entry(losses.Quantile),
+    "loss.custom": _entry(losses.Custom),
+    "penalty.swept": _entry(penalties._Swept),
+    "bounds.certificate": _entry(bounds.Certificate),
+    "bounds.decay": _entry(bounds.SpectralDecay),
+    "bounds.estimate": _entry(bounds.Estimate),
+    "bounds.excess_risk": _entry(bounds.ExcessRisk),
+    "bounds.rank": _entry(bounds.RankBound),
+    "gram": _entry(GramOperator),
+    "gram.separable": _entry(operators.SeparableGram),
+    "gram.per_task": _entry(operators.PerTaskGram),
+    "gram.sum": _entry(operators.SumGram),
+    "gram.blocks": _entry(BlockGram),
+    "gram.entry_kernel": _entry(operators._EntryKernel),
+    "gram.input": _entry(KernelMatrix),
+    "gram.output": _entry(TaskMatrix),
+    "gram.shards": _entry(Shards),
+    "layout.shared": _entry(layouts.Shared),
+    "layout.per_task": _entry(layouts.PerTask),
+}
 
 
 @cache

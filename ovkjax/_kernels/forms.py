@@ -92,7 +92,7 @@ class Coupling(Form):
         return symmetrize(self.coupling)
 
 
-class Factor(Form):
+class Factored(Form):
     factor: Parameter = parameter("factor")
     diagonal: Parameter = parameter("nonnegative", default=None)
 

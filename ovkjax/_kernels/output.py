@@ -14,7 +14,7 @@ from .._base.linalg import epsilon
 from .._base.printing import describe
 from .._base.pytree import assemble, cast
 from .base import Parametric, eigenvalues
-from .forms import Coupling, Diagonal, Factor, Form, Full, Graph, Identity, Kron, Mean, Sampled
+from .forms import Coupling, Diagonal, Factored, Form, Full, Graph, Identity, Kron, Mean, Sampled
 from .scalar import ScalarKernel
 from .task_matrix import TaskMatrix, require_square
 
@@ -23,7 +23,7 @@ _CONSTRUCTORS = {
     Identity: ".identity",
     Diagonal: ".from_diagonal",
     Coupling: ".from_coupling",
-    Factor: ".from_factor",
+    Factored: ".from_factor",
     Graph: ".from_graph",
     Mean: ".mean_coupled",
     Sampled: ".from_kernel",
@@ -79,7 +79,7 @@ class OutputKernel(Parametric):
     @classmethod
     def from_factor(cls, factor: Any, diagonal: Any = None) -> "OutputKernel":
         """B = WWᵀ + diag(diagonal), for a factor W of shape (m, rank)."""
-        return cls._of(Factor(factor, diagonal))
+        return cls._of(Factored(factor, diagonal))
 
     @classmethod
     def from_graph(cls, edge_weights: Any, eta: Any) -> "OutputKernel":

@@ -32,7 +32,7 @@ _RIDGE = 1e-7
 _STRETCHES = 0.5, 1.6
 
 
-class _State(NamedTuple):
+class _Memory(NamedTuple):
     origin: Array
     value: Array
     grad: Array
@@ -45,18 +45,18 @@ class _State(NamedTuple):
 
 
 class Newton(NamedTuple):
-    def init(self, params: Any) -> _State:
+    def init(self, params: Any) -> _Memory:
         x = ravel_pytree(params)[0]
         zero, never = jnp.zeros_like(x), jnp.full((), jnp.inf, x.dtype)
         pairs = jnp.zeros((_PAIRS, 2, len(x)), x.dtype)
         none = jnp.zeros_like(never)
-        return _State(x, never, zero, zero, never, none, none + 1, jnp.int32(0), pairs)
+        return _Memory(x, never, zero, zero, never, none, none + 1, jnp.int32(0), pairs)
 
-    def carry(self, params: Any, old: _State) -> _State:
+    def carry(self, params: Any, old: _Memory) -> _Memory:
         """A start on a similar function. Each evaluation brings its own curvature."""
         return self.init(params)
 
-    def move(self, params: Any, at: Evaluation, old: _State, value_fn: Any) -> Move:
+    def move(self, params: Any, at: Evaluation, old: _Memory, value_fn: Any) -> Move:
         (x, unravel), grad, local = ravel_pytree(params), ravel_pytree(at.grad)[0], at.local
         assert local is not None
         finite, first = at.is_finite(), jnp.isinf(old.value)
@@ -78,7 +78,7 @@ class Newton(NamedTuple):
         stretch = jnp.where(first | near, 1, stretch)
         step *= stretch
         step *= _LONGEST / jnp.maximum(jnp.max(jnp.abs(step)), _LONGEST)
-        fresh = _State(x, at.value, grad, step, gain, noise, stretch, jnp.int32(0), pairs)
+        fresh = _Memory(x, at.value, grad, step, gain, noise, stretch, jnp.int32(0), pairs)
         cut = old._replace(step=_CUT * old.step, stretch=_CUT * old.stretch)
         cut = cut._replace(noise=noise, cuts=old.cuts + 1)
         new = select(accept, fresh, cut)

@@ -81,7 +81,7 @@ def fit_checked(
 ) -> Model:
     """A traced fit is prepared for a short kernel only if `local`, since that takes memory."""
     rows = padded(kernel, data, settings, lam, uniform=not lam.ndim)
-    if start is not None and start._expansion is None and not start._apart:
+    if start is not None and start._center_weights is None and not start._apart:
         start = start._padded(len(rows.X))  # so that it, too, rarely compiles
     large = len(rows.X) >= limits.NEIGHBOR_ROWS and settings.options.method in ("auto", "cg")
     eager = is_eager(kernel, data, lam, settings)
@@ -131,7 +131,7 @@ def prepare(
     gram, count = settings.gram(kernel, data), len(lams)
     if settings.loss != "squared":
         first = None
-        if start is not None and start._expansion is None:
+        if start is not None and start._center_weights is None:
             first = (
                 coefficients(start, data),
                 resized(start.intercept.astype(n.dtype), data.num_tasks),

@@ -27,10 +27,10 @@ def primal_coef(model: "Model") -> Array:
         def features(X: Array) -> Array:
             return K.kernel._features(K.kernel._embed(X))
 
-        if term._primal is not None:
-            V = term._primal
-        elif term._expansion is not None:
-            V = mm(features(term.X).T, term._expansion)
+        if term._feature_weights is not None:
+            V = term._feature_weights
+        elif term._center_weights is not None:
+            V = mm(features(term.X).T, term._center_weights)
         else:
             V = B.apply(
                 layout_of(term.task, len(term.intercept)).contract(features(term.X), term._entries)
@@ -44,10 +44,10 @@ def primal_coef(model: "Model") -> Array:
 def task_products(model: "Model") -> tuple[Float[Array, "m m"], Float[Array, ""]]:
     """VVᵀ = B CᵀKC B over a unit squared, and that unit."""
     require_square(len(model.intercept), model.X.dtype)
-    if model._primal is not None:
-        unit = magnitude(model._primal)
-        return mm(model._primal.T / unit, model._primal / unit), unit
-    gram, weights = model._gram(), model._expansion
+    if model._feature_weights is not None:
+        unit = magnitude(model._feature_weights)
+        return mm(model._feature_weights.T / unit, model._feature_weights / unit), unit
+    gram, weights = model._gram(), model._center_weights
     K, B = gram.parts()
     if weights is None:
         weights = B.apply(gram.layout.scatter(model._entries))
@@ -69,10 +69,10 @@ def rkhs_norm(model: "Model") -> Array:
 
 def _squared_norm(model: "Model", unit: Array) -> Array:
     gram, C = model._gram(), model._entries / unit
-    if model._primal is None:
+    if model._feature_weights is None:
         return jnp.sum(C * gram.matvec(C))
     # ‖f‖² = max over Z of 2⟨V, Z⟩ - ⟨Z, ZB⟩, and the maximiser is ΦᵀC.
-    V = model._primal / unit
+    V = model._feature_weights / unit
     Z = feature_coef(gram, V, C)
     return jnp.sum(Z * (2 * V - gram.parts()[1].apply(Z)))
 

@@ -57,10 +57,10 @@ class Model(Node):
     intercept: Float[Array, " m"]
     info: SolveInfo
     loss: str = static()
-    _primal: Float[Array, "p m"] | None
+    _feature_weights: Float[Array, "p m"] | None
     _flat: bool = static()
     # CB on Nyström's centers, where C alone loses accuracy if B is nearly singular.
-    _expansion: Float[Array, "*terms n m"] | None = None
+    _center_weights: Float[Array, "*terms n m"] | None = None
     # Whether it was fitted in float64. JAX rounds arrays without a word when that type is off.
     _float64: bool = static(default=False)
     _times_in_seconds: bool = static(default=True)
@@ -85,8 +85,8 @@ class Model(Node):
             intercept=continuum.fill_intercept(kernel, data, solution.intercept),
             info=solution.info,
             loss=loss,
-            _primal=weights if on_rows else None,
-            _expansion=None if on_rows else weights,
+            _feature_weights=weights if on_rows else None,
+            _center_weights=None if on_rows else weights,
             _flat=data._flat and data.task is None,
             _targets=data._targets,
             _float64=data.X.dtype.itemsize == 8,
@@ -129,13 +129,15 @@ class Model(Node):
 
     def _padded(self, rows: int) -> "Model":
         inputs, ids = resized((self.X, self.task), rows, "edge")
-        coef, expansion = resized((self.coef, self._expansion), rows)
-        return self._replace(X=inputs, task=ids, coef=coef, _expansion=expansion)
+        coef, expansion = resized((self.coef, self._center_weights), rows)
+        return self._replace(X=inputs, task=ids, coef=coef, _center_weights=expansion)
 
     @property
     def _apart(self) -> bool:
         """Whether it is a sum whose terms each have weights of their own."""
-        return len(self.kernel.terms) > 1 and not (self._primal is None and self._expansion is None)
+        return len(self.kernel.terms) > 1 and not (
+            self._feature_weights is None and self._center_weights is None
+        )
 
     def _without_padding(self, data: Dataset, padded: Dataset) -> "Model":
         if padded is data:
@@ -149,18 +151,20 @@ class Model(Node):
         terms = [self._replace(kernel=term, intercept=zero) for term in self.kernel.terms]
         if not self._apart:
             return tuple(terms)
-        if self._expansion is not None:
-            C, V = self.coef, self._expansion
+        if self._center_weights is not None:
+            C, V = self.coef, self._center_weights
             return tuple(
-                term._replace(coef=C[..., i, :, :], _expansion=V[..., i, :, :])
+                term._replace(coef=C[..., i, :, :], _center_weights=V[..., i, :, :])
                 for i, term in enumerate(terms)
             )
-        assert self._primal is not None
+        assert self._feature_weights is not None
         first = (0,) * (self.X.ndim - 2)  # of a batch, whose members all have the same widths
         kernel, X = take((self.kernel, self.X), first) if first else (self.kernel, self.X)
         ends = list(accumulate(term._width(X) for term in kernel.terms))
-        weights = jnp.split(self._primal, ends[:-1], -2)
-        return tuple(term._replace(_primal=V) for term, V in zip(terms, weights, strict=True))
+        weights = jnp.split(self._feature_weights, ends[:-1], -2)
+        return tuple(
+            term._replace(_feature_weights=V) for term, V in zip(terms, weights, strict=True)
+        )
 
     @property
     @in_own_precision
@@ -190,12 +194,12 @@ class Model(Node):
         gram = self._gram()
         K, B = gram.parts()
         k = K.kernel
-        if self._primal is not None:
-            Z = measures.feature_coef(gram, self._primal, self._entries)
+        if self._feature_weights is not None:
+            Z = measures.feature_coef(gram, self._feature_weights, self._entries)
             return lambda X: mm(k._features(k._embed(X)), Z)
         C = gram.layout.scatter(self._entries)
-        if self._expansion is not None:
-            C = B.corrected(C, self._expansion)
+        if self._center_weights is not None:
+            C = B.corrected(C, self._center_weights)
         return lambda X: K.cross(k._embed(X), C)
 
     def _numbers(self, value: Any, name: str, trained_on: Array) -> Any:
@@ -275,12 +279,12 @@ def _values(model: Model, rows: tuple[Array, Array | None]) -> Float[Array, "p k
     m = len(model.intercept)
 
     def of_part(part: Model, gram: Gram, X: Array, task: Array | None) -> Array:
-        if part._primal is not None:
+        if part._feature_weights is not None:
             k = gram.parts()[0].kernel
-            return layout_of(task, m).expand(k._features(k._embed(X)), part._primal)
-        if part._expansion is not None:
+            return layout_of(task, m).expand(k._features(k._embed(X)), part._feature_weights)
+        if part._center_weights is not None:
             K = gram.parts()[0]
-            return layout_of(task, m).gather(K.cross(K.kernel._embed(X), part._expansion))
+            return layout_of(task, m).gather(K.cross(K.kernel._embed(X), part._center_weights))
         if task is None:
             return gram.cross(X, part._entries)
         return gram.cross_at(X, task, part._entries)

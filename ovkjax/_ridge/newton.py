@@ -32,7 +32,7 @@ _PATIENCE = 8
 _SOLVES = 2
 
 
-class _State(NamedTuple):
+class _Iterate(NamedTuple):
     now: Solution
     best: Solution
     anchor: Array
@@ -138,7 +138,7 @@ class NewtonFit(Node):
         def norm(v: Array) -> Array:
             return jnp.sqrt(jnp.sum(capacity * v**2))
 
-        def step(state: _State) -> _State:
+        def step(state: _Iterate) -> _Iterate:
             now, best, anchor, stiffness, steps, drift = state
             t = self.margins(now)
             alpha, curvature = margin.slopes(t, anchor, stiffness)
@@ -178,9 +178,9 @@ class NewtonFit(Node):
             settled = norm(own - alpha) <= 0.3 * norm(alpha - anchor)
             stiffer = jnp.minimum(4 * stiffness, 1e-2 / epsilon(y) ** 0.5)
             anchor, stiffness = select(settled, (alpha, stiffer), (anchor, stiffness))
-            return _State(now, best, anchor, stiffness, steps + 1, drift)
+            return _Iterate(now, best, anchor, stiffness, steps + 1, drift)
 
-        def unfinished(state: _State) -> Array:
+        def unfinished(state: _Iterate) -> Array:
             info = state.best.info
             stalled = info.converged & (state.steps - info.iterations >= _PATIENCE)
             return (info.residual > route.aim) & (state.steps < _MAX_STEPS) & ~stalled
@@ -192,7 +192,7 @@ class NewtonFit(Node):
             values, V = self._expanded(start.coef)
             now = Solution(start.coef, start.intercept, values, V, zero.info)
         anchor = jnp.clip(self.alpha(now.coef, shift), 0 if margin.targets is None else -1, 1)
-        first = _State(now, zero, anchor, one / 2, jnp.int32(0), 0 * one)
+        first = _Iterate(now, zero, anchor, one / 2, jnp.int32(0), 0 * one)
         final = loops.while_loop(unfinished, step, first)
         best = final.best
         converged = best.info.converged & margin.is_convex(self.margins(best))

@@ -20,7 +20,7 @@ def check_start(start: Any, data: Dataset) -> None:
             f"start has {start.X.shape[1]} inputs and {len(start.intercept)} tasks, but data has "
             f"{data.X.shape[1]} and {data.num_tasks}. Only rows and tasks may be added."
         )
-    if start._expansion is not None:  # its rows are Nyström's centers
+    if start._center_weights is not None:  # its rows are Nyström's centers
         return
     n, rule = len(start.X), "The rows of start must be the first rows of data"
     if n > len(data.X):
@@ -37,7 +37,7 @@ def check_start(start: Any, data: Dataset) -> None:
 def coefficients(start: Model, data: Dataset) -> Array:
     """The model's, with zeros for new rows and tasks, and for entries that have no weight."""
     coef = jnp.zeros_like(data.Y)
-    if start._expansion is None:
+    if start._center_weights is None:
         old = start._entries[: len(coef)].astype(coef.dtype)
         coef = coef.at[: old.shape[0], : old.shape[1]].set(old)
     return jnp.where((data._entry_weights > 0) & jnp.isfinite(coef), coef, 0)
@@ -49,7 +49,7 @@ def guess(start: Model | None, problem: Problem, data: Dataset) -> Array | None:
         return None
     if not isinstance(problem, FeatureProblem):
         return coefficients(start, data)
-    features, V = problem.features, start._primal
+    features, V = problem.features, start._feature_weights
     if isinstance(features, NystromFeatures):  # the function that agrees with it at the centers
         values = start._replace(intercept=0 * start.intercept).predict(features.points)
         V = lapack.solve_lower(

@@ -45,7 +45,7 @@ class KrylovBasis(Node):
         return Start(root * mm(mm(self.vectors, z).T, self.Q).T)
 
 
-class _State(NamedTuple):
+class _BlockLanczos(NamedTuple):
     Q: Array
     H: Array
     block: Array
@@ -78,7 +78,7 @@ def lanczos(
         values, vectors = lapack.psd_eigh(mm(V, V.T))
         return mm(jnp.where(values > 0.25, divide(1, jnp.sqrt(values)), 0)[:, None] * vectors.T, V)
 
-    def extend(state: _State) -> _State:
+    def extend(state: _BlockLanczos) -> _BlockLanczos:
         Q, H, block, pivot, residual, size = state
         Q = K.shards.place(lax.dynamic_update_slice_in_dim(Q, block, size, 0), 1)
         image = project(K.matmul((block * root[None]).T).T * root[None])
@@ -89,9 +89,11 @@ def lanczos(
         schur = mm(image, block.T) + hardest * jnp.eye(width, dtype=y.dtype) - pivot
         carried = lapack.solve_symmetric(schur, link.T).T
         H = lax.dynamic_update_slice_in_dim(H, overlaps, size, 0)
-        return _State(Q, H, following, mm(carried, link.T), mm(carried, residual), size + width)
+        return _BlockLanczos(
+            Q, H, following, mm(carried, link.T), mm(carried, residual), size + width
+        )
 
-    def unfinished(state: _State) -> Array:
+    def unfinished(state: _BlockLanczos) -> Array:
         return (state.size < limit) & (jnp.max(jnp.sum(state.residual**2, 0)) > aim**2)
 
     Y = project(y.T * root[None])
@@ -101,7 +103,7 @@ def lanczos(
     extra = project(jax.random.normal(key, (width - m, n), y.dtype))
     first = orthonormal(jnp.vstack([Y, extra]), zeros((1, n)))
     empty = zeros((limit, n)), zeros((limit, limit))
-    start = _State(*empty, first, zeros((width, width)), mm(first, Y.T), jnp.int32(0))
+    start = _BlockLanczos(*empty, first, zeros((width, width)), mm(first, Y.T), jnp.int32(0))
     Q, H, *_, size = loops.while_loop(unfinished, extend, start)
 
     return KrylovBasis(Q, *lapack.leading_eigh(jnp.tril(H) + jnp.tril(H, -1).T, size))

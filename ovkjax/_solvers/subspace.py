@@ -56,7 +56,7 @@ class Subspace(Node):
         return Start(system.relative().lift(u), product, self.passes)
 
 
-class _State(NamedTuple):
+class _Growth(NamedTuple):
     space: Subspace
     inner: Float[Array, "g r r"]  # the lower triangle of QAQᵀ
     residuals: Float[Array, "g l e"]
@@ -85,7 +85,7 @@ def grow(
         at = DualSystem.of(system.gram, system.weights, system.intercept, shift)
         return relative.project(factor.inverse(at)(r))
 
-    def extend(state: _State) -> _State:
+    def extend(state: _Growth) -> _Growth:
         space, at = state.space, state.space.passes * width
         chosen = _spread_over(state.unsolved, width)
         new = jax.vmap(precondition)(_entries(state.residuals[:, chosen], y.shape), shifts[chosen])
@@ -114,9 +114,9 @@ def grow(
         rounding = _ROUNDING * epsilon(u) * values[:, -1:] * jnp.linalg.norm(u, axis=2)
         falling = (norms < STALLED * state.norms) & state.unsolved[None]
         moving = falling | (norms > jnp.maximum(route.tol, rounding))
-        return _State(space, inner, residuals, norms, jnp.any((norms > route.aim) & moving, 0))
+        return _Growth(space, inner, residuals, norms, jnp.any((norms > route.aim) & moving, 0))
 
-    def unfinished(state: _State) -> Array:
+    def unfinished(state: _Growth) -> Array:
         return jnp.any(state.unsolved) & (state.space.passes < size // width)
 
     def zeros(*shape: int) -> Array:
@@ -125,7 +125,7 @@ def grow(
     rows, square, (count,) = zeros(size, rhs.shape[2]), zeros(size, size), shifts.shape
     empty = Subspace(rows, rows, zeros(size), square, zeros(size), jnp.int32(0))
     residuals = jnp.broadcast_to(rhs, (groups, count, rhs.shape[2]))
-    start = _State(empty, square, residuals, zeros(count) + 1, jnp.ones(count, bool))
+    start = _Growth(empty, square, residuals, zeros(count) + 1, jnp.ones(count, bool))
     space = loops.while_loop(unfinished, extend, start).space
     return space._replace(rhs=space.rhs * unit[:, 0])
 

@@ -33,10 +33,10 @@ def _coefficient_sums(model: Model) -> tuple[Float[Array, " m"], Float[Array, " 
 
 def uncancelled_norms(model: Model) -> Float[Array, " m"]:
     """What each task's norm would be if no terms cancelled. Rounding scales with it."""
-    if model._primal is None:
+    if model._feature_weights is None:
         return _coefficient_sums(model)[1]
-    unit = magnitude(model._primal)
-    return unit * sqrt(jnp.sum((model._primal / unit) ** 2, 0))
+    unit = magnitude(model._feature_weights)
+    return unit * sqrt(jnp.sum((model._feature_weights / unit) ** 2, 0))
 
 
 def singular_values(model: Model) -> Float[Array, " m"]:
@@ -49,16 +49,16 @@ def coupled_norm(model: Model) -> tuple[Float[Array, ""], Float[Array, " m"]]:
     """‖A^{1/2}V‖₂, and the diagonal of A⁻¹, for a coupling that depends on the kernel's alone."""
     B = model._gram().parts()[1]
     diagonal = B.diagonal()
-    if model._primal is None:
+    if model._feature_weights is None:
         unit = magnitude(model.coef)
         sums, coupled = _coefficient_sums(model)
         error = rounding(unit) * jnp.sum(sums / unit * (coupled / unit))
         return unit * sqrt((model.rkhs_norm / unit) ** 2 + error), diagonal
     # Rounding can leave V outside a singular B's range, so take a slightly larger class.
-    slack, unit = epsilon(diagonal) ** 0.5, magnitude(model._primal)
+    slack, unit = epsilon(diagonal) ** 0.5, magnitude(model._feature_weights)
     extra = slack * jnp.max(diagonal) * jnp.ones_like(diagonal)
     cholesky = lapack.cholesky(B.dense() + jnp.diag(extra))
-    whitened = lapack.solve_lower(cholesky, model._primal.T / unit)
+    whitened = lapack.solve_lower(cholesky, model._feature_weights.T / unit)
     return (1 + 4 * slack) * unit * sqrt(jnp.sum(whitened**2)), diagonal + extra
 
 

@@ -14,10 +14,10 @@ from .._gram.build import check_pair
 from .._kernels.operator import Kernel, Separable
 from .._kernels.output import OutputKernel
 from .._learning.output import Learned
-from .._learning.tune import Tuned
 from .._ridge.arguments import read_lam
 from .._ridge.model import Model
-from .._selection.sweep import Path
+from .._sweep import Path
+from .._tuning.tune import Tuned
 from ..bounds._certificate import Certificate
 from ..bounds._dimension import dimension_at, warn_if_unresolved
 from ..bounds._risk import _TERMS, ExcessRisk

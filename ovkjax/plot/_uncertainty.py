@@ -10,9 +10,9 @@ from matplotlib.axes import Axes
 
 from .._base import checks
 from .._data.dataset import Dataset
-from .._inference.conformal import Band, conformal, model_of, read_coverage
-from .._inference.posterior import Posterior
 from .._ridge.model import Model
+from .._uncertainty.conformal import Band, conformal, model_of, read_coverage
+from .._uncertainty.posterior import Posterior
 from ._common import GUIDE, LEGEND, LITERAL, axes_of, on_host, read_names
 
 _MOST_PANELS = 24

@@ -9,13 +9,13 @@ from scipy.special import expit, softmax
 from .._auto.calibration import calibrated, held_out, thresholds
 from .._auto.rows import Rows
 from ._classes import Classifier
-from ._tuned import Tuned
+from ._tuned import SelfTuning
 
 # The least weight of a class, whose logarithm must be finite.
 _LEAST = 1e-300
 
 
-class OVKClassifierCV(Tuned, Classifier):
+class OVKClassifierCV(SelfTuning, Classifier):
     """Multi-task kernel classification that chooses its kernel, its coupling and λ.
 
     It reads X and chooses as `OVKRidgeCV` does, by least squares on labels of ±1, and reads y as

@@ -13,7 +13,7 @@ from .._auto.rows import Rows
 from .._auto.spread import Spread
 from .._auto.units import unwarped, warped
 from .._base import checks
-from .._inference.conformal import read_coverage
+from .._uncertainty.conformal import read_coverage
 from ._base import Estimator
 from ._inputs import column_names, read_weights, read_X, read_y, require_y
 from ._tasks import distinct, labelled, locate, respelled

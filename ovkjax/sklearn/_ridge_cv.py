@@ -8,10 +8,10 @@ from .._auto.cleaning import tamed_targets
 from .._auto.growth import grown
 from .._auto.rows import Rows
 from ._regressor import Regressor
-from ._tuned import Tuned
+from ._tuned import SelfTuning
 
 
-class OVKRidgeCV(Tuned, Regressor):
+class OVKRidgeCV(SelfTuning, Regressor):
     """Multi-task kernel ridge regression that chooses its kernel, its coupling and λ.
 
     X may hold gaps, categories, text that spells numbers or dates, and durations. A warning names

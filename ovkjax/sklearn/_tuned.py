@@ -19,7 +19,7 @@ from ._inputs import input_names
 from ._tasks import edge_weights
 
 
-class Tuned(Estimator):
+class SelfTuning(Estimator):
     cv: Any
     verbose: bool
     _reads_any_table = True

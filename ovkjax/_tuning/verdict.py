@@ -12,7 +12,7 @@ from .._base import checks
 from .._base.linalg import divide, magnitude
 from .._base.pytree import take
 from .._data.dataset import Dataset
-from .._inference.criteria import Criterion
+from .._evidence.criteria import Criterion
 from .._kernels.operator import Kernel, Separable
 from .._kernels.scalar import ScalarKernel
 from .._kernels.stationary import Radial

@@ -14,15 +14,15 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float
 
-from ..._base import lapack
-from ..._base.linalg import divide, epsilon, mm, symmetrize
-from ..._base.programs import is_eager, program
-from ..._base.pytree import Node
-from ..._base.sharding import WHOLE
-from ..._base.tiles import map_batched
-from ..._gram.nystrom import sample_rows
-from ..._gram.operators import Gram
-from ..._solvers.precondition.pivoted import inner_products, pivoted_cholesky
+from .._base import lapack
+from .._base.linalg import divide, epsilon, mm, symmetrize
+from .._base.programs import is_eager, program
+from .._base.pytree import Node
+from .._base.sharding import WHOLE
+from .._base.tiles import map_batched
+from .._gram.nystrom import sample_rows
+from .._gram.operators import Gram
+from .._solvers.precondition.pivoted import inner_products, pivoted_cholesky
 
 _TIGHT = 0.025  # the τ at which a rank is enough
 _FAINT = 0.01  # a direction that carries less than this much of the noise is dropped
@@ -31,7 +31,7 @@ _PROBES = 32
 _STEP = 64  # kept ranks are multiples of this, so that few programs are compiled
 
 
-class Scaled(Node):
+class InNoiseUnits(Node):
     """A Gram matrix in units of the noise, and the directions that intercepts need."""
 
     gram: Gram
@@ -52,7 +52,7 @@ class Scaled(Node):
         return _LEVEL**0.5 * divide(self.constants, norms)
 
 
-class Subspace(Node):
+class Projection(Node):
     """U with UUᵀ ⪯ I, a matrix P ⪰ UGUᵀ, and the share by which a variance may be too large."""
 
     U: Float[Array, "r N"]
@@ -60,7 +60,7 @@ class Subspace(Node):
     excess: Float[Array, ""]
 
 
-def subspace(scaled: Scaled, ranks: tuple[int, ...], key: Array) -> Subspace | None:
+def subspace(scaled: InNoiseUnits, ranks: tuple[int, ...], key: Array) -> Projection | None:
     """At the first of `ranks` that is tight, or else the last. None on reaching a rank of 0."""
     F: Any
     for rank in ranks:
@@ -80,7 +80,7 @@ def subspace(scaled: Scaled, ranks: tuple[int, ...], key: Array) -> Subspace | N
 
 
 @partial(program, static_argnames="rank")
-def _factor(scaled: Scaled, rank: int, key: Array) -> tuple[Array, Array, Array]:
+def _factor(scaled: InNoiseUnits, rank: int, key: Array) -> tuple[Array, Array, Array]:
     """F, how many of its rows are filled, and τ."""
     weights, columns = scaled.root.ravel() ** 2, partial(scaled.gram.submatrix, None)
     shift = jnp.asarray(10 * _TIGHT, weights.dtype)
@@ -101,7 +101,7 @@ def _factor(scaled: Scaled, rank: int, key: Array) -> tuple[Array, Array, Array]
 
 
 @program
-def _spectrum(scaled: Scaled, F: Array, filled: Array) -> tuple[Array, Array]:
+def _spectrum(scaled: InNoiseUnits, F: Array, filled: Array) -> tuple[Array, Array]:
     """The eigenpairs of the inner products of F's rows and the constants."""
     C = scaled.levels()
     cross = mm(C, F.T)
@@ -110,8 +110,8 @@ def _spectrum(scaled: Scaled, F: Array, filled: Array) -> tuple[Array, Array]:
 
 @program
 def _project(
-    scaled: Scaled, F: Array, values: Array, vectors: Array, tau: Array, key: Array
-) -> Subspace:
+    scaled: InNoiseUnits, F: Array, values: Array, vectors: Array, tau: Array, key: Array
+) -> Projection:
     C, rounding = scaled.levels(), 2 * epsilon(F) * values[-1]
     values = jnp.maximum(values, 0)
     rotation = divide(vectors, jnp.sqrt(values + rounding)[None]).T
@@ -129,10 +129,10 @@ def _project(
         return P, jnp.minimum(tau + dropped, _sampled_excess(scaled, U, P, key))
 
     P, excess = lax.cond(tau <= _TIGHT, bounded, measured)
-    return Subspace(U, P, excess + 2 * rounding)
+    return Projection(U, P, excess + 2 * rounding)
 
 
-def _sampled_excess(scaled: Scaled, U: Array, P: Array, key: Array) -> Array:
+def _sampled_excess(scaled: InNoiseUnits, U: Array, P: Array, key: Array) -> Array:
     """The most excess at a few training entries: it is below the squared residual of the solve."""
     root = scaled.root.ravel()
     index = sample_rows(root, _PROBES, WHOLE, key)

@@ -4,12 +4,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float, Int
 
-from ..._base.linalg import einsum, mm
-from ..._base.pytree import Node, static
-from ..._data.layouts import Layout, PerTask, layout_of
-from ..._gram.build import build
-from ..._gram.operators import Gram
-from ..._kernels.operator import Kernel
+from .._base.linalg import einsum, mm
+from .._base.pytree import Node, static
+from .._data.layouts import Layout, PerTask, layout_of
+from .._gram.build import build
+from .._gram.operators import Gram
+from .._kernels.operator import Kernel
 
 
 class Query(Node):

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from .._base import devices
 from .._base.programs import program
 from .._base.pytree import assemble, select
-from .._inference.criteria import Evidence, ProbedEvidence
+from .._evidence.criteria import Evidence, ProbedEvidence
 from .._kernels.operator import Separable
 from .._optimize import loop
 from .._optimize.newton import Newton

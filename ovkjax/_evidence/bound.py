@@ -32,7 +32,7 @@ from .._solvers.options import Nystrom
 from .._solvers.route import SolveInfo
 from .._solvers.system import DualSystem, Factor
 from .criteria import Criterion
-from .evidence import noise_terms
+from .exact import noise_terms
 from .normal import Normal, normal_matrix
 from .whitened import Summary, Whitened
 

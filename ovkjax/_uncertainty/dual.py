@@ -6,18 +6,18 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float, Int
 
-from ..._base import lapack
-from ..._base.linalg import divide, epsilon, mm
-from ..._base.programs import program
-from ..._data.layouts import Shared
-from ..._gram.build import build, separable
-from ..._kernels.task_matrix import TaskMatrix
-from ..._solvers.exact.dense import DenseGram
-from ..._solvers.exact.eigen import Spectrum
-from ..._solvers.intercept import Intercept
-from ..._solvers.system import DualSystem
+from .._base import lapack
+from .._base.linalg import divide, epsilon, mm
+from .._base.programs import program
+from .._data.layouts import Shared
+from .._gram.build import build, separable
+from .._kernels.task_matrix import TaskMatrix
+from .._solvers.exact.dense import DenseGram
+from .._solvers.exact.eigen import Spectrum
+from .._solvers.intercept import Intercept
+from .._solvers.system import DualSystem
+from .low_rank import InNoiseUnits, Projection
 from .query import Query, Support, Variances, prior_of
-from .subspace import Scaled, Subspace
 
 # So that rounding understates no variance, each gains this many roundings of the prior, and the
 # noise this many of the Gram matrix's norm. Each is about twice the most error seen in float32.
@@ -42,16 +42,16 @@ class KroneckerVariances(Variances):
 
     @staticmethod
     @program
-    def scaled(system: DualSystem) -> Scaled:
+    def scaled(system: DualSystem) -> InNoiseUnits:
         """The one scalar problem that is at least as hard as each output's."""
         K = system.gram.parts()[0]
         root = jnp.sqrt(system.weights.rows / system.hardest)[:, None]
         gram = separable(Shared(1), K, TaskMatrix(jnp.ones(1, root.dtype)), 0)
-        return Scaled(gram, root, root.T[: int(system.intercept.fitted)])
+        return InNoiseUnits(gram, root, root.T[: int(system.intercept.fitted)])
 
     @staticmethod
     @program
-    def of(system: DualSystem, space: Subspace | None) -> tuple[Variances, Array]:
+    def of(system: DualSystem, space: Projection | None) -> tuple[Variances, Array]:
         """The variances, and the share by which they may be too large."""
         vectors: Any
         if space is None:
@@ -105,13 +105,15 @@ class JointVariances(Variances):
 
     @staticmethod
     @program
-    def scaled(system: DualSystem) -> Scaled:
+    def scaled(system: DualSystem) -> InNoiseUnits:
         constants = _constants(system, jnp.arange(system.root.size)).T
-        return Scaled(system.gram, system.root, constants[: None if system.intercept.fitted else 0])
+        return InNoiseUnits(
+            system.gram, system.root, constants[: None if system.intercept.fitted else 0]
+        )
 
     @staticmethod
     @program
-    def of(system: DualSystem, space: Subspace | None) -> tuple[Variances, Array]:
+    def of(system: DualSystem, space: Projection | None) -> tuple[Variances, Array]:
         root = system.root.ravel()
         if space is None:
             dense = DenseGram.of(system, None, None)  # type: ignore[arg-type]

@@ -8,24 +8,16 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Bool, Float
 
-from .._base import checks
-from .._base.programs import program
-from .._base.pytree import Node
-from .._base.tiles import map_batched
-from .._data.dataset import Dataset
-from .._data.splits import Folds, Splits, read_splits
-from .._inference.scores import (
-    Score,
-    check_exact,
-    loo_score,
-    over_splits,
-    pose_exactly,
-    refit_scores,
-)
-from .._kernels.custom import shaped
-from .._kernels.operator import Kernel
-from .._learning.output import Goal, learn, pose_profile, read_goal, warn_if_unfinished
-from .._ridge.arguments import (
+from ._base import checks
+from ._base.programs import program
+from ._base.pytree import Node
+from ._base.tiles import map_batched
+from ._data.dataset import Dataset
+from ._data.splits import Folds, Splits, read_splits
+from ._kernels.custom import shaped
+from ._kernels.operator import Kernel
+from ._learning.output import Goal, learn, pose_profile, read_goal, warn_if_unfinished
+from ._ridge.arguments import (
     Settings,
     explain_failure,
     read_lams,
@@ -34,13 +26,21 @@ from .._ridge.arguments import (
     total_weight,
     warn_if_failed,
 )
-from .._ridge.fit import fit_checked
-from .._ridge.model import Model
-from .._ridge.padding import padded
-from .._solvers.options import Solver
-from .._solvers.route import SolveInfo
-from ..losses import Loss
-from ..penalties import Penalty
+from ._ridge.fit import fit_checked
+from ._ridge.model import Model
+from ._ridge.padding import padded
+from ._solvers.options import Solver
+from ._solvers.route import SolveInfo
+from ._validation.scores import (
+    Score,
+    check_exact,
+    loo_score,
+    over_splits,
+    pose_exactly,
+    refit_scores,
+)
+from .losses import Loss
+from .penalties import Penalty
 
 # An error that falls by less than this share over a grid's last step has nowhere left to go.
 _LEVEL = 1e-4

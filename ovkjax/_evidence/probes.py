@@ -26,11 +26,11 @@ from .._solvers.precondition.neighbors import Better, Neighbors
 from .._solvers.precondition.woodbury import Woodbury
 from .._solvers.route import SolveInfo, worst_of
 from .._solvers.system import DualSystem
-from .evidence import noise_terms
+from .exact import noise_terms
 from .information import centered
 
 
-class Estimate(Node):
+class Probed(Node):
     """`error` is the standard error of `value`. `solved` holds Hy and then each Hz, and `near`
     holds Hy and then each P⁻¹z."""
 
@@ -46,7 +46,7 @@ class Estimate(Node):
 
 def estimate(
     problem: Problem, inverse: Any, y: Array, shift: Array, probes: int, batch: int
-) -> Estimate:
+) -> Probed:
     """The problem must be posed for conjugate gradients on entries. There is no derivative."""
     system = problem.on_entries(shift)
     y, unit = centered(system, y)
@@ -65,7 +65,7 @@ def estimate(
     value = jnp.log(unit) + (jnp.log(quadratics[0] / count) + log_det / count) / 2
     error = logs[1:].std() / probes**0.5 / (2 * count)
     near, squares = near.at[0].set(solved[0]), squares.at[0].set(quadratics[0])
-    return Estimate(value, error, worst_of(infos), unit, count, solved, near, squares)
+    return Probed(value, error, worst_of(infos), unit, count, solved, near, squares)
 
 
 def _draw(system: DualSystem, P: Any, probes: int, key: Array) -> tuple[Array, Array]:
@@ -121,7 +121,7 @@ def _conditioned(
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
-def with_gradient(batch: int, system: DualSystem, y: Array, found: Estimate) -> Float[Array, ""]:
+def with_gradient(batch: int, system: DualSystem, y: Array, found: Probed) -> Float[Array, ""]:
     """`found.value`, with the estimate of its derivative in the system and y."""
     return found.value
 

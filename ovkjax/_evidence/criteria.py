@@ -22,10 +22,16 @@ from .._solvers import limits, policy
 from .._solvers.route import SolveInfo
 from .._solvers.sizes import Sizes
 from .._solvers.system import DualSystem
-from .evidence import negative_log_evidence, noise_terms
+from .._validation.scores import (
+    loo_score,
+    over_splits,
+    pose_exactly,
+    refit_scores,
+    within_precision,
+)
+from .exact import negative_log_evidence, noise_terms
 from .information import Worked, centered
 from .probes import estimate, with_gradient
-from .scores import loo_score, over_splits, pose_exactly, refit_scores, within_precision
 
 
 class Criterion(Node):

@@ -15,7 +15,7 @@ from jaxtyping import Float
 
 from .._base.linalg import divide, symmetrize
 from .._base.tiles import map_batched
-from .._inference.information import Worked
+from .._evidence.information import Worked
 from .._optimize.objective import Local
 from .search import Search
 from .transforms import Free

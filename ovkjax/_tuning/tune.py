@@ -16,9 +16,8 @@ from .._base.programs import program
 from .._base.pytree import Node, cast
 from .._data.dataset import Dataset
 from .._data.splits import read_splits
-from .._gram.build import pair_conditions
-from .._inference.bound import Bound
-from .._inference.criteria import (
+from .._evidence.bound import Bound
+from .._evidence.criteria import (
     Criterion,
     Evidence,
     Holdout,
@@ -26,7 +25,7 @@ from .._inference.criteria import (
     ProbedEvidence,
     Supplied,
 )
-from .._inference.scores import check_exact
+from .._gram.build import pair_conditions
 from .._kernels.custom import shaped
 from .._kernels.operator import Kernel, Separable
 from .._kernels.output import OutputKernel
@@ -39,6 +38,7 @@ from .._ridge.padding import sizes_of
 from .._solvers import limits, plans
 from .._solvers.options import Nystrom, Solver
 from .._solvers.sizes import Sizes
+from .._validation.scores import check_exact
 from ..losses import Loss
 from . import stages, verdict
 from .search import Search

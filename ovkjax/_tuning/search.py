@@ -15,7 +15,7 @@ from .._base.linalg import epsilon, full_precision, mm
 from .._base.pytree import assemble, static
 from .._base.tiles import map_batched
 from .._data.dataset import Dataset
-from .._inference.criteria import Criterion
+from .._evidence.criteria import Criterion
 from .._kernels.forms import Diagonal, Full
 from .._kernels.operator import Kernel, KernelSum, Separable
 from .._kernels.output import OutputKernel

@@ -4,14 +4,14 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float
 
-from ..._base.linalg import divide
-from ..._base.pytree import Node
-from ..._base.tiles import map_batched
-from ..._data.dataset import Dataset
-from ..._gram.nystrom import on_points
-from ..._kernels.operator import Kernel
-from ..._ridge.arguments import Settings, shift_of, total_weight
-from ..._ridge.model import Model
+from .._base.linalg import divide
+from .._base.pytree import Node
+from .._base.tiles import map_batched
+from .._data.dataset import Dataset
+from .._gram.nystrom import on_points
+from .._kernels.operator import Kernel
+from .._ridge.arguments import Settings, shift_of, total_weight
+from .._ridge.model import Model
 from .query import Query, prior_of
 
 _AT_ONCE = 16

@@ -7,19 +7,19 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float
 
-from ..._base import lapack
-from ..._base.devices import require_room
-from ..._base.linalg import einsum, epsilon, mm
-from ..._base.programs import program
-from ..._data.layouts import Shared
-from ..._gram.build import build, separable
-from ..._gram.matrix import KernelMatrix
-from ..._gram.nystrom import Streamed
-from ..._kernels.dot import Linear
-from ..._kernels.task_matrix import TaskMatrix
-from ..._solvers.system import DualSystem
-from ..normal import Coupled, normal_matrix
-from ..whitened import Whitened
+from .._base import lapack
+from .._base.devices import require_room
+from .._base.linalg import einsum, epsilon, mm
+from .._base.programs import program
+from .._data.layouts import Shared
+from .._evidence.normal import Coupled, normal_matrix
+from .._evidence.whitened import Whitened
+from .._gram.build import build, separable
+from .._gram.matrix import KernelMatrix
+from .._gram.nystrom import Streamed
+from .._kernels.dot import Linear
+from .._kernels.task_matrix import TaskMatrix
+from .._solvers.system import DualSystem
 from .query import Query, Support, Variances, prior_of
 
 

@@ -8,18 +8,18 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float
 
-from ..._base import devices
-from ..._base.autodiff import forbid_derivative, moving_leaves, tangent_of
-from ..._base.programs import is_eager, program
-from ..._base.tiles import map_blocks, tile_size
-from ..._solvers import plans
-from ..._solvers.sizes import Sizes
-from ..._solvers.system import DualSystem
+from .._base import devices
+from .._base.autodiff import forbid_derivative, moving_leaves, tangent_of
+from .._base.programs import is_eager, program
+from .._base.tiles import map_blocks, tile_size
+from .._solvers import plans
+from .._solvers.sizes import Sizes
+from .._solvers.system import DualSystem
 from .dual import JointVariances, KroneckerVariances
+from .low_rank import subspace
 from .primal import from_features
 from .query import Query, Support, Variances, prior_of
 from .solved import Source, solved
-from .subspace import subspace
 
 
 def variances_of(source: Source) -> tuple[Variances, Float[Array, ""], bool]:

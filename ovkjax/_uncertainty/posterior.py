@@ -28,9 +28,9 @@ from .._solvers.exact.inverse import noise_of
 from .._solvers.intercept import Intercept
 from .._solvers.options import Solver
 from .._solvers.system import DualSystem
-from .variances.evaluate import covariance, margin, variances_of
-from .variances.query import Query, Support, Variances
-from .variances.solved import Source
+from .evaluate import covariance, margin, variances_of
+from .query import Query, Support, Variances
+from .solved import Source
 
 _TOO_LOOSE = 0.05
 _CHECKED_ROWS = 32
@@ -103,9 +103,6 @@ class Posterior(Node):
         ones, precision = self._level
         unexplained = 1 - ones.predict(query.X, query.task).reshape(query.shape)
         return c + query.inner(unexplained[:, :, None]) / precision
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return Node.__reduce_ex__(self._replace(_source=None), protocol)
 
 
 def posterior(
@@ -215,7 +212,7 @@ def _energy(model: Model, source: Source) -> Float[Array, ""]:
     """yᵀHy, which is the least value of the fit's objective in units of the noise."""
     data, layout = source.data, source.data._layout
     scale = data._weights.dense(layout.width) / layout.spread(source.shift)
-    if source.centers is None and model._primal is None:
+    if source.centers is None and model._feature_weights is None:
         y = jnp.where(scale > 0, data.Y - layout.spread(model.intercept), 0)
         return jnp.maximum(jnp.sum(y * model._entries), 0)
     residuals = jnp.where(scale > 0, data.Y - model._at(data), 0)
