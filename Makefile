@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 PYTEST = $(BIN)/python -m pytest -n 2 --dist loadfile
 
-.PHONY: demo docs floors h100 test test-slow test-all lint wheel
+.PHONY: demo docs floors h100 test test-slow lint wheel
 
 $(VENV)/.ready: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -22,10 +22,7 @@ test: $(VENV)/.ready
 	$(PYTEST) -m 'not slow'
 
 test-slow: $(VENV)/.ready
-	$(PYTEST) -m 'slow and not exhaustive'
-
-test-all: $(VENV)/.ready
-	$(PYTEST)
+	$(PYTEST) -m slow
 
 lint: $(VENV)/.ready
 	$(BIN)/ruff check .

@@ -16,16 +16,17 @@ from ._data.dataset import Dataset
 from ._data.splits import Folds, Splits, read_splits
 from ._kernels.custom import shaped
 from ._kernels.operator import Kernel
-from ._learning.output import Goal, learn, pose_profile, read_goal, warn_if_unfinished
+from ._learning.output import Goal, learn, learn_on_all, pose_profile, read_goal, warn_if_unfinished
+from ._loss import Loss
 from ._ridge.arguments import (
     Settings,
     explain_failure,
+    guarded,
     read_lams,
     read_settings,
-    shift_of,
-    total_weight,
     warn_if_failed,
 )
+from ._ridge.criterion import check_exact, pose_exactly, serves_fit
 from ._ridge.fit import fit_checked
 from ._ridge.model import Model
 from ._ridge.padding import padded
@@ -33,13 +34,10 @@ from ._solvers.options import Solver
 from ._solvers.route import SolveInfo
 from ._validation.scores import (
     Score,
-    check_exact,
     loo_score,
     over_splits,
-    pose_exactly,
     refit_scores,
 )
-from .losses import Loss
 from .penalties import Penalty
 
 # An error that falls by less than this share over a grid's last step has nowhere left to go.
@@ -119,9 +117,12 @@ def sweep(
     lams = read_lams(lams, data, "lams")
     if lams.ndim != 1 or len(lams) == 0:
         raise ValueError(f"lams must be a grid of shape (L,); got {lams.shape}.")
-    goal = _read_goal(kernel, settings, penalty, tol, max_steps)
+    goal = _read_goal(kernel, data, settings, penalty, tol, max_steps)
+    lams = guarded(lams, kernel, data)
     if per_task:
-        checks.require(_independence(kernel, settings, goal))
+        conditions = _independence(kernel, settings, goal)
+        checks.require(conditions)
+        lams = checks.poison(lams, conditions)
     splits = None if isinstance(cv, str) and cv == "loo" else read_splits(cv, data)
     if splits is None:
         check_exact(settings, "Leave-one-out")
@@ -130,9 +131,9 @@ def sweep(
 
     rows = data
     if splits is None:
-        rows = padded(kernel, data, settings, lams, purpose="inverse", solves=len(lams))
+        rows = padded(kernel, data, settings, purpose="inverse", solves=len(lams))
     elif isinstance(splits, Folds) and goal is None:
-        rows = padded(kernel, data, settings, lams, splits.count, solves=len(lams))
+        rows = padded(kernel, data, settings, folds=splits.count, solves=len(lams))
     path = _sweep(kernel, rows, lams, splits, settings, goal, bool(per_task), bool(refit))
     if path.model is not None:
         path = path._replace(model=path.model._without_padding(data, rows))
@@ -142,8 +143,7 @@ def sweep(
     if not checks.is_traced(path):
         _warn(path, settings, goal)
     if refit and goal is not None:
-        profile = pose_profile(kernel, data, None, path.lam, settings, goal)
-        learned = learn(kernel, data, profile, path.lam, settings, goal)
+        learned = learn_on_all(kernel, data, path.lam, settings, goal)
         warn_if_unfinished(learned, goal)
         path = path._replace(model=learned.model)
     if path.model is not None:
@@ -152,11 +152,11 @@ def sweep(
 
 
 def _read_goal(
-    kernel: Kernel, settings: Settings, penalty: Any, tol: Any, max_steps: Any
+    kernel: Kernel, data: Dataset, settings: Settings, penalty: Any, tol: Any, max_steps: Any
 ) -> Goal | None:
     if penalty is not None:
         tol, max_steps = 1e-2 if tol is None else tol, 200 if max_steps is None else max_steps
-        return read_goal(kernel, settings, penalty, tol, None, max_steps)
+        return read_goal(kernel, data, settings, penalty, tol, None, max_steps)
     if tol is not None or max_steps is not None:
         raise ValueError(
             "tol and max_steps apply only with penalty=. For the solves, pass "
@@ -188,18 +188,16 @@ def _sweep(
     per_task: bool,
     refit: bool,
 ) -> Path:
-    n = total_weight(kernel, data)
-    if per_task:
-        n = checks.poison(n, _independence(kernel, settings, goal))
+    n = data.weights.sum()
     if splits is None:
-        problem = pose_exactly(kernel, data, n * lams.min(), settings)
+        problem = pose_exactly(kernel, data, n * lams.min(), settings, solves=len(lams))
         score = map_batched(
-            lambda lam: loo_score(problem, data.Y, shift_of(n, lam)), lams, problem.route.batch
+            lambda lam: loo_score(problem, data.Y, n * lam), lams, problem.route.batch
         )
         path = _choose(lams, score, per_task)
-        if not refit or settings.route(problem.gram, problem.weights).in_features:
-            return path  # a refit in feature space is more accurate
-        solution = problem.solve(data.Y, shift_of(n, path.lam))
+        if not refit or not serves_fit(problem, settings):
+            return path
+        solution = problem.solve(data.Y, n * path.lam)
         return path._replace(model=Model._of(kernel, data, path.lam, solution))
 
     def score_split(train: Dataset, test: Dataset) -> Score:

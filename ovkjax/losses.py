@@ -15,10 +15,12 @@ from jax import Array, lax
 from ._base import checks
 from ._base.linalg import full_precision
 from ._base.pytree import parameter, static
-from ._kernels.base import Parameter, Parametric, check_scalar
+from ._data.dataset import Dataset
+from ._kernels.base import Parameter, check_scalar
 from ._kernels.custom import check_function
 from ._kernels.supplied import explaining
-from ._solvers.margins import Clipped, Margin
+from ._loss import Loss, Margin
+from ._solvers.intercept import Intercept
 
 __all__ = ["Custom", "Huber", "Quantile"]
 
@@ -26,16 +28,19 @@ __all__ = ["Custom", "Huber", "Quantile"]
 _CHECKED = 65
 
 
-class Loss(Parametric):
-    def _value(self, y: Array, f: Array) -> Array:
-        raise NotImplementedError
+class _Clipped(Margin):
+    """α is twice the residual, within bounds. If `kinked`, it jumps between them instead."""
 
-    def _on(self, y: Array, used: Array) -> Margin:
-        """The loss as a function of the predictions for these targets."""
-        raise NotImplementedError
+    targets: Array
 
-    def _check(self, y: Any, used: Any) -> None:
-        """Raise if the loss does not suit these concrete targets."""
+    def __init__(self, y: Array, low: Array, high: Array, reach: Array, kinked: bool) -> None:
+        self.targets, self.low, self.high, self.reach, self.kinked = y, low, high, reach, kinked
+
+    def slopes(self, t: Array, anchor: Array, stiffness: Array) -> tuple[Array, Array]:
+        gain = stiffness / self.reach if self.kinked else 2
+        alpha = self.kinked * anchor + gain * (self.targets - t)
+        inside = (alpha > self.low) & (alpha < self.high)
+        return jnp.clip(alpha, self.low, self.high), jnp.where(inside, gain, 0).astype(t.dtype)
 
 
 def _spread(y: Array, used: Array) -> Array:
@@ -70,7 +75,7 @@ class Huber(Loss):
     def _on(self, y: Array, used: Array) -> Margin:
         most = 2 * self.delta.astype(y.dtype)
         reach = jnp.maximum(_spread(y, used) / lax.stop_gradient(most), 1)
-        return Clipped(y, -most, most, reach, kinked=False)
+        return _Clipped(y, -most, most, reach, kinked=False)
 
 
 class Quantile(Loss):
@@ -103,7 +108,7 @@ class Quantile(Loss):
 
     def _on(self, y: Array, used: Array) -> Margin:
         tau = self.tau.astype(y.dtype)
-        return Clipped(y, tau - 1, tau, _spread(y, used), kinked=True)
+        return _Clipped(y, tau - 1, tau, _spread(y, used), kinked=True)
 
 
 class Custom(Loss):
@@ -147,14 +152,14 @@ class Custom(Loss):
     def _on(self, y: Array, used: Array) -> Margin:
         return _Smooth(self, jnp.where(used, y, y.ravel()[jnp.argmax(used)]), used)
 
-    def _check(self, y: Any, used: Any) -> None:
-        y = np.quantile(np.asarray(y)[np.asarray(used)], np.linspace(0, 1, _CHECKED)).astype(
-            y.dtype
-        )
-        f = np.linspace(min(y[0], -1), max(y[-1], 1), _CHECKED, dtype=y.dtype)
-        y, f = np.meshgrid(y, f)
-        curvature = self._derivative(2, jnp.asarray(y), jnp.asarray(f))
-        if not checks.is_traced(curvature) and (bent := np.asarray(_bent(curvature))).any():
+    def _check(self, data: Dataset, intercept: Intercept) -> None:
+        with jax.ensure_compile_time_eval():
+            targets = np.asarray(data.Y)[np.asarray(data._entry_weights > 0)]
+            y = np.quantile(targets, np.linspace(0, 1, _CHECKED)).astype(targets.dtype)
+            f = np.linspace(min(y[0], -1), max(y[-1], 1), _CHECKED, dtype=y.dtype)
+            y, f = np.meshgrid(y, f)
+            bent = checks.concrete(_bent(self._derivative(2, jnp.asarray(y), jnp.asarray(f))))
+        if not checks.is_traced(bent) and bent.any():
             raise ValueError(
                 f"The loss is not convex: it bends downwards at y = {y[bent][0]:.3g} "
                 f"and a prediction of {f[bent][0]:.3g}. For wild targets, use losses.Huber."

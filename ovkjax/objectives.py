@@ -16,12 +16,15 @@ from ._base.programs import program
 from ._data.dataset import Dataset
 from ._data.splits import read_splits
 from ._evidence.bound import Bound
-from ._evidence.criteria import Criterion, Evidence, Holdout, LeaveOneOut, ProbedEvidence
+from ._evidence.exact import Evidence
+from ._evidence.probes import ProbedEvidence
 from ._kernels.custom import shaped
 from ._kernels.operator import Kernel
-from ._ridge.arguments import Settings, read_lam, read_settings, warn_if_failed
+from ._loss import Loss
+from ._ridge.arguments import Settings, guarded, read_lam, read_settings, warn_if_failed
+from ._ridge.criterion import Case, Criterion
 from ._solvers.options import Solver
-from .losses import Loss
+from ._validation.scores import Holdout, LeaveOneOut
 
 __all__ = ["evidence", "holdout", "loo"]
 
@@ -102,7 +105,8 @@ def holdout(
 def _value(
     criterion: Criterion, kernel: Kernel, data: Dataset, lam: Any, settings: Settings
 ) -> Array:
-    value, info = _evaluate(criterion, kernel, data, read_lam(lam, data), settings)
+    lam = guarded(read_lam(lam, data), kernel, data)
+    value, info = _evaluate(criterion, Case(kernel, data, lam, settings))
     warn_if_failed(info, settings)
     if not checks.is_traced(value, info) and info.converged and not np.isfinite(value):
         raise ValueError(
@@ -113,6 +117,6 @@ def _value(
 
 
 @program
-def _evaluate(criterion: Criterion, *arguments: Any) -> Any:
-    value, info = criterion(*arguments)
+def _evaluate(criterion: Criterion, case: Case) -> Any:
+    value, info = criterion(case)
     return value * jnp.where(info.converged, 1, jnp.nan).astype(value.dtype), info

@@ -20,7 +20,6 @@ from ._base.linalg import divide, epsilon, mm
 from ._base.pytree import Node, static
 from ._kernels.operator import Separable, check_output
 from ._kernels.output import OutputKernel
-from ._ridge.measures import task_products
 from ._ridge.model import Model
 
 __all__ = [
@@ -140,7 +139,7 @@ def graph_regularizer(functions: Any, output: OutputKernel) -> Float[Array, ""]:
     if isinstance(functions, Model):
         if not isinstance(functions.kernel, Separable):
             raise ValueError("graph_regularizer needs a model with a separable kernel.")
-        products, unit = task_products(functions)
+        products, unit = functions._expansion.task_products()
         products *= unit**2
     else:
         V = checks.read_floats(functions, "functions")

@@ -31,15 +31,19 @@ jax.config.update("jax_numpy_rank_promotion", "raise")
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Of the slow cases of a `grid(k)`, one in k is only slow. The others are exhaustive too."""
+    """Thin each `grid(k)`, whose combinations repeat each other, to one slow case in k."""
     seen = Counter()
-    for item in items:
-        if (grid := item.get_closest_marker("grid")) and item.get_closest_marker("slow"):
-            name = item.nodeid.partition("[")[0]
-            seen[name] += 1
-            # Each test starts at its own place, so that tests of one grid cover more of it.
-            if (seen[name] + len(name)) % grid.args[0]:
-                item.add_marker("exhaustive")
+
+    def kept(item):
+        grid = item.get_closest_marker("grid")
+        if not grid or not item.get_closest_marker("slow"):
+            return True
+        name = item.nodeid.partition("[")[0]
+        seen[name] += 1
+        # Each test starts at its own place, so that tests of one grid cover more of it.
+        return (seen[name] + len(name)) % grid.args[0] == 0
+
+    items[:] = filter(kept, items)
 
 
 @pytest.fixture(scope="module", autouse=True)

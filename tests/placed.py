@@ -208,3 +208,20 @@ def test_arrays_on_different_devices_are_brought_together():
     (task,) = split(mesh, np.arange(4) % 3)
     found = ovk.fit(kernel, case.data(), case.lam).predict(case.X[:4], task)
     assert_close(found, case.predict(at=case.X[:4])[np.arange(4), np.arange(4) % 3])
+
+
+def test_new_sizes_compile_nothing_on_another_device():
+    compilations = []
+    jax.monitoring.register_event_duration_secs_listener(
+        lambda event, *_, **__: compilations.append(event) if "backend_compile" in event else None
+    )
+    device = jax.devices()[1]
+    kernel = ovk.Separable(ovk.RBF(), ovk.OutputKernel.identity(2))
+    for n in (50, 41):
+        X = np.random.default_rng(0).normal(size=(n, 2))
+        data, new = jax.device_put((ovk.dataset(X, np.sin(X)), X[: n // 4]), device)
+        compilations.clear()
+        post = ovk.posterior(kernel, data, 1e-2)
+        results = post.model.coef, post.model.predict(new), post.variance(new)
+        assert all(result.devices() == {device} for result in results)
+        assert bool(compilations) == (n == 50)

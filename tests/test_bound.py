@@ -12,11 +12,12 @@ from reference import assert_close, dense_evidence, make, rbf
 import ovkjax as ovk
 from ovkjax._evidence.bound import Bound
 from ovkjax._ridge.arguments import read_lam, read_settings
+from ovkjax._ridge.criterion import Case
 from ovkjax._solvers import limits, plans
 
 pytestmark = pytest.mark.slow
 
-EVALUATE = jax.jit(Bound())
+EVALUATE = jax.jit(lambda *case: Bound()(Case(*case)))
 LAMS = np.array([1e-2, 3e-3, 5e-2])
 OUTPUTS = {
     "full": lambda B: ovk.OutputKernel((B + B.T) / 2),
@@ -126,7 +127,7 @@ def test_its_model_is_the_nystrom_fit(layout, intercept, terms):
     kernel, data = case.kernel() + own if terms == 2 else case.kernel(), case.data()
     solver = ovk.Nystrom(case.X[:7], tol=1e-12)
     settings = read_settings(kernel, data, solver, intercept, "squared", None)
-    ours = Bound().model(kernel, data, read_lam(LAMS, data), settings)
+    ours = Bound().model(Case(kernel, data, read_lam(LAMS, data), settings), data)
     fitted = ovk.fit(kernel, data, LAMS, solver=solver, intercept=intercept)
     assert ours.info.converged
     assert_close((ours.coef, ours.intercept), (fitted.coef, fitted.intercept))

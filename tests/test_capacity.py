@@ -93,28 +93,25 @@ def test_labels_mistaken_for_task_ids_warn_without_a_table_of_them():
         ovk.dataset([0.0, 1.0], [0.0, 1.0], task=[7, 2_000_000_000])
 
 
-def mappings():
-    return Path("/proc/self/maps").read_text().count("\n")
-
-
 @pytest.mark.slow
 @pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="only Linux limits mappings")
 @pytest.mark.parametrize("batched", [False, True])
-def test_programs_of_many_shapes_do_not_use_up_the_memory_mappings(batched, monkeypatch):
+def test_programs_of_many_shapes_do_not_use_up_the_memory_mappings(batched, monkeypatch, compiled):
     def after_a_fit(m):
         case = make("complete", m=m)
         fit = partial(ovk.fit, case.kernel(), case.data())
         coef = jax.vmap(fit)(np.full(2, case.lam)).coef if batched else fit(case.lam).coef
         assert_close(np.asarray(coef).reshape(-1, *case.Y.shape)[0], case.solve()[0])
-        return mappings(), programs._operations
+        return Path("/proc/self/maps").read_text().count("\n")
 
     jax.clear_caches()
-    monkeypatch.setattr(programs, "_operations", 0)
     first, second = after_a_fit(2), after_a_fit(3)
-    each, operations = np.subtract(second, first)
-    assert each / operations * programs._MOST_OPERATIONS < 0.8 * 65_530
-    monkeypatch.setattr(programs, "_MOST_OPERATIONS", 3.5 * operations)
-    assert max(after_a_fit(m)[0] for m in range(4, 12)) < second[0] + 4 * each
+    limit = second + 5 * (second - first)
+    monkeypatch.setattr(programs, "_MOST_MAPPINGS", limit)
+    monkeypatch.setattr(programs, "_others", second)
+    for m in range(4, 14):
+        assert after_a_fit(m) < limit
+        assert compiled(partial(after_a_fit, m)) == [], "the newest program was dropped"
 
 
 def temporary_bytes(layout, k, solver, n, m):

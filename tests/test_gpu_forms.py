@@ -53,3 +53,12 @@ def test_exact_distances_and_their_gradient(d):
         return jax.numpy.exp(-np.linalg.norm(X[:5, None] - X[None, 5:], axis=2) / s).sum()
 
     assert_close(jax.value_and_grad(ours)(2.0), jax.value_and_grad(dense)(2.0))
+
+
+def test_coupled_tasks_that_are_empty_or_tiny():
+    """Such a task's scale is infinite, which a product with a one-hot row would spread as NaN."""
+    case = make("per-task", n=9, m=3)
+    for kept in np.arange(9), np.flatnonzero(case.task != 2):
+        part = case.but(w=np.where(np.isin(np.arange(9), kept), case.w, 0))
+        model = ovk.fit(part.kernel(), part.data(), part.lam)
+        assert_close(model.predict(part.new), part.predict())

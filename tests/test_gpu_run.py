@@ -46,7 +46,16 @@ def statuses(rows):
 def test_the_rehearsal_gives_every_result(checkout):
     done, stages = run(checkout, "--rehearse")
     assert done.returncode == 0, done.stdout + done.stderr
-    assert list(stages) == ["device", "tests", "benchmark", "options", "crossover", "summary"]
+    assert list(stages) == [
+        "device",
+        "tests",
+        "benchmark",
+        "calls",
+        "options",
+        "crossover",
+        "factors",
+        "summary",
+    ]
     assert list(stages["device"]) == ["cpu"]
     assert set(statuses(stages["tests"])) == {"ok"}
 

@@ -59,15 +59,6 @@ def condition(case):
     return (1 + values[-1]) / (1 + max(values[0], 0))
 
 
-def level(case, intercept):
-    """How far the flattest task's fit lies from zero, in units of its spread, which judges it."""
-    used = case.w > 0
-    values = case.but(mask=case.mask & used[:, None], new=case.X[used]).predict(intercept)
-    targets = np.ma.masked_array(case.Y, ~case.mask)[used].std(0).filled(0)
-    spread = np.maximum(values.std(0), targets)
-    return np.max(np.abs(values).max(0)[spread > 0] / spread[spread > 0], initial=1)
-
-
 def holds(run, agrees, *setting, one_lam=False):
     """`run` returns a status and a result. If the status is good, the result `agrees`.
 
@@ -84,10 +75,7 @@ def holds(run, agrees, *setting, one_lam=False):
         outcomes.append(bool(good))
         rounding = condition(case.but(lam=case.lam[0]) if one_lam else case) * np.finfo(dtype).eps
         easy.append(rounding <= accepted)
-        if easy[-1] and not good:
-            # In feature space the flag concerns the predictions, whose roundings add up.
-            rounding *= level(case, setting[2]) * case.mask.sum() ** 0.5
-            assert rounding > accepted, f"Unconverged, though rounding explains only {rounding:.1e}"
+        assert good or not easy[-1], f"Unconverged, though rounding explains only {rounding:.1e}"
         _, G, W, shift, _ = case.system()
         if good and np.sum(W * G.diagonal() / shift) < 1e11:  # or the reference is unsure
             # An intercept that only rows of zero weight would fix is not there.

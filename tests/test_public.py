@@ -8,6 +8,7 @@ import inspect
 import re
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 
 import jax
@@ -76,11 +77,10 @@ def module_name(file):
 
 
 def imports():
-    """What each of the package's modules imports from it, at any depth, but for annotations."""
+    """What each of the package's modules imports from it, at any depth."""
     modules, graph = {module_name(file) for file in ROOT.rglob("*.py")}, {}
     for file in ROOT.rglob("*.py"):
         tree, name = ast.parse(file.read_text()), module_name(file)
-        tree.body = [n for n in tree.body if "if TYPE_CHECKING" not in ast.unparse(n)[:16]]
         package, graph[name] = f"ovkjax.{name}".rpartition(".")[0], set()
         for node in ast.walk(tree):
             if isinstance(node, ast.ImportFrom):
@@ -103,6 +103,13 @@ def test_imports_point_one_way():
         assert [name for name in imported if LAYERS.index(name.split(".")[0]) > own] == [], module
         if module.startswith("_optimize"):
             assert {name.split(".")[0] for name in imported} <= {"_base", "_optimize"}
+
+
+def test_a_class_name_has_one_meaning():
+    """The estimators still have routes of their own, and users know both kinds of `Custom`."""
+    source = "".join(file.read_text() for file in ROOT.rglob("*.py"))
+    counts = Counter(re.findall(r"^class (\w+)", source, re.MULTILINE))
+    assert {name for name, count in counts.items() if count > 1} == {"Custom", "Route"}
 
 
 def test_every_factorisation_goes_through_the_guard():

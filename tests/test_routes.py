@@ -22,7 +22,7 @@ def route_of(function, *arguments):
         pass
 
     def pose(gram, weights, intercept, route, *_):
-        raise Found(route.name)
+        raise Found(route.method.name)
 
     with (
         devices.assume(devices.cpu(2**34)),
@@ -72,8 +72,11 @@ rbf         few       coupled   1501  3    fit       default  cg-joint
 rbf         few       coupled   1500  3    sweep     default  eigen
 rbf         512       coupled   1024  8    fit       default  eigen
 rbf         513       coupled   1024  8    fit       default  cg
-rbf         128       coupled   128   4    fit       default  eigen
-rbf         129       coupled   128   4    fit       default  cholesky
+rbf         128       coupled   128   4    sweep-loo default  eigen
+rbf         129       coupled   128   4    sweep-loo default  cholesky
+# For one solve, a Cholesky factor may be cheaper than that border
+rbf         128       coupled   128   4    fit       default  cholesky
+rbf         47        coupled   97    2    evidence  default  cholesky
 
 # Cholesky on up to 2,048 observed entries, or 1,000 for a grid
 rbf         third     coupled   896   3    fit       default  cholesky
@@ -266,15 +269,15 @@ def sizes(n, m=3, **more):
 )
 def test_the_policy_answers_for_a_device_that_is_not_there(problem, on_cpu, on_gpu):
     for device, name in (devices.cpu(2**34), on_cpu), (devices.gpu(60 * 2**30), on_gpu):
-        assert policy.choose(problem, Options(), device).name == name
+        assert policy.choose(problem, Options(), device).method.name == name
 
 
 def test_a_gpu_has_limits_of_its_own():
     large, gpu = sizes(30_000, purpose="inverse"), devices.gpu(60 * 2**30)
-    assert policy.choose(large, Options(), devices.cpu(60 * 2**30)).name == "eigen"
+    assert policy.choose(large, Options(), devices.cpu(60 * 2**30)).method.name == "eigen"
     with pytest.raises(ValueError, match="on a GPU stops at 26,732 rows"):
         policy.choose(large, Options(), gpu)
-    alone, eight = (policy.choose(sizes(10**6, devices=k), Options(), gpu) for k in (1, 8))
+    alone, eight = (policy.method_for(sizes(10**6, devices=k), Options(), gpu) for k in (1, 8))
     assert 4 * 10**6 * alone.rank <= gpu.budget / 4 < 4 * 10**6 * eight.rank
 
 

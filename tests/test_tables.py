@@ -117,6 +117,7 @@ def test_every_entry_point_reads_alike():
         estimator = OVKRidge(KERNEL.input, lam=1e-3, intercept=False, task_column=column)
         estimator.fit(train.assign(**task), WAVE)
         ovk.save(stream := io.BytesIO(), estimator)
+        stream.seek(0)
         assert_close(ovk.load(stream).predict(again.assign(**task)), FITTED)
     classifier = OVKClassifier(KERNEL.input, lam=1e-4).fit(train, WAVE > 0)
     np.testing.assert_array_equal(classifier.predict(again), WAVE > 0)
@@ -136,6 +137,7 @@ def as_released(thing, how):
         old.writestr("header.json", json.dumps(header))
         for name in new.namelist()[1:]:
             old.writestr(name, new.read(name))
+    older.seek(0)
     return ovk.load(older)
 
 
@@ -146,6 +148,7 @@ def test_an_old_model_still_reads_counts_of_its_own_unit(how):
     for thing in model, OVKRidge(k, lam=1e-3, intercept=False).fit(counts, WAVE):
         old = as_released(thing, how)
         ovk.save(stream := io.BytesIO(), old)
+        stream.seek(0)
         for copy in old, ovk.load(stream), pickle.loads(pickle.dumps(old)):
             assert_close(copy.predict(frame(TOKYO.as_unit("us"))), FITTED)
             with pytest.warns(UserWarning, match="unit that it was fitted with"):

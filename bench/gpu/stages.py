@@ -106,6 +106,7 @@ def benchmark(run: Run) -> Iterator[Row]:
 STAGES: dict[str, tuple[Stage, int]] = {
     "tests": (partial(in_child, "suite:run"), 20),
     "benchmark": (benchmark, 48),
+    "calls": (partial(in_child, "calls:run"), 20),
     "options": (partial(in_child, "options:run"), 14),
     "crossover": (partial(in_child, "crossover:run"), 18),
     "factors": (partial(in_child, "factors:run"), 10),

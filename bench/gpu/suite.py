@@ -21,6 +21,7 @@ TESTS = [
     "test_sweep.py::test_folds",
     "test_nystrom.py::test_values_and_gradients",
     "test_gpu_forms.py::test_values_and_gradients",
+    "test_gpu_forms.py::test_coupled_tasks_that_are_empty_or_tiny",
     "test_fit.py::test_values",
 ]
 # A rehearsal collects them all, which finds a name that is gone, and runs these.
@@ -42,7 +43,7 @@ class Reporter:
 
 
 def run(emit: Emit, rehearse: bool) -> None:
-    arguments = ["-m", "not exhaustive", "--tb=short", "-p", "no:cacheprovider"]
+    arguments = ["--tb=short", "-p", "no:cacheprovider"]
     if rehearse:
         arguments += ["-k", REHEARSED]
     if importlib.util.find_spec("xdist"):

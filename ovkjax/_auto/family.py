@@ -26,11 +26,11 @@ from .._kernels.output import OutputKernel
 from .._kernels.scalar import ScalarKernel
 from .._kernels.stationary import Matern, Radial
 from .._ridge.arguments import read_settings
+from .._ridge.criterion import pose_exactly
 from .._ridge.fit import fit
 from .._ridge.model import Model
 from .._solvers.options import Direct
 from .._validation.loo import leave_one_out
-from .._validation.scores import pose_exactly
 from ..objectives import evidence
 
 # All but "factor", "nu" and "leeway" are logarithms. Those that are tuned are zero at a neutral
@@ -205,19 +205,19 @@ def _slope(params: Params, family: Family, data: Dataset) -> Array:
     return evidence(*_posed(params, family, data), intercept=family.intercept)
 
 
-_SLOPES = program(_slope, optimize=False), program(_slope)
+_SLOPES = program(_slope, light=True), program(_slope)
 
 
 def _evidence(params: Params, family: Family, data: Dataset) -> tuple[Array, Params]:
     return _SLOPES[len(data.X) > _OPTIMIZED](params, family, data)
 
 
-@partial(program, optimize=False)
+@partial(program, light=True)
 def fitted(params: Params, family: Family, data: Dataset) -> Model:
     return fit(*_posed(params, family, data), solver=Direct(), intercept=family.intercept)
 
 
-@partial(program, optimize=False)
+@partial(program, light=True)
 def left_out(params: Params, family: Family, data: Dataset) -> tuple[Array, Array]:
     """Each entry's value by a fit without its row, and whether the solve converged."""
     kernel, _, lam = _posed(params, family, data)

@@ -33,7 +33,7 @@ _HELD_OUT = 5
 
 _INTERCEPTS: tuple[Any, ...] = (True, "shared")
 _LEAVE_ONE_OUT = {
-    i: program(partial(sweep, cv="loo", intercept=i), optimize=False) for i in _INTERCEPTS
+    i: program(partial(sweep, cv="loo", intercept=i), light=True) for i in _INTERCEPTS
 }
 
 

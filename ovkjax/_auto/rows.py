@@ -86,7 +86,7 @@ def padded_size(n: int) -> int:
     return n if n > _PADDED_UP_TO else -(-n // step) * step
 
 
-_predict = program(Model.predict, optimize=False)
+_predict = program(Model.predict, light=True)
 
 
 def evaluate(

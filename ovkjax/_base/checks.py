@@ -5,6 +5,7 @@ import os
 import sys
 import warnings
 from collections.abc import Callable, Iterable
+from functools import reduce
 from types import ModuleType
 from typing import Any
 
@@ -18,6 +19,8 @@ from . import tables
 
 # A boolean array that must be all true, and what to say if it is not.
 Condition = tuple[Any, str]
+# So many numbers reach the host in far less time than one operation takes to compile.
+HOST_NUMBERS = 2**20
 
 
 class ConvergenceWarning(UserWarning):
@@ -56,16 +59,21 @@ def concrete(value: Any) -> Any:
 
 
 def ask(question: Callable[..., Any], *arrays: Any) -> Any:
-    """`question(xp, *arrays)`, whose answer is small, computed where the arrays are.
+    """`question(xp, *arrays)`, whose answer is small. Large arrays are asked where they are.
 
-    Only the answer comes to the host. It is concrete if they are, inside `jit` too.
+    The answer comes to the host. It is concrete if they are, inside `jit` too.
     """
     if is_traced(arrays):
         return question(jnp, *arrays)
-    if not any(map(is_remote, arrays)):
+    if not any(map(_stays, arrays)):
         return question(np, *jax.tree.map(np.asarray, arrays))
     with jax.ensure_compile_time_eval():
         return jax.device_get(question(jnp, *arrays))
+
+
+def _stays(value: Any) -> bool:
+    elsewhere = isinstance(value, jax.Array) and not value.is_fully_addressable
+    return elsewhere or (is_remote(value) and value.size > HOST_NUMBERS)
 
 
 def require(conditions: Iterable[Condition]) -> None:
@@ -77,10 +85,10 @@ def require(conditions: Iterable[Condition]) -> None:
 
 def poison(value: Array, conditions: Iterable[Condition]) -> Array:
     """`value`, or NaN in it and its gradient if a condition fails."""
-    valid = jnp.asarray(True)
-    for holds, _ in conditions:
-        valid &= jnp.all(holds)
-    return value * jnp.where(valid, 1, jnp.nan).astype(value.dtype)
+    doubts = [jnp.all(holds) for holds, _ in conditions if is_traced(holds) or not np.all(holds)]
+    if not doubts:
+        return value
+    return value * jnp.where(reduce(jnp.logical_and, doubts), 1, jnp.nan).astype(value.dtype)
 
 
 def positive(value: Any, name: str) -> Condition:

@@ -50,6 +50,11 @@ class Device:
     symmetric: bool
     most_eigen: int
 
+    def batches(self, order: int) -> bool:
+        """Whether matrices of this order are factored faster together than one at a time. On a
+        CPU they never are, since one alone stays in the cache."""
+        return self.platform != "cpu"
+
 
 def cpu(memory: int) -> Device:
     return Device(

@@ -141,3 +141,8 @@ def spd_inverse(matrix: Float[Array, "m m"]) -> Float[Array, "m m"]:
     """The inverse of a positive definite matrix, and NaN for any other."""
     root = solve_lower(cholesky(matrix), jnp.eye(len(matrix), dtype=matrix.dtype))
     return mm(root.T, root)
+
+
+def log_determinant(factor: Float[Array, "n n"]) -> Float[Array, ""]:
+    """Of the matrix that has this Cholesky factor."""
+    return 2 * jnp.sum(jnp.log(jnp.diagonal(factor)))

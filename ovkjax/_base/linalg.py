@@ -37,16 +37,19 @@ def epsilon(array: Any) -> float:
     return float(jnp.finfo(array.dtype).eps)
 
 
+@jax.jit
 def divide(a: Any, b: Array) -> Array:
     """a / b, and zero, with a finite gradient, where b is zero."""
     return jnp.where(b == 0, 0, a / jnp.where(b == 0, 1, b))
 
 
+@jax.jit
 def sqrt(x: Array) -> Array:
     """√x, with rounding below zero clipped, and a zero gradient there."""
     return jnp.where(x <= 0, 0, jnp.sqrt(jnp.where(x <= 0, 1, x)))
 
 
+@jax.jit
 def magnitude(x: Array) -> Array:
     """A constant to divide `x` by, so that its squares neither overflow nor vanish."""
     largest = lax.stop_gradient(jnp.max(jnp.abs(x)))
@@ -55,3 +58,22 @@ def magnitude(x: Array) -> Array:
 
 def symmetrize(matrix: Any) -> Any:
     return (matrix + matrix.T) / 2
+
+
+def log(x: Array) -> Array:
+    """log x, and zero, with a finite gradient, where x is zero."""
+    return jnp.log(jnp.where(x == 0, 1, x))
+
+
+def plus_identity(matrix: Float[Array, "e e"]) -> Float[Array, "e e"]:
+    # A constant identity would be hoisted out of a loop, and stored.
+    index = lax.optimization_barrier((jnp.arange(len(matrix)), matrix[0, 0]))[0]
+    return matrix + (index[:, None] == index[None]).astype(matrix.dtype)
+
+
+def centered(K: Float[Array, "n n"], weights: Float[Array, " n"]) -> Float[Array, "n n"]:
+    """The kernel matrix of features that have lost their weighted mean."""
+    share = divide(weights, weights.sum())
+    means = mm(K, share)
+    means -= jnp.sum(share * means) / 2
+    return K - means[:, None] - means[None]

@@ -49,3 +49,10 @@ def scan(step: Callable[[T, Any], tuple[T, Any]], state: T, items: Any) -> tuple
 
 def fold(step: Callable[[T, Any], T], state: T, items: Any) -> T:
     return scan(lambda old, item: (step(old, item), None), state, items)[0]
+
+
+def cond(condition: Any, yes: Callable[[], T], no: Callable[[], T]) -> T:
+    """`lax.cond`. If the condition is known, the other branch is never traced or compiled."""
+    if isinstance(condition, jax.core.Tracer):
+        return lax.cond(condition, yes, no)
+    return yes() if condition else no()

@@ -7,6 +7,7 @@ interpreter. Before that, the library drops its own programs, and no one else's.
 
 from collections.abc import Callable
 from functools import cache, wraps
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -18,72 +19,72 @@ from .checks import is_traced
 # XLA's older code generator takes a third less time on a CPU, and our programs run as fast. JAX
 # 0.11 no longer has it.
 _CPU_OPTIONS = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
-# The operations that kept programs may hold in all. Each takes up to half a mapping.
-_MOST_OPERATIONS = 80_000
+_UNOPTIMIZED = _CPU_OPTIONS | {"xla_backend_optimization_level": 0}
+# A pass over this many numbers takes a tenth of a millisecond, even in unoptimised code.
+_FEW_NUMBERS = 2**14
+_MAPS, _MOST_MAPPINGS = Path("/proc/self/maps"), 65_530
 
 _programs: list[Any] = []
-_operations, _traces = 0, 0
+_others = 0  # the mappings that were left when our programs were last dropped
 # A program's result is traced if, and only if, another program is being traced.
 _nothing = jax.jit(lambda: False)
 with jax.ensure_compile_time_eval():
     _OUTERMOST = jax.extend.core.get_opaque_trace_state()
 
 
-def _transformed() -> bool:
-    """Under an eager `grad` or `vmap`, a user's function may close over a tracer unseen."""
-    return bool(jax.extend.core.get_opaque_trace_state() != _OUTERMOST)
-
-
 def is_eager(*trees: Any) -> bool:
     """Whether a call on these would run at once, and give concrete results."""
-    return not is_traced(trees) and not _transformed()
+    # Under an eager `grad` or `vmap`, a user's function may close over a tracer unseen.
+    transformed = jax.extend.core.get_opaque_trace_state() != _OUTERMOST
+    return not transformed and not is_traced(trees)
 
 
 def program(
-    function: Callable[..., Any], *, optimize: bool = True, static_argnames: Any = ()
+    function: Callable[..., Any], *, light: bool = False, static_argnames: Any = ()
 ) -> Callable[..., Any]:
-    """Leave `optimize` off for a program that is small, or spends its time in LAPACK."""
-
-    @wraps(function)
-    def trace(*arguments: Any, **keywords: Any) -> Any:
-        global _traces
-        _traces += 1
-        return sharding.on_any_mesh(function, arguments, keywords)
+    """A `light` program makes a few passes over its arguments, or spends its time in LAPACK. If
+    those are small it is not optimised, and so compiles in a third of the time."""
 
     @cache
-    def compiled(tuned: bool) -> Any:
-        options = _CPU_OPTIONS | ({} if optimize else {"xla_backend_optimization_level": 0})
-        jitted = jax.jit(
-            trace, static_argnames=static_argnames, compiler_options=options if tuned else None
-        )
+    def compiled(nested: bool, options: tuple[tuple[str, Any], ...]) -> Any:
+        @wraps(function)
+        def trace(*arguments: Any, **keywords: Any) -> Any:
+            if not nested:
+                _make_room()
+            return sharding.on_any_mesh(function, arguments, keywords)
+
+        chosen = dict(options) or None
+        jitted = jax.jit(trace, static_argnames=static_argnames, compiler_options=chosen)
         _programs.append(jitted)
         return jitted
 
     @wraps(function)
     def call(*arguments: Any, **keywords: Any) -> Any:
-        nested, before = is_traced(_nothing()), _traces
-        arguments = arguments if nested else sharding.pinned(sharding.colocated(arguments))
-        device = devices.current(arguments)
-        on_cpu = device.platform == "cpu" and not nested
+        nested = is_traced(_nothing())
+        if not nested:
+            arguments = sharding.pinned(sharding.colocated(arguments))
+        leaves = jax.tree.leaves((arguments, keywords))
+        device = devices.current(leaves)
+        options: dict[str, Any] = {}
         # JAX takes compiler options only for the outermost program.
-        jitted = compiled(on_cpu and is_eager(arguments, keywords))
+        if device.platform == "cpu" and not nested and is_eager(leaves):
+            small = light and sum(getattr(leaf, "size", 1) for leaf in leaves) <= _FEW_NUMBERS
+            options = _UNOPTIMIZED if small else _CPU_OPTIONS
         with devices.assume(device):
-            result = jitted(*arguments, **keywords)
-            if on_cpu and _traces > before:
-                _keep(jitted.trace(*arguments, **keywords).jaxpr.jaxpr)
-        return result
+            return compiled(nested, tuple(options.items()))(*arguments, **keywords)
 
     return call
 
 
-def _keep(jaxpr: Any) -> None:
-    global _operations
-    _operations += _size(jaxpr)
-    if _operations > _MOST_OPERATIONS:
-        _operations = 0
+def _mappings() -> int:
+    return _MAPS.read_bytes().count(b"\n") if _MAPS.exists() else 0
+
+
+def _make_room() -> None:
+    """Drop our programs once half of the room that others leave is taken. This comes before a new
+    one is compiled, so that the newest is always kept."""
+    global _others
+    if _mappings() > (_others + _MOST_MAPPINGS) / 2:
         for jitted in _programs:
             jitted.clear_cache()
-
-
-def _size(jaxpr: Any) -> int:
-    return len(jaxpr.eqns) + sum(map(_size, jax.extend.core.subjaxprs(jaxpr)))
+        _others = _mappings()

@@ -1,8 +1,8 @@
 """Sums over labelled rows, and their transpose, with the same bits on every run.
 
-A GPU adds a scatter's terms in whatever order its threads arrive. There the sums are products
-with one-hot rows, and so are lookups, which would otherwise transpose to
-scatters.
+A GPU adds a scatter's terms in whatever order its threads arrive. There the sums are products with
+one-hot rows, and so are lookups, which would otherwise transpose to scatters. A task's scalars may
+be infinite, as its scale is if it has no rows. So those are selected, and never multiplied by zero.
 """
 
 from typing import Any
@@ -24,12 +24,23 @@ def _scatters_in_order(values: Array) -> bool:
     return devices.current().platform == "cpu" or not jnp.issubdtype(values.dtype, jnp.floating)
 
 
+def _picked(values: Array, ids: Array, count: int, by_label: bool) -> Array:
+    """Each label's sum of the rows' values, or if not `by_label`, each row's label's value."""
+    own = ids[:, None] == jnp.arange(count, dtype=ids.dtype)[None]
+    if values.ndim == 1:
+        spread = values[:, None] if by_label else values[None]
+        return jnp.sum(jnp.where(own, spread, 0), 0 if by_label else 1)
+    return einsum(
+        "nm,n...->m..." if by_label else "nm,m...->n...", own.astype(values.dtype), values
+    )
+
+
 def segment_sum(values: Float[Array, "n *s"], ids: Int[Array, " n"], count: int) -> Array:
     """For each label below `count`, the sum of its rows."""
     if not _scatters_in_order(values):
 
         def block(ids: Array, values: Array) -> Array:
-            return einsum("nm,n...->m...", jax.nn.one_hot(ids, count, dtype=values.dtype), values)
+            return _picked(values, ids, count, by_label=True)
 
         return sum_blocks(block, ids, values, strip_height(4 * count))
     run = max(_RUN, 16 * count)
@@ -45,7 +56,7 @@ def lookup(table: Float[Array, "m *s"], ids: Int[Array, " n"]) -> Float[Array, "
         return table[ids]
 
     def block(ids: Array) -> Array:
-        return einsum("nm,m...->n...", jax.nn.one_hot(ids, len(table), dtype=table.dtype), table)
+        return _picked(table, ids, len(table), by_label=False)
 
     return map_blocks(block, ids, strip_height(4 * len(table)))
 

@@ -166,6 +166,16 @@ def replicated(array: Any) -> Any:
     return jax.sharding.reshard(array, NamedSharding(whole, _ALL))
 
 
+def _whole(sharding: Any) -> Any:
+    """The same devices, each with all of an array."""
+    return NamedSharding(sharding.mesh, _ALL) if isinstance(sharding, NamedSharding) else sharding
+
+
+def put_beside(values: Any, like: Any) -> Array:
+    """The values as an array, on the devices that `like` is committed to, if any."""
+    return jax.device_put(values, _whole(like.sharding) if is_committed(like) else None)
+
+
 def colocated(tree: Any) -> Any:
     """The tree, with arrays that are committed to different devices moved to the same ones: a
     solver's mesh, or else those of the widest and largest array."""
@@ -181,8 +191,7 @@ def colocated(tree: Any) -> Any:
     places += [array.sharding for array in fixed]
     if not places:
         return tree
-    target = places[0]
-    target = NamedSharding(target.mesh, _ALL) if isinstance(target, NamedSharding) else target
+    target = _whole(places[0])
 
     def move(leaf: Any) -> Any:
         if isinstance(leaf, jax.core.Tracer):  # an eager gradient does not show where it is

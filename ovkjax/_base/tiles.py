@@ -112,6 +112,9 @@ def fill_rows(function: Callable[[Any], Array], rows: Any, size: int) -> Array:
 
 def map_batched(function: Callable[[Any], Any], items: Any, size: int) -> Any:
     """`vmap(function)(items)`, at most `size` items at a time."""
+    if length(items) == 1:
+        result = function(jax.tree.map(lambda leaf: leaf[0], items))
+        return jax.tree.map(lambda leaf: leaf[None], result)
     if size <= 1:
         return lax.map(function, items)
     # The columns of a batch join in one product, which is too wide to fuse.

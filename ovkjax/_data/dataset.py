@@ -14,6 +14,7 @@ from jaxtyping import Bool, Float, Int
 from .._base import checks
 from .._base.devices import require_room
 from .._base.linalg import divide
+from .._base.padding import resized
 from .._base.programs import program
 from .._base.pytree import Node, assemble, static, take
 from .._base.segments import lookup
@@ -28,7 +29,7 @@ from .arrays import (
     to_device,
 )
 from .layouts import Layout, layout_of
-from .weights import Counts, Weights
+from .weights import Counts, Weights, evenly
 
 
 class Dataset(Node):
@@ -88,6 +89,10 @@ class Dataset(Node):
     def _entry_weights(self) -> Float[Array, "n k"]:
         return self._weights.dense(self._layout.width)
 
+    def _shift(self, lam: Array) -> Array:
+        """nλ, where n is the sum of the rows' weights."""
+        return jnp.sum(self.weights) * lam
+
     def _rows(self, index: Int[Array, " a"], copies: Float[Array, " a"]) -> "Dataset":
         """These rows, with their weights multiplied by `copies`."""
         X, Y, mask, task, weights = take(
@@ -95,6 +100,17 @@ class Dataset(Node):
         )
         rows = self._replace(X=X, Y=Y, mask=mask, task=task, weights=weights * copies)
         return rows._replace(_scales=take(self._scales, index))
+
+    def _padded(self, rows: int, observed: bool = True) -> "Dataset":
+        """With copies of the last row that have no weight. A mask shows them as `observed`."""
+        X, task, scales = resized((self.X, self.task, self._scales), rows, "edge")
+        Y, weights = resized((self.Y, self.weights), rows)
+        mask = resized(self.mask, rows, constant_values=observed)
+        return self._replace(X=X, Y=Y, mask=mask, task=task, weights=weights, _scales=scales)
+
+    def _evenly(self, count: int) -> Int[Array, " count"]:
+        """Rows spread evenly through those that have an entry of some weight."""
+        return evenly(self._entry_weights.sum(1) > 0, count)
 
     def _conditions(self) -> Iterator[checks.Condition]:
         yield checks.finite(self.X, "X")

@@ -8,13 +8,16 @@ from abc import ABC, abstractmethod
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jaxtyping import Float, Int
 
 from .._base.devices import require_room
 from .._base.linalg import mm
 from .._base.pytree import Node, static
 from .._base.segments import lookup, segment_sum
+
+# So many entries stay in the cache, and adding so many rows one by one loses few digits.
+_FEW_ENTRIES, _FEW_ROWS = 2**14, 2**11
 
 
 class Layout(Node, ABC):
@@ -24,6 +27,15 @@ class Layout(Node, ABC):
     @abstractmethod
     def width(self) -> int:
         """k."""
+
+    @property
+    def task(self) -> Int[Array, " n"] | None:
+        """Each row's task, if it has only one."""
+        return None
+
+    def marked(self, X: Float[Array, "n d"], values: Float[Array, "n k"]) -> Float[Array, "n k"]:
+        """The values, with NaN in each row whose input or task is invalid."""
+        return jnp.where(jnp.isfinite(X).all(1, keepdims=True), values, jnp.nan)
 
     @abstractmethod
     def per_row(self, values: Float[Array, " m"]) -> Float[Array, "#n k"]: ...
@@ -35,6 +47,10 @@ class Layout(Node, ABC):
     @abstractmethod
     def total(self, entries: Float[Array, "n k"]) -> Float[Array, " m"]:
         """Each task's sum."""
+
+    def totals(self, *entries: Float[Array, "n k"]) -> tuple[Float[Array, " m"], ...]:
+        """`total` of each, to a few digits and with no derivative."""
+        return tuple(map(self.total, entries))
 
     @abstractmethod
     def largest(self, entries: Float[Array, "n k"]) -> Float[Array, " m"]: ...
@@ -73,6 +89,13 @@ class Shared(Layout):
     def total(self, entries: Array) -> Array:
         return entries.sum(0)
 
+    def totals(self, *entries: Array) -> tuple[Array, ...]:
+        if entries[0].size > _FEW_ENTRIES or len(entries[0]) > _FEW_ROWS:
+            return super().totals(*entries)
+        # On a CPU, XLA compiles three loops for each sum, but only one for several together.
+        zeros = tuple(jnp.zeros((), terms.dtype) for terms in entries)
+        return lax.reduce(entries, zeros, lambda a, b: tuple(map(lax.add, a, b)), (0,))
+
     def largest(self, entries: Array) -> Array:
         return entries.max(0)
 
@@ -100,6 +123,14 @@ class PerTask(Layout):
     @property
     def width(self) -> int:
         return 1
+
+    @property
+    def task(self) -> Array:
+        return self.ids
+
+    def marked(self, X: Array, values: Array) -> Array:
+        known = (self.ids >= 0) & (self.ids < self.count)
+        return jnp.where(known[:, None], super().marked(X, values), jnp.nan)
 
     def per_row(self, values: Array) -> Array:
         return lookup(values, self.ids)[:, None]

@@ -40,18 +40,21 @@ def stack(datasets: Sequence[Dataset]) -> Dataset:
         for name in ("mask", "_scales", "_task_weights")
     )
 
+    flat = all(d._flat for d in members)
+
     def padded(data: Dataset) -> Dataset:
         def filled(array: jax.Array | None, wanted: bool, shape: tuple, dtype: Any) -> object:
             return jnp.ones(shape, dtype) if array is None and wanted else array
 
-        mask = filled(data.mask, masked, data.Y.shape, bool)
-        scales = filled(data._scales, scaled, data.Y.shape, data.Y.dtype)
         tasks = filled(data._task_weights, weighed, (m,), data.Y.dtype)
-        X, task, mask, scales = resized((data.X, data.task, mask, scales), n, "edge")
-        Y, weights = resized((data.Y, data.weights), n)
-        data = data._replace(X=X, Y=Y, mask=mask, task=task, weights=weights, num_tasks=m)
-        tasks, flat = resized(tasks, m, constant_values=1), all(d._flat for d in members)
-        return data._replace(_scales=scales, _task_weights=tasks, _counts=None, _flat=flat)
+        return data._replace(
+            mask=filled(data.mask, masked, data.Y.shape, bool),
+            num_tasks=m,
+            _scales=filled(data._scales, scaled, data.Y.shape, data.Y.dtype),
+            _task_weights=resized(tasks, m, constant_values=1),
+            _counts=None,
+            _flat=flat,
+        )._padded(n)
 
     batch = jax.tree.map(lambda *leaves: jnp.stack(leaves), *map(padded, members))
     known = masked and not checks.is_traced(batch.mask)

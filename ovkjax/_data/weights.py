@@ -5,10 +5,13 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jaxtyping import Float
+from jaxtyping import Bool, Float, Int
 
 from .._base import checks
 from .._base.pytree import Node, static
+
+# Comparing with so many rows takes no time, and compiles faster than a binary search.
+_FEW_ROWS = 8192
 
 
 class Counts(Node):
@@ -65,3 +68,13 @@ class Weights(Node):
             return self._replace(rows=self.rows * factor[:, 0])
         entries = factor if self.entries is None else self.entries * factor
         return self._replace(entries=entries, counts=counts)
+
+
+def evenly(used: Bool[Array, " n"], count: int) -> Int[Array, " count"]:
+    """So many rows, spread evenly through those that are used."""
+    ranks = jnp.cumsum(used, dtype=jnp.int32)
+    shares = (np.arange(count, dtype=np.float32) + 0.5) / count
+    wanted = (shares * ranks[-1].astype(np.float32)).astype(jnp.int32)
+    return jnp.searchsorted(
+        ranks, wanted, side="right", method="compare_all" if len(used) <= _FEW_ROWS else "scan"
+    )

@@ -18,23 +18,22 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float
 
-from .._base.autodiff import forbid_derivative, tangent_of
-from .._base.linalg import divide, epsilon, magnitude
+from .._base.autodiff import known_value
+from .._base.linalg import divide, epsilon
 from .._base.programs import program
 from .._base.pytree import Node, static, take
 from .._data.dataset import Dataset
-from .._kernels.operator import Kernel
-from .._kernels.task_matrix import TaskMatrix
-from .._ridge.arguments import Settings, shift_of, total_weight
+from .._kernels.task_matrix import Blocks
+from .._ridge.criterion import Case, Criterion, Examined
 from .._ridge.model import Model
 from .._ridge.problem import Problem, Solution
+from .._solvers.exact.inverse import noise_of
+from .._solvers.exact.normal import Apart, Coupled, factored
 from .._solvers.options import Nystrom
 from .._solvers.route import SolveInfo
 from .._solvers.system import DualSystem, Factor
-from .criteria import Criterion
-from .exact import noise_terms
-from .normal import Normal, normal_matrix
-from .whitened import Summary, Whitened
+from .formula import negative_log_evidence, standardized
+from .whitened import Whitened
 
 
 class Bound(Criterion):
@@ -44,36 +43,29 @@ class Bound(Criterion):
 
     logarithmic = True
 
-    def __call__(
-        self, kernel: Kernel, data: Dataset, lam: Array, settings: Settings
-    ) -> tuple[Array, SolveInfo]:
-        return _solve(kernel, data, lam, settings)[:2]
+    def examine(self, case: Case) -> Examined:
+        return Examined(*_solve(case)[:2])
 
-    def model(self, kernel: Kernel, data: Dataset, lam: Array, settings: Settings) -> Model:
+    def model(self, case: Case, data: Dataset) -> Model:
         """The fit that a bound rests on. Centers that lie too close are lifted apart in both."""
         if self.centers:
-            settings = settings._replace(solver=Nystrom(self.centers))
-        return _model(kernel, data, lam, settings)
+            case = case._replace(settings=case.settings._replace(solver=Nystrom(self.centers)))
+        return _model(case)
 
 
-def _solve(
-    kernel: Kernel, data: Dataset, lam: Array, settings: Settings
-) -> tuple[Array, SolveInfo, Callable[[], Solution]]:
-    shift, gram = shift_of(total_weight(kernel, data), lam), settings.gram(kernel, data)
+def _solve(case: Case) -> tuple[Array, SolveInfo, Callable[[], Solution]]:
+    (kernel, data, _, settings), shift = case, case.shift
+    gram = settings.gram(kernel, data)
     # N jumps as a weight leaves zero, so there is no derivative there: the row stays absent.
     weights = data._weights
     weights = weights._replace(rows=jnp.where(weights.rows > 0, weights.rows, 0))
     route = settings.route(gram, weights)
     problem = Problem(gram, weights, settings.intercept, route, settings.key, Factor())
-    count, noise = noise_terms(problem, shift)
-
     sparse = _Sparse.of(problem, shift)
-    present = sparse.entries.scale > 0
-    y = sparse.entries.center(jnp.where(present, data.Y, 0))
-    y = jnp.where(present, y, 0)
-    unit = magnitude(y)
-    quadratic, complexity, residual, normal, z = _terms(sparse, y / unit)
-    value = jnp.log(unit) + (jnp.log(quadratic / count) + (complexity + noise) / count) / 2
+    count, noise = noise_of(sparse.entries)
+    y, unit = standardized(sparse.entries, data.Y)
+    quadratic, complexity, residual, normal, z = _terms(sparse, y)
+    value = jnp.log(unit) + negative_log_evidence(quadratic, complexity + noise, count)
 
     # The value is off by about the residual's square.
     converged = (residual <= epsilon(y) ** 0.25) & jnp.isfinite(complexity)
@@ -81,8 +73,8 @@ def _solve(
 
     def solution() -> Solution:
         V, Z = unit * normal.lift(z) / sparse.d[None], unit * normal.dual(z) * sparse.d[None]
-        values = sparse.features.expand(V)
-        left = jnp.where(present, data.Y - values, 0)
+        values = sparse.features.map.expand(V)
+        left = jnp.where(sparse.entries.scale > 0, data.Y - values, 0)
         found = Solution(sparse.entries.weigh(left), sparse.entries.mean(left), values, V, info)
         return found.through(gram.features(), Z)
 
@@ -90,8 +82,8 @@ def _solve(
 
 
 @program
-def _model(kernel: Kernel, data: Dataset, lam: Array, settings: Settings) -> Model:
-    return Model._of(kernel, data, lam, _solve(kernel, data, lam, settings)[2]())
+def _model(case: Case) -> Model:
+    return Model._of(case.kernel, case.data, case.lam, _solve(case)[2]())
 
 
 class _Fit(Node):
@@ -107,7 +99,7 @@ class _Sparse(Node):
 
     entries: DualSystem
     features: Whitened
-    outputs: tuple[TaskMatrix, ...]  # dBd, for each term
+    outputs: Blocks  # dBd, for each term
     d: Float[Array, " m"]
 
     @classmethod
@@ -115,30 +107,29 @@ class _Sparse(Node):
         entries, weights = problem.on_entries(shift), problem.weights
         mass = problem.gram.layout.total(entries.scale)
         d = jnp.sqrt(jnp.where(mass == 0, epsilon(mass) ** 2 * jnp.max(mass), mass))
-        terms = problem.gram.summands()
-        outputs = tuple(_scaled(term.parts()[1], d) for term in terms)
-        maps = tuple(term.features() for term in terms)
-        return cls(entries, Whitened.of(maps, weights, problem.intercept.per_task), outputs, d)
+        features = Whitened.of(problem.gram.features(), weights, problem.intercept.per_task)
+        return cls(entries, features, problem.gram.outputs().scaled(d), d)
 
     def inner(self, a: _Fit, b: _Fit) -> Float[Array, ""]:
         """xᵀHy, from the fits to x and y. Unlike yᵀS⁻¹y less what is fitted, it cannot cancel."""
         return jnp.sum(self.entries.scale * a.residuals * b.residuals) + jnp.sum(a.z * b.z)
 
-    def fit(self, normal: Normal, mean: Array, y: Float[Array, "n k"], moment: Array) -> _Fit:
+    def fit(
+        self, normal: Apart | Coupled, mean: Array, y: Float[Array, "n k"], moment: Array
+    ) -> _Fit:
         """Solve from the moment ΦᵀS⁻¹y, and refine once on the stored residuals, which keeps the
         digits that the gradient needs when the noise is small. No shared constant is fitted."""
         scale, d = self.entries.scale, self.d[None]
 
         def less(y: Array, z: Array) -> Array:
-            residuals = y - self.features.expand(normal.lift(z) / d)
+            residuals = y - self.features.map.expand(normal.lift(z) / d)
             return self.entries.center(residuals) if self.features.centered else residuals
 
         z = normal.solve(normal.lower(moment / d))
         residuals = less(y, z)
-        totals = self.features.layout.total(scale * residuals)
-        slope = (
-            normal.lower((self.features.contract(scale * residuals) - mean * totals[None]) / d) - z
-        )
+        totals = self.entries.layout.total(scale * residuals)
+        pull = self.features.map.contract(scale * residuals) - mean * totals[None]
+        slope = normal.lower(pull / d) - z
         # Where the prior outweighs the data, the slope is only the pass's rounding over λ.
         step = normal.solve(slope)
         step -= normal.solve(step)
@@ -146,22 +137,18 @@ class _Sparse(Node):
 
     def amplitudes(self) -> Float[Array, "g terms"]:
         """The diagonal of each dBd, summed over the tasks that share their moments."""
-        diagonals = jnp.stack([B.diagonal() for B in self.outputs], 1)
+        diagonals = jnp.stack([B.diagonal() for B in self.outputs.parts], 1)
         return diagonals.sum(0, keepdims=True) if self.features.pooled else diagonals
 
 
-def _scaled(B: TaskMatrix, d: Array) -> TaskMatrix:
-    return TaskMatrix(B.values * d**2 if B.is_diagonal else d[:, None] * B.values * d[None])
-
-
-def _terms(sparse: _Sparse, y: Array) -> tuple[Array, Array, Array, Normal, Array]:
+def _terms(sparse: _Sparse, y: Array) -> tuple[Array, Array, Array, Apart | Coupled, Array]:
     """yᵀHy; what Q and the trace add to the noise's log-determinant; a relative residual; and
     the normal equations with their solution."""
     held = lax.stop_gradient(sparse)
     shared = held.entries.intercept.couples
     targets = [lax.stop_gradient(y)] + [jnp.ones_like(y)] * shared
     summary, moments = held.features.summary([held.entries.scale * t for t in targets])
-    normal = normal_matrix(summary.second, held.outputs, held.features.widths, held.entries.alike)
+    normal = factored(summary.second, held.outputs, held.entries.alike)
     fits = jax.vmap(partial(held.fit, normal, summary.mean.T))(
         jnp.stack(targets), jnp.stack(moments)
     )
@@ -177,16 +164,16 @@ def _terms(sparse: _Sparse, y: Array) -> tuple[Array, Array, Array, Normal, Arra
         )
         complexity += jnp.log(precision / jnp.sum(held.entries.scale))
     values, posterior = (held.inner(fit, fit), complexity), (summary, normal, fit, constant)
-    quadratic, complexity = _steered(_linearized, values, (sparse, y), posterior)
+    refusal = "Nystrom's bound has no second derivatives."
+    quadratic, complexity = known_value(_linearized, (sparse, y, posterior), values, refusal)
     return quadratic, complexity, residual, normal, fit.z
 
 
-def _linearized(
-    moving: tuple[_Sparse, Array], summary: Summary, normal: Normal, fit: _Fit, constant: Any
-) -> tuple[Array, Array]:
+def _linearized(inputs: tuple[_Sparse, Array, Any]) -> tuple[Array, Array]:
     """A function with the first derivatives of `_terms`. Each of those is a minimum over the
     posterior of V, which may therefore be held."""
-    sparse, y = moving
+    sparse, y = inputs[:2]
+    summary, normal, fit, constant = lax.stop_gradient(inputs[2])
     scale, held = sparse.entries.scale, lax.stop_gradient(sparse)
 
     fits = [fit] if constant is None else [fit, constant]
@@ -196,30 +183,14 @@ def _linearized(
 
     def minimum(fit: _Fit, fitted: Array) -> Array:
         # The penalty is VᵀB⁻¹V, and here B is dBd with the change in d taken out again.
-        duals = sparse.features.by_term(normal.dual(fit.z) * (held.d / sparse.d)[None])
-        penalty = sum(jnp.sum(Z * B.apply(Z)) for Z, B in zip(duals, sparse.outputs, strict=True))
+        Z = normal.dual(fit.z) * (held.d / sparse.d)[None]
+        penalty = jnp.sum(Z * sparse.outputs.apply(Z))
         return jnp.sum(scale * fit.residuals**2) - 2 * fitted - penalty
 
     complexity += jnp.sum(sparse.amplitudes() * summary.unexplained)
-    complexity += sum(
-        jnp.sum(G * B.values) for G, B in zip(of_outputs, sparse.outputs, strict=True)
-    )
+    for slope, B in zip(of_outputs, sparse.outputs.parts, strict=True):
+        complexity += jnp.sum(slope * B.values)
     if constant is not None:
-        complexity += minimum(constant, fitted[1]) / held.inner(constant, constant) - jnp.log(
-            scale.sum()
-        )
+        precision = minimum(constant, fitted[1])
+        complexity += precision / held.inner(constant, constant) - jnp.log(scale.sum())
     return minimum(fit, fitted[0]) + 2 * jnp.sum(pairs[0][0] * y), complexity
-
-
-@partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _steered(like: Callable[..., Any], value: Any, moving: Any, held: Any) -> Any:
-    """`value`, with the derivative of `like(moving, *held)`."""
-    return value
-
-
-def _steered_jvp(like: Callable[..., Any], primals: Any, tangents: Any) -> Any:
-    value, moving, held = forbid_derivative(primals, "Nystrom's bound has no second derivatives.")
-    return value, tangent_of(lambda moving: like(moving, *held), moving, tangents[1])
-
-
-_steered.defjvp(_steered_jvp, symbolic_zeros=True)

@@ -1,56 +1,46 @@
-"""The evidence of the Gaussian process whose posterior mean is the fit.
-
-It is the marginal likelihood of Rasmussen and Williams (2006, section 5.4.1), with the amplitude at
-its best value. With an intercept it is Patterson and Thompson's (1971) restricted likelihood.
-It has first and second derivatives, none of which differentiates a factorisation.
-"""
+"""The exact evidence. It has two derivatives, neither of which differentiates a factorisation."""
 
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jaxtyping import Float
 
 from .._base import loops
 from .._base.autodiff import Leaves, known_value, moving_leaves
-from .._base.linalg import divide, magnitude
+from .._base.linalg import divide, log
 from .._base.pytree import with_leaves
+from .._ridge.criterion import ExactCriterion, Examined, Held
 from .._ridge.problem import Problem
 from .._solvers.exact.inverse import noise_of
-from .._solvers.route import SolveInfo
 from .._solvers.system import DualSystem
+from .formula import negative_log_evidence, standardized
+from .information import Worked
 
 # The most working matrices that XLA was found to hold for a gradient and for a second derivative
 # in one direction, beside the factor and the stored kernel. LAPACK's workspace is among them.
 _COPIES, _COPIES_TWICE = 9, 20
 
 
-def negative_log_evidence(
-    problem: Problem, y: Float[Array, "n k"], shift: Array, inverse: Any = None
-) -> tuple[Float[Array, ""], SolveInfo]:
-    """½[log(yᵀHy/N) + (log det)/N]. The problem must be posed exactly.
+class Evidence(ExactCriterion):
+    logarithmic = informed = True
 
-    H inverts the covariance G + nλ/W. An intercept makes it the restricted likelihood: H ignores
-    the constants E, the determinant gains det EᵀHE, and N loses one for each constant.
-    """
-    # N jumps as a weight leaves zero, so there is no derivative there: the entry stays absent.
-    weights = jax.tree.map(lambda w: jnp.where(w > 0, w, 0), problem.weights)
-    problem = problem._replace(weights=weights)
-    system, inverse = problem.on_entries(shift), inverse or problem.inverse(shift)
-    scale = system.scale
-    y = system.center(jnp.where(scale > 0, y, 0))
-    unit = magnitude(jnp.where(scale > 0, y, 0))
-    solution = lax.stop_gradient(problem).solve(
-        *lax.stop_gradient((y / unit, shift)), None, inverse
-    )
-    inputs = _Inputs(problem, shift, y / unit, solution.coef, inverse)
-    return jnp.log(unit) + _evidence(inputs), solution.info
+    def of(self, problem: Problem, y: Array, shift: Array, inverse: Any) -> Examined:
+        # N jumps as a weight leaves zero, so there is no derivative there: the entry stays absent.
+        weights = jax.tree.map(lambda w: jnp.where(w > 0, w, 0), problem.weights)
+        problem = problem._replace(weights=weights)
+        y, unit = standardized(problem.on_entries(shift), y)
+        fixed, fixed_y, fixed_shift = lax.stop_gradient((problem, y, shift))
+        solution = fixed.solve(fixed_y, fixed_shift, None, inverse)
+        value = jnp.log(unit) + _evidence(_Inputs(problem, shift, y, solution.coef, inverse))
+        worked = Worked(fixed, inverse, fixed_shift, fixed_y, solution.coef)
+        return Examined(value, solution.info, worked)
 
-
-def noise_terms(problem: Problem, shift: Array) -> tuple[Array, Array]:
-    """N, and the log-determinant that there would be if G were zero."""
-    return noise_of(problem.on_entries(shift))
+    def hold(self, problem: Problem, y: Array, shift: Array) -> Held:
+        reduced, y = problem.reduced(y, shift)
+        count, before = noise_of(problem.on_entries(shift))
+        after = noise_of(reduced.on_entries(shift))[1]
+        return Held(problem, reduced, y, (before - after) / (2 * count))
 
 
 class _Inputs(NamedTuple):
@@ -72,7 +62,7 @@ class _Inputs(NamedTuple):
 def _evidence(inputs: _Inputs) -> Array:
     count, noise = noise_of(inputs.system)
     quadratic, log_det = jnp.sum(inputs.y * inputs.coef), inputs.inverse.log_determinant()
-    return (jnp.log(quadratic / count) + (log_det + noise) / count) / 2
+    return negative_log_evidence(quadratic, log_det + noise, count)
 
 
 def _gradient(inputs: _Inputs, moving: tuple[int, ...], *, twice: bool) -> Leaves:
@@ -84,8 +74,7 @@ def _gradient(inputs: _Inputs, moving: tuple[int, ...], *, twice: bool) -> Leave
     def near(values: Leaves) -> Array:
         moved = with_leaves(inputs, values)
         system, inverse = moved.system, inputs.inverse
-        logs = jnp.log(jnp.where(system.scale == 0, 1, system.scale))
-        quadratic = jnp.sum(c * (2 * moved.y - system.product(c) + misfit * logs))
+        quadratic = jnp.sum(c * (2 * moved.y - system.product(c) + misfit * log(system.scale)))
         log_det = inverse.log_determinant_near(system) if twice else inverse.first_order(system)
         return (quadratic / jnp.sum(inputs.y * c) + log_det / count) / 2
 
@@ -97,10 +86,8 @@ def _gradient(inputs: _Inputs, moving: tuple[int, ...], *, twice: bool) -> Leave
 def _evidence_jvp(primals: tuple[_Inputs], tangents: tuple[_Inputs]) -> tuple[Array, Array]:
     (inputs,), (tangent,) = primals, tangents
     changes = moving_leaves(tangent)
-    moving, whole = (
-        tuple(changes),
-        inputs.inverse.moves_whole(tangent.problem.gram, tangent.problem.weights.rows),
-    )
+    moving = tuple(changes)
+    whole = inputs.inverse.moves_whole(tangent.problem.gram, tangent.problem.weights.rows)
     inputs.inverse.require_room("The evidence's gradient", inputs.problem.gram, whole * _COPIES)
 
     def twice(inputs: _Inputs) -> Leaves:

@@ -7,13 +7,14 @@ information REML"). It is positive semidefinite, and costs a rough solve for eac
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float
 
-from .._base.linalg import divide, einsum, magnitude, symmetrize
-from .._base.pytree import Node, static
+from .._base.linalg import divide, einsum, symmetrize
+from .._base.pytree import Node
 from .._base.tiles import map_batched
 from .._ridge.problem import Problem
 from .._solvers import cg, policy
@@ -23,14 +24,6 @@ from .._solvers.system import DualSystem, Inverse
 _AIM, _MOST_PASSES = 1e-2, 12
 
 
-def centered(system: DualSystem, y: Float[Array, "n k"]) -> tuple[Array, Array]:
-    """y without its intercept and absent entries, in a unit that keeps its squares in range, and
-    that unit."""
-    y = jnp.where(system.root > 0, system.center(jnp.where(system.root > 0, y, 0)), 0)
-    unit = magnitude(y)
-    return y / unit, unit
-
-
 class Worked(Node):
     """What one evaluation of the evidence has worked out.
 
@@ -38,7 +31,6 @@ class Worked(Node):
         y, coef: the centred targets, in any unit, and Hy.
         error: the standard error of the value.
         variance: the covariance of the gradient is about this times the information.
-        batch: how many right-hand sides to take at once.
     """
 
     problem: Problem
@@ -46,9 +38,12 @@ class Worked(Node):
     shift: Array
     y: Float[Array, "n k"]
     coef: Float[Array, "n k"]
-    error: Float[Array, ""]
-    variance: Float[Array, ""]
-    batch: int = static()
+    error: Any = 0.0
+    variance: Any = 0.0
+
+    @property
+    def batch(self) -> int:
+        return self.problem.solves_at_once()
 
     def information(
         self, changes: Callable[[Callable[[DualSystem], Array]], Float[Array, "p n k"]]
@@ -58,10 +53,15 @@ class Worked(Node):
         v = changes(lambda moved: moved.product(c) + divide(c, moved.scale))
         v -= einsum("pnk,nk->p", v, c)[:, None, None] * y[None] / jnp.sum(y * c)
         route = policy.loosened(self.problem.route, _AIM)
-        route = replace(route, max_iter=min(route.max_iter, _MOST_PASSES), by_task=False)
+        route = replace(route, by_task=False)
+        if route.max_iter:
+            route = route.changing(max_iter=min(route.max_iter, _MOST_PASSES))
 
         def solve(v: Array) -> tuple[Array, Array]:
-            z, product, *_ = cg.solve(system, self.inverse, route, system.lower(v))
+            rhs = system.lower(v)
+            if not route.max_iter:  # an exact inverse needs no residual for so few digits
+                return system.project(self.inverse(rhs)), rhs
+            z, product, *_ = cg.solve(system, self.inverse, route, rhs)
             return z, z + system.lower(product)
 
         z, Mz = map_batched(solve, v, self.batch)

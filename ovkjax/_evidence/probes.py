@@ -16,56 +16,89 @@ from jax import Array, lax
 from jaxtyping import Float
 
 from .._base import lapack
-from .._base.autodiff import forbid_derivative, tangent_of
-from .._base.linalg import divide, einsum
-from .._base.pytree import Node
+from .._base.autodiff import known_value
+from .._base.linalg import divide, einsum, log
+from .._base.pytree import Node, static
 from .._base.tiles import map_batched
+from .._data.dataset import Dataset
+from .._ridge.criterion import Case, Criterion, Examined
+from .._ridge.fit import fit_checked
+from .._ridge.model import Model
 from .._ridge.problem import Problem
-from .._solvers import cg
+from .._solvers import cg, limits
+from .._solvers.exact.inverse import noise_of
 from .._solvers.precondition.neighbors import Better, Neighbors
 from .._solvers.precondition.woodbury import Woodbury
 from .._solvers.route import SolveInfo, worst_of
 from .._solvers.system import DualSystem
-from .exact import noise_terms
-from .information import centered
+from .formula import negative_log_evidence, standardized
+from .information import Worked
 
 
-class Probed(Node):
+class ProbedEvidence(Criterion):
+    """With `rough`, solves are only as accurate as comparing kernels needs."""
+
+    probes: int = static()
+    rough: bool = static(default=False)
+
+    logarithmic = informed = True
+
+    def examine(self, case: Case) -> Examined:
+        system = self.system(case)
+        kernel, data, shift = lax.stop_gradient((case.kernel, case.data, system.shift))
+        settings, use = case.settings, {"purpose": "entries", "solves": self.probes, "local": True}
+        problem = settings.pose(settings.gram(kernel, data), data._weights, shift, **use)
+        if self.rough and settings.options.tol is None:
+            problem = problem.aiming_at(limits.RANKING)
+        inverse = problem.inverse(shift)
+        y, unit = standardized(problem.on_entries(shift), data.Y)
+        found = _estimate(problem, inverse, y, shift, self.probes)
+
+        linearized = partial(_linearized, problem.solves_at_once())
+        refusal = "The estimate of the evidence has no second derivatives. The exact evidence has."
+        value = known_value(linearized, (system, case.data.Y / unit, found), found.value, refusal)
+        variance = 1 / (found.count * self.probes)
+        worked = Worked(problem, inverse, shift, y, found.solved[0], found.error, variance)
+        return Examined(jnp.log(unit) + value, found.info, worked)
+
+    def model(self, case: Case, data: Dataset) -> Model:
+        return fit_checked(case.kernel, data, case.lam, case.settings, local=True)
+
+
+class _Probed(Node):
     """`error` is the standard error of `value`. `solved` holds Hy and then each Hz, and `near`
     holds Hy and then each P⁻¹z."""
 
     value: Float[Array, ""]
     error: Float[Array, ""]
     info: SolveInfo
-    unit: Float[Array, ""]  # that y was divided by
     count: Float[Array, ""]  # N
     solved: Float[Array, "p n k"]
     near: Float[Array, "p n k"]
     squares: Float[Array, " p"]  # yᵀHy, and then each zᵀP⁻¹z
 
 
-def estimate(
-    problem: Problem, inverse: Any, y: Array, shift: Array, probes: int, batch: int
-) -> Probed:
+def _estimate(problem: Problem, inverse: Any, y: Array, shift: Array, probes: int) -> _Probed:
     """The problem must be posed for conjugate gradients on entries. There is no derivative."""
     system = problem.on_entries(shift)
-    y, unit = centered(system, y)
     drawn, known = _draw(system, inverse, probes, jax.random.fold_in(problem.key, 1))
 
     def solve(rhs: Array) -> Any:
-        z, product, info, near, log = cg.solve_with_logarithm(system, inverse, problem.route, rhs)
+        (z, product, info, _), near, form = cg.solve_with_logarithm(
+            system, inverse, problem.route, rhs
+        )
         # The greatest 2rᵀz - zᵀMz, which is off by only the square of z's error.
         quadratic = jnp.sum(z * (2 * rhs - z - system.lower(product)))
-        return system.lift(z), system.lift(near), info, log, quadratic, jnp.sum(rhs * near)
+        return system.lift(z), system.lift(near), info, form, quadratic, jnp.sum(rhs * near)
 
     columns = jnp.concatenate([system.lower(y)[None], drawn])
-    solved, near, infos, logs, quadratics, squares = map_batched(solve, columns, batch)
-    count, noise = noise_terms(problem, shift)
-    log_det = known + logs[1:].mean() + noise
-    value = jnp.log(unit) + (jnp.log(quadratics[0] / count) + log_det / count) / 2
+    results = map_batched(solve, columns, problem.solves_at_once())
+    solved, near, infos, logs, quadratics, squares = results
+    count, noise = noise_of(system)
+    value = negative_log_evidence(quadratics[0], known + logs[1:].mean() + noise, count)
     error = logs[1:].std() / probes**0.5 / (2 * count)
     near, squares = near.at[0].set(solved[0]), squares.at[0].set(quadratics[0])
-    return Probed(value, error, worst_of(infos), unit, count, solved, near, squares)
+    return _Probed(value, error, worst_of(infos), count, solved, near, squares)
 
 
 def _draw(system: DualSystem, P: Any, probes: int, key: Array) -> tuple[Array, Array]:
@@ -116,34 +149,21 @@ def _conditioned(
         L = lapack.cholesky(covariance + jnp.diag(absent))
         shares = lapack.cho_solve(L, reduce(jnp.add, map(inner, along, signs)))
         signs = [s - einsum("gp,gab->pab", shares, a) for s, a in zip(signs, along, strict=True)]
-        lost = 2 * jnp.sum(jnp.log(jnp.diagonal(L)))
+        lost = lapack.log_determinant(L)
     return jax.vmap(lambda *s: system.project(shaped(*s)))(*signs), lost
 
 
-@partial(jax.custom_jvp, nondiff_argnums=(0,))
-def with_gradient(batch: int, system: DualSystem, y: Array, found: Probed) -> Float[Array, ""]:
-    """`found.value`, with the estimate of its derivative in the system and y."""
-    return found.value
-
-
-def _jvp(batch: int, primals: Any, tangents: Any) -> tuple[Array, Array]:
-    message = "The estimate of the evidence has no second derivatives. The exact evidence has."
-    system, y, found = forbid_derivative(primals, message)
+def _linearized(batch: int, inputs: tuple[DualSystem, Array, _Probed]) -> Array:
+    """A function of the system and y whose derivative estimates the evidence's."""
+    system, y, found = inputs[0], inputs[1], lax.stop_gradient(inputs[2])
     live, count, probes = system.root > 0, found.count, len(found.squares) - 1
     shares = jnp.full(probes + 1, 1 / (probes * count)).at[0].set(-1 / found.squares[0])
     left = shares[:, None, None] * found.solved / 2
     # The mean of zᵀP⁻¹z is N. Taking out its excess keeps the evidence's indifference to scale.
     excess = (found.squares[1:].mean() - count) / (2 * count * jnp.sum(live).astype(count.dtype))
+    scale = jnp.where(live, system.scale, 0)
+    noise = divide(jnp.sum(left * found.near, 0), lax.stop_gradient(scale)) - excess
 
-    def linearized(inputs: tuple[DualSystem, Array]) -> Array:
-        system, y = inputs
-        scale = jnp.where(live, system.scale, 0)
-        of_kernel = jnp.sum(left * map_batched(system.product, found.near, batch))
-        noise = divide(jnp.sum(left * found.near, 0), lax.stop_gradient(scale)) - excess
-        of_y = jnp.sum(found.solved[0] * jnp.where(live, y, 0)) / (found.squares[0] * found.unit)
-        return of_kernel + of_y - jnp.sum(noise * jnp.log(jnp.where(live, scale, 1)))
-
-    return found.value, tangent_of(linearized, (system, y), tangents[:2])
-
-
-with_gradient.defjvp(_jvp, symbolic_zeros=True)
+    of_kernel = jnp.sum(left * map_batched(system.product, found.near, batch))
+    of_y = jnp.sum(found.solved[0] * jnp.where(live, y, 0)) / found.squares[0]
+    return of_kernel + of_y - jnp.sum(noise * log(scale))

@@ -6,7 +6,7 @@ K(Z, Z)'s condition number would then multiply the rounding, and leave float32 n
 
 from collections.abc import Callable
 from functools import partial
-from itertools import accumulate, pairwise
+from itertools import pairwise
 from operator import attrgetter
 from typing import Any
 
@@ -16,14 +16,13 @@ from jax import Array, lax
 from jax.scipy.linalg import block_diag
 from jaxtyping import Float
 
-from .._base import batches, lapack
+from .._base import batches
 from .._base.devices import require_room
 from .._base.linalg import divide, mm
 from .._base.pytree import Node, static, take
 from .._base.tiles import sum_blocks, tile_size
-from .._data.layouts import Layout, PerTask
 from .._data.weights import Weights
-from .._gram.nystrom import NystromFeatures
+from .._gram.nystrom import Streamed, tiles_of
 
 # Triangular and symmetric products skip their other half by panels: at most this many, and at
 # least this wide, below which a product slows down by more than it saves.
@@ -41,47 +40,29 @@ class Summary(Node):
 
 
 class Whitened(Node):
-    """The features of each term of a kernel, side by side, and each row's share of its task."""
+    """Nyström's features, and each row's share of its task."""
 
-    maps: tuple[NystromFeatures, ...]
+    map: Streamed
     shares: Float[Array, "n #k"]
     pooled: bool = static()
     centered: bool = static()
 
     @classmethod
-    def of(cls, maps: tuple[Any, ...], weights: Weights, centered: bool) -> "Whitened":
-        layout = maps[0].layout
-        if weights.entries is None and not isinstance(layout, PerTask):
-            return cls(maps, weights.rows[:, None] / weights.rows.sum(), True, centered)
+    def of(cls, features: Any, weights: Weights, centered: bool) -> "Whitened":
+        layout = features.layout
+        if weights.entries is None and layout.task is None:
+            return cls(features, weights.rows[:, None] / weights.rows.sum(), True, centered)
         W = weights.dense(layout.width)
-        return cls(maps, divide(W, layout.spread(layout.total(W))), False, centered)
-
-    @property
-    def layout(self) -> Layout:
-        return self.maps[0].layout
-
-    @property
-    def widths(self) -> tuple[int, ...]:
-        return tuple(len(term.cholesky) for term in self.maps)
-
-    def by_term(self, V: Array, axis: int = 0) -> list[Array]:
-        return jnp.split(V, list(accumulate(self.widths))[:-1], axis)
-
-    def expand(self, V: Float[Array, "p m"]) -> Float[Array, "n k"]:
-        first, *rest = (f.expand(v) for f, v in zip(self.maps, self.by_term(V), strict=True))
-        return sum(rest, first)
-
-    def contract(self, C: Float[Array, "n k"]) -> Float[Array, "p m"]:
-        return jnp.concatenate([term.contract(C) for term in self.maps])
+        return cls(features, divide(W, layout.spread(layout.total(W))), False, centered)
 
     def summary(self, targets: list[Array]) -> tuple[Summary, list[Array]]:
         """Also ΦᵀC for each C of `targets`, rounded as the moments are, which `contract` is not.
         If the features are centred, each task's C must sum to zero."""
-        p, groups = sum(self.widths), 1 if self.pooled else self.layout.count
+        p, groups = self.map.size, 1 if self.pooled else self.map.layout.count
         remedy = "Use fewer centers. Tasks that observe different rows each need their own."
         require_room("The features' moments", (groups, p, p), self.shares.dtype, 5, remedy)
         # The centers' own mean is near enough to the rows' that centring afterwards cannot cancel.
-        pivot = jnp.concatenate([term.cholesky.mean(0) for term in self.maps]) * self.centered
+        pivot = jnp.concatenate([L.mean(0) for L in self.map.factors]) * self.centered
 
         def moments(tile: _Tile, w: Array, _: None) -> tuple[Array, list[Array], Array]:
             F = tile.features
@@ -108,14 +89,8 @@ class Whitened(Node):
         With Φ = KL⁻ᵀ and Φ̄ the slope in Φ, that in K is Φ̄L⁻¹, and that in L is -L⁻ᵀΦ̄ᵀΦ. The first
         takes one product a tile, and the second follows from the moments.
         """
-        unwhiten = block_diag(*self._whitenings()).T
-        scales = jnp.concatenate(
-            [
-                jnp.tile(s[:, None], (1, p))
-                for s, p in zip(of_unexplained.T, self.widths, strict=True)
-            ],
-            1,
-        )
+        unwhiten = block_diag(*self.map.whitenings()).T
+        scales = jnp.repeat(of_unexplained, len(self.map.support), 1)
         # For a row of share w, Φ̄ = 2w((φ - mean)·matrix - vector).
         matrix, vector = of_second - jax.vmap(jnp.diag)(scales), scales * at.mean
 
@@ -133,17 +108,10 @@ class Whitened(Node):
         origin, targets = jnp.zeros_like(at.mean[0]), [C for C, _ in pairs]
         rows, products = self._sum(change, groups, origin, targets, attrgetter("K"))
         moment = 2 * (mm(matrix, at.second).sum(0) - mm(vector.T, at.mean))
-        factor = block_diag(*(term.cholesky for term in self.maps))
-        fitted = [
-            jnp.sum(KC * lapack.solve_upper(factor, V))
-            for KC, (_, V) in zip(products, pairs, strict=True)
-        ]
+        factor = block_diag(*self.map.factors)
+        weights = (self.map.on_centers(V) for _, V in pairs)
+        fitted = [jnp.sum(KC * W) for KC, W in zip(products, weights, strict=True)]
         return rows.sum() - jnp.sum(mm(unwhiten.T, moment) * factor), fitted
-
-    def _whitenings(self) -> tuple[Array, ...]:
-        """Each term's L⁻ᵀ, held fixed."""
-        factors = lax.stop_gradient([term.cholesky for term in self.maps])
-        return tuple(lapack.solve_lower(L, jnp.eye(len(L), dtype=L.dtype)).T for L in factors)
 
     def _sum(
         self, function: Callable[..., Any], groups: Any, pivot: Array, targets: Any, part: Any
@@ -174,14 +142,13 @@ class Whitened(Node):
             run = partial(sum_blocks, partial(block, shared), size=2 * tile_size())
             return sum_blocks(run, rows, values, _RUN * 2 * tile_size())
 
-        rows = tuple(term.K.rows for term in self.maps), self.layout
-        values = self.shares, targets
+        rows, values = (self.map.rows, self.map.layout), (self.shares, targets)
         # In the order of their tasks, a tile's rows belong to few, and the others are skipped.
-        if in_order := isinstance(self.layout, PerTask):
-            rows, values = take((rows, values), jnp.argsort(self.layout.ids))
-        terms = tuple((term.K.kernel, term.centers) for term in self.maps)
-        shared = terms, self._whitenings(), pivot, groups
-        return self.maps[0].K.shards.sum(blocks, shared, rows, values)
+        task = self.map.layout.task
+        if in_order := task is not None:
+            rows, values = take((rows, values), jnp.argsort(task))
+        shared = self.map.columns, self.map.whitenings(), pivot, groups
+        return self.map.shards.sum(blocks, shared, rows, values)
 
 
 class _Tile(Node):
@@ -194,7 +161,7 @@ class _Tile(Node):
 
     @classmethod
     def of(cls, rows: Any, terms: Any, whitenings: Any, pivot: Array) -> "_Tile":
-        K = [k._block(a, centers) for (k, centers), a in zip(terms, rows, strict=True)]
+        K = tiles_of(terms, rows)
         diagonal = jnp.stack([k._diagonal(a) for (k, _), a in zip(terms, rows, strict=True)], 1)
         features = list(map(_times_upper, lax.stop_gradient(K), whitenings))
         explained = jnp.stack([jnp.sum(F * F, 1) for F in features], 1)

@@ -74,6 +74,8 @@ def check_pair(kernel: Any, data: Any) -> None:
         hint = "" if data.task is None else " If the last tasks have no rows, pass num_tasks=."
         raise ValueError(f"kernel has {m} tasks, but data has {data.num_tasks}.{hint}")
     checks.require(kernel._conditions())
+    if not checks.is_traced(data):  # they may have been made under `jit`, which cannot raise
+        checks.require(data._conditions())
     checks.require(kernel._input_conditions(data.X))
     if not checks.is_traced(kernel, data.X):
         checks.require(sample_conditions(kernel, data.X))

@@ -77,30 +77,43 @@ class Streamed(FeatureMap):
         return self._maps[0].points
 
     @property
-    def _size(self) -> int:
+    def size(self) -> int:
         return len(self._maps) * len(self.support)
 
     @property
-    def _columns(self) -> "_Columns":
+    def columns(self) -> "_Columns":
         return tuple((part.K.kernel, part.centers) for part in self._maps)
 
     @property
-    def _rows(self) -> tuple[Rows, ...]:
+    def rows(self) -> tuple[Rows, ...]:
         return tuple(part.K.rows for part in self._maps)
+
+    @property
+    def shards(self) -> Shards:
+        return self._maps[0].K.shards
+
+    @property
+    def factors(self) -> tuple[Float[Array, "c c"], ...]:
+        """Each term's L."""
+        return tuple(part.cholesky for part in self._maps)
+
+    def whitenings(self) -> list[Array]:
+        """Each term's L⁻ᵀ, held fixed."""
+        identity = jnp.eye(len(self.support), dtype=self.support.dtype)
+        return [lapack.solve_lower(L, identity).T for L in lax.stop_gradient(self.factors)]
 
     def beside(self, *others: "NystromFeatures") -> FeatureMap:
         return _SideBySide(self.layout, (*self._maps, *others))
 
     def _by_term(self, solve: Callable[[Array, Array], Array], V: Array) -> Array:
-        factors = [part.cholesky for part in self._maps]
-        return jnp.vstack(list(map(solve, factors, jnp.split(V, len(factors)))))
+        return jnp.vstack(list(map(solve, self.factors, jnp.split(V, len(self.factors)))))
 
     def on_centers(self, V: Float[Array, "p m"]) -> Float[Array, "p m"]:
         """The weights on the centers of the functions ΦV."""
         return self._by_term(lapack.solve_upper, V)
 
     def at(self, index: Array) -> Array:
-        Ks = _tiles(self._columns, take(self._rows, index))
+        Ks = tiles_of(self.columns, take(self.rows, index))
         return self._by_term(lapack.solve_lower, jnp.hstack(Ks).T).T
 
     def excess(self, V: Array) -> Array:
@@ -120,17 +133,17 @@ class Streamed(FeatureMap):
 
         def tile(shared: Any, rows: tuple[Any, Layout], C: Array) -> Array:
             (columns, operands), layout = shared, rows[1]
-            Ks = _tiles(columns, rows[0])
+            Ks = tiles_of(columns, rows[0])
             C = C * factor(Ks, layout, operands)
             return jnp.vstack([*(layout.contract(K, C) for K in Ks), layout.total(C)])
 
         def tiles(shared: Any, rows: Any, C: Array) -> Array:
-            height = max(strip_height(4 * self._size), 64)
+            height = max(strip_height(4 * self.size), 64)
             run = partial(sum_blocks, partial(tile, shared), size=height)
             return sum_blocks(run, rows, C, _RUN * height)
 
-        shared, rows = (self._columns, operands), (self._rows, self.layout)
-        sums = self._maps[0].K.shards.sum(tiles, shared, rows, C)
+        shared, rows = (self.columns, operands), (self.rows, self.layout)
+        sums = self.shards.sum(tiles, shared, rows, C)
         product = self._by_term(lapack.solve_lower, sums[:-1])
         return product if mean is None else product - mean * sums[-1:]
 
@@ -138,7 +151,7 @@ class Streamed(FeatureMap):
         layout, W = self.layout, weights.dense(self.layout.width)
         mass = layout.total(W)
         shares = divide(W, layout.spread(mass))
-        mean = self.contract(shares) if need_mean else jnp.zeros((self._size, 1), W.dtype)
+        mean = self.contract(shares) if need_mean else jnp.zeros((self.size, 1), W.dtype)
         fixed, w = lax.stop_gradient((self, shares))
         covariance = fixed._estimator(need_mean, key)
 
@@ -153,16 +166,15 @@ class Streamed(FeatureMap):
 
     def _estimator(self, centered: bool, key: Array) -> Callable[[Array], Float[Array, "p p"]]:
         """From the rows' weights to an estimate of the features' second moment."""
-        identity = jnp.eye(len(self.support), dtype=self.support.dtype)
-        whitening = [lapack.solve_lower(part.cholesky, identity).T for part in self._maps]
+        whitening = self.whitenings()
 
         def moments(rows: Any, w: Array) -> tuple[Array, Array]:
-            F = jnp.hstack(list(map(mm, _tiles(self._columns, rows), whitening)))
+            F = jnp.hstack(list(map(mm, tiles_of(self.columns, rows), whitening)))
             return mm(F.T * w[None], F), mm(w, F)
 
         def covariance(w: Float[Array, " n"]) -> Array:
-            index, w = _by_priority(w, _SAMPLE * self._size, self._maps[0].K.shards, key)
-            second, mean = sum_blocks(moments, take(self._rows, index), w, 2 * tile_size())
+            index, w = _by_priority(w, _SAMPLE * self.size, self.shards, key)
+            second, mean = sum_blocks(moments, take(self.rows, index), w, 2 * tile_size())
             # Centring a pooled moment leaves the tasks' differences in it, which is harmless.
             return second - jnp.outer(mean, mean) if centered else second
 
@@ -173,7 +185,7 @@ class Streamed(FeatureMap):
 _Columns = tuple[tuple[ScalarKernel, Rows], ...]
 
 
-def _tiles(columns: _Columns, rows: tuple[Rows, ...]) -> list[Float[Array, "a p"]]:
+def tiles_of(columns: _Columns, rows: tuple[Rows, ...]) -> list[Float[Array, "a p"]]:
     return [k._block(own, centers) for (k, centers), own in zip(columns, rows, strict=True)]
 
 

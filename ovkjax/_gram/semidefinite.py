@@ -100,7 +100,7 @@ def _test_rows(kernel: Any, X: Array, size: int | None) -> Array:
     return is_semidefinite(G, _SAMPLE_SLACK[X.dtype.itemsize])
 
 
-_test = program(_test_rows, static_argnames="size", optimize=False)
+_test = program(_test_rows, static_argnames="size", light=True)
 
 
 def _balanced(blocks: Float[Array, "a m a m"]) -> Float[Array, "e e"]:

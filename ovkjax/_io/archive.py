@@ -128,8 +128,8 @@ def _read(file: File, stream: IO[bytes]) -> tuple[dict[str, Any], Arrays]:
     foreign = f"{describe(file)} was not written by ovk.save"
     if not start:
         raise ValueError(
-            f"{describe(file)} has been read to its end, or else is truncated or corrupted. To read "
-            "a stream again, or after saving to it, call its seek(0) first."
+            f"{describe(file)} has been read to its end, or else is truncated or corrupted. To "
+            "read a stream again, or after saving to it, call its seek(0) first."
         )
     if not ours and not streams.MEMBER.startswith(start[:4]):
         hint = next((f": {text}" for magic, text in _OTHERS.items() if start.startswith(magic)), "")

@@ -127,7 +127,7 @@ def _is_whole(model: Any) -> bool:
         return False
     batch, rows = model.intercept.shape[:-1], np.shape(model.X)[:-1]
     entries = (*rows, model.intercept.shape[-1]) if model.task is None else rows
-    if model._center_weights is not None and model._apart:
+    if not model._expansion.on_rows and len(model.kernel.terms) > 1:
         entries = (*batch, len(model.kernel.terms), *entries[-2:])
     return (
         all(np.shape(leaf)[: len(batch)] == batch for leaf in jax.tree.leaves(model))

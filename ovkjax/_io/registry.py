@@ -1,7 +1,7 @@
 """The names that files and pickles use for classes and their fields.
 
-Tags and keys are permanent. A key is its field's name unless the entry says otherwise, so renaming a
-field means giving its old name here.
+Tags and keys are permanent. A key is its field's name unless the entry says otherwise, so renaming
+a field means giving its old name here.
 """
 
 from functools import cache

@@ -22,6 +22,19 @@ class Kernel(Parametric):
 
     __array_ufunc__ = None  # so that a NumPy scalar on the left defers to __rmul__
 
+    @property
+    def _separable_terms(self) -> dict[int, "Separable"]:
+        """The terms that are k(x, z)·B, by their places."""
+        return {i: term for i, term in enumerate(self.terms) if isinstance(term, Separable)}
+
+    @property
+    def _all_separable(self) -> bool:
+        return len(self._separable_terms) == len(self.terms)
+
+    def _diagonal(self, X: Float[Array, "n d"]) -> Float[Array, "n m"]:
+        """Each task's K(x, x)."""
+        raise NotImplementedError
+
     def __add__(self, other: "Kernel") -> "Kernel":
         if not isinstance(other, Kernel):
             return NotImplemented
@@ -99,6 +112,10 @@ class Separable(Kernel):
     def _scaled(self, scale: Any) -> Kernel:
         return Separable(self.input * scale, self.output)
 
+    def _diagonal(self, X: Array) -> Array:
+        of_rows = self.input._diagonal(self.input._embed(X))
+        return of_rows[:, None] * self.output._resolve(X.dtype).diagonal()[None]
+
     @property
     def _sampled(self) -> Sampled | None:
         return self.output._form if isinstance(self.output._form, Sampled) else None
@@ -127,6 +144,10 @@ class KernelSum(Kernel):
 
     def _scaled(self, scale: Any) -> Kernel:
         return KernelSum(tuple(term._scaled(scale) for term in self.terms))
+
+    def _diagonal(self, X: Array) -> Array:
+        first, *others = (term._diagonal(X) for term in self.terms)
+        return sum(others, first)
 
     def _num_tasks(self, num_inputs: int) -> int:
         sizes = [term._num_tasks(num_inputs) for term in self.terms]

@@ -62,6 +62,13 @@ class OutputKernel(Parametric):
         return assemble(cls, {"_form": form})
 
     @classmethod
+    def _holding(cls, values: Any) -> "OutputKernel":
+        """From B or its diagonal, which is known to be valid."""
+        if values.ndim == 1:
+            return cls._of(assemble(Diagonal, {"diagonal": values}))
+        return cls._of(assemble(Full, {"matrix": values}))
+
+    @classmethod
     def identity(cls, m: int) -> "OutputKernel":
         """Independent tasks. No m × m matrix is ever formed."""
         return cls._of(Identity(checks.count(m, "m")))

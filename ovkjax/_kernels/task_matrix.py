@@ -52,11 +52,18 @@ class TaskMatrix(Node):
             return jnp.where(s[:, None] == t[None], tile_lookup(self.values, s)[:, None], 0)
         return tile_lookup(tile_lookup(self.values.T, t).T, s)
 
-    def eigh(self, scale: Float[Array, " m"]) -> tuple[Float[Array, " m"], "Basis"]:
-        """The eigenvalues and eigenvectors of diag(scale)·B·diag(scale)."""
+    def scaled(self, scale: Float[Array, " m"]) -> "TaskMatrix":
+        """diag(scale)·B·diag(scale)."""
         if self.is_diagonal:
-            return self.values * scale**2, Basis(None)
-        values, vectors = lapack.psd_eigh(scale[:, None] * self.values * scale[None])
+            return TaskMatrix(self.values * scale**2)
+        return TaskMatrix(scale[:, None] * self.values * scale[None])
+
+    def eigh(self, scale: Float[Array, " m"]) -> tuple[Float[Array, " m"], "Basis"]:
+        """The eigenvalues and eigenvectors of `scaled(scale)`."""
+        values = self.scaled(scale).values
+        if self.is_diagonal:
+            return values, Basis(None)
+        values, vectors = lapack.psd_eigh(values)
         return values, Basis(vectors)
 
     def corrected(self, Z: Float[Array, "p m"], V: Float[Array, "p m"]) -> Float[Array, "p m"]:
@@ -107,6 +114,9 @@ class Blocks(Node):
 
     def _each(self, function: Callable[..., Array], *arrays: Array) -> Float[Array, "p m"]:
         return jnp.vstack(list(map(function, self.parts, *map(self.split, arrays))))
+
+    def scaled(self, scale: Float[Array, " m"]) -> "Blocks":
+        return Blocks(tuple(B.scaled(scale) for B in self.parts), self.sizes)
 
     def apply(self, V: Float[Array, "p m"]) -> Float[Array, "p m"]:
         return self._each(TaskMatrix.apply, V)

@@ -4,27 +4,28 @@ from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jaxtyping import Bool, Float, Int
 
-from .._base import checks, lapack
+from .._base import lapack
 from .._base.autodiff import known_value
 from .._base.devices import require_room
 from .._base.linalg import divide, mm
 from .._base.programs import program
-from .._base.pytree import Node, assemble
+from .._base.pytree import Node
 from .._data.dataset import Dataset
 from .._kernels.custom import shaped
-from .._kernels.forms import Full
 from .._kernels.operator import Kernel, Separable
 from .._kernels.output import OutputKernel
 from .._kernels.task_matrix import TaskMatrix
 from .._optimize import loop
 from .._optimize.objective import Evaluation, Objective
 from .._optimize.optimum import ONCE, at_optimum
-from .._ridge.arguments import Settings, read_lam, read_settings, shift_of, total_weight
+from .._ridge.arguments import Settings, guarded, read_lam, read_settings
 from .._ridge.model import Model
 from .._ridge.newton import NewtonFit
+from .._ridge.padding import padded
 from .._solvers.options import Solver
 from ..penalties import Penalty, TraceInverse
 from .profiles import MarginProfile, Profile, SquaredProfile
@@ -111,25 +112,54 @@ def learn_output_kernel(
     """
     kernel = shaped(kernel, data)
     settings = read_settings(kernel, data, solver, intercept, loss, key)
-    goal = read_goal(kernel, settings, penalty or TraceInverse(), tol, optimizer, max_steps)
-    lam = read_lam(lam, data, scalar=True)
-    profile = pose_profile(kernel, data, None, lam, settings, goal)
-    learned = learn(kernel, data, profile, lam, settings, goal, progress)
+    goal = read_goal(kernel, data, settings, penalty or TraceInverse(), tol, optimizer, max_steps)
+    lam = guarded(read_lam(lam, data, scalar=True), kernel, data)
+    learned = learn_on_all(kernel, data, lam, settings, goal, progress)
     warn_if_unfinished(learned, goal)
     return learned
 
 
+def learn_on_all(
+    kernel: Kernel,
+    data: Dataset,
+    lam: Array,
+    settings: Settings,
+    goal: Goal,
+    progress: bool = False,
+) -> Learned:
+    rows = padded(kernel._replace(output=_free(data)), data, settings, **_use(1, data.num_tasks))
+    profile = pose_profile(kernel, rows, None, lam, settings, goal)
+    learned = learn(kernel, rows, profile, lam, settings, goal, progress)
+    return learned._replace(model=learned.model._without_padding(data, rows))
+
+
+def _free(data: Dataset) -> OutputKernel:
+    """A full matrix, as the B to be learned is, for the policy to look at."""
+    return OutputKernel._holding(np.eye(data.num_tasks, dtype=data.X.dtype))
+
+
+def _use(lams: int, m: int) -> dict[str, Any]:
+    """How runs at so many λ use their problem."""
+    return {"solves": _SOLVES * lams, "columns": _SOLVES * lams * max(m, _LEAST_COLUMNS)}
+
+
 def read_goal(
-    kernel: Kernel, settings: Settings, penalty: Any, tol: Any, optimizer: Any, max_steps: Any
+    kernel: Kernel,
+    data: Dataset,
+    settings: Settings,
+    penalty: Any,
+    tol: Any,
+    optimizer: Any,
+    max_steps: Any,
 ) -> Goal:
     if not isinstance(kernel, Separable):
         raise ValueError(
             f"Learning A under a penalty needs one Separable kernel, and a {type(kernel).__name__} "
             "has no single A. Use ovk.tune, which learns any kernel's parameters."
         )
-    if settings.own_loss is not None:
+    if not (settings.loss._is_squared or settings.loss._on_labels):
         raise ValueError(
-            f"The duality gap is not known for the {settings.loss} loss. Use ovk.tune with "
+            f"The duality gap is not known for the {settings.loss._name} loss. Use ovk.tune with "
             'objective="holdout" and penalty=.'
         )
     if settings.options.method == "nystrom":
@@ -142,7 +172,10 @@ def read_goal(
             f"penalty must be TraceInverse(), Schatten(q) or Rank(d), from ovk.penalties; "
             f"got {penalty!r}."
         )
-    penalty._check(kernel.output.num_tasks)
+    m = kernel.output.num_tasks
+    penalty._check(m)
+    remedy = "Learn it for fewer tasks, such as Y's leading principal components."
+    require_room("The B to learn", (m, m), data.X.dtype, _COPIES, remedy)
     return Goal(penalty, loop.read_schedule(optimizer, tol, max_steps))
 
 
@@ -159,17 +192,13 @@ def pose_profile(
 ) -> Profile:
     """The work that serves every λ and every B. `n` replaces the data's own total weight."""
     assert isinstance(kernel, Separable)
-    n = total_weight(kernel, data) if n is None else n
-    remedy = "Learn it for fewer tasks, such as Y's leading principal components."
-    require_room("The B to learn", (data.num_tasks,) * 2, data.X.dtype, _COPIES, remedy)
+    n = data.weights.sum() if n is None else n
     gram = settings.gram(kernel, data)
     gram = gram.with_output(TaskMatrix(jnp.eye(data.num_tasks, dtype=n.dtype)))
-    if settings.loss != "squared":
+    if not settings.loss._is_squared:
         return MarginProfile(n, jnp.ones_like(n), NewtonFit(gram, data._weights, data.Y, settings))
-    solves = _SOLVES * lams.size
-    columns = solves * max(data.num_tasks, _LEAST_COLUMNS)
     least = n * lams.min() / data.num_tasks  # no eigenvalue of B will exceed m
-    problem = settings.pose(gram, data._weights, least, solves=solves, columns=columns)
+    problem = settings.pose(gram, data._weights, least, **_use(lams.size, data.num_tasks))
     return SquaredProfile.of(problem, data.Y, n, goal.schedule.tol / 100, least)
 
 
@@ -196,7 +225,7 @@ class _Objective(Objective):
 
 @program
 def _start(kernel: Separable, profile: Profile, lam: Array, goal: Goal) -> tuple[Array, loop.Run]:
-    shift, cold = shift_of(profile.n, lam), profile.cold_start()
+    shift, cold = profile.n * lam, profile.cold_start()
     values, vectors = lapack.psd_eigh(kernel.output._resolve(lam.dtype).dense())
     # No step on a factor can raise its rank, so start from a full one.
     values = jnp.where(values[-1] > 0, jnp.maximum(values / values.mean(), 1e-2), 1)
@@ -244,15 +273,15 @@ def _finish(
     best: Any,
 ) -> tuple[Model, Array]:
     factor, start, value, converged = best
-    objective = objective._replace(shift=shift_of(objective.profile.n, lam))
+    objective = objective._replace(shift=objective.profile.n * lam)
     optimum = _Optimum(objective, start)
     if objective.penalty._has_choice(len(factor)):
         factor = at_optimum(_gradient, factor, optimum, converged)
     B = objective.penalty._matrix(factor)
     solution = objective.profile.solve(B, objective.shift, start)
-    kernel = kernel._replace(output=OutputKernel._of(assemble(Full, {"matrix": B})))
+    kernel = kernel._replace(output=OutputKernel._holding(B))
     value = known_value(_least, (optimum, B, converged), value, ONCE)
-    return Model._of(kernel, data, lam, solution, settings.loss), value
+    return Model._of(kernel, data, lam, solution, settings.loss._name), value
 
 
 def learn(
@@ -277,5 +306,5 @@ def learn(
     start, gap = run.at.extra
     best = run.best, start, run.at.objective, run.converged
     model, value = _finish(kernel, data, lam, objective._replace(profile=profile), settings, best)
-    converged = jnp.asarray(checks.concrete(run.converged) & checks.concrete(model.info.converged))
+    converged = loop.all_of(run.converged, model.info.converged)
     return Learned(model.kernel, model, value, gap, converged, run.past(), run.steps)

@@ -72,13 +72,13 @@ class SquaredProfile(Profile):
         unit = magnitude(centered)
         inner, scaled, shift, least = lax.stop_gradient((problem, centered / unit, n, least))
         inner = inner.aiming_at(aim).with_basis(scaled, least[None])
-        if not problem.route.basis:
+        if not problem.route.method.basis:
             return cls(n, unit, problem, y, *inner.reduced(scaled, shift))
         whole = inner._replace(gram=problem.gram, weights=problem.weights, route=problem.route)
         return cls(n, unit, whole, y, inner, scaled)
 
     def rough(self) -> "SquaredProfile | None":
-        if not self.inner.route.basis:
+        if not self.inner.route.method.basis:
             return None
         inner, inner_y = self.inner.reduced(self.inner_y, self.n)
         return self._replace(inner=inner, inner_y=inner_y)
@@ -91,7 +91,7 @@ class SquaredProfile(Profile):
 
     def bracket(self, B: Array, shift: Array, start: Array | None) -> Bracket:
         problem, y = self.inner.with_output(TaskMatrix(B), shift), self.inner_y
-        solution = problem.solve(y, shift, None if problem.route.basis else start)
+        solution = problem.solve(y, shift, None if problem.route.method.basis else start)
         values, weighted = _products(problem.gram, solution.coef, shift / self.n)
         W, misfit = problem.weights.dense(y.shape[1]), problem.on_entries(shift).center(y - values)
         upper = jnp.sum(W * misfit**2) / self.n + jnp.sum(B * weighted)
@@ -119,7 +119,10 @@ class MarginProfile(Profile):
     def _value(self, solution: Solution, shift: Array) -> Array:
         own = self.classifier
         W = own.weights.dense(own.y.shape[1])
-        loss = jnp.sum(W * own.margin.value(own.margins(solution))) / self.n
+        loss = (
+            jnp.sum(W * own.settings.loss._value(jnp.ones_like(own.y), own.margins(solution)))
+            / self.n
+        )
         return loss + shift / self.n * jnp.sum(solution.coef * solution.values)
 
     def bracket(self, B: Array, shift: Array, start: Solution) -> Bracket:
@@ -129,7 +132,8 @@ class MarginProfile(Profile):
         upper = self._value(solution, shift)
         alpha = _balanced(own, jnp.clip(own.alpha(solution.coef, shift), 0, 1), W)
         _, weighted = _products(own.gram, own.capacity(shift) * own.y * alpha, lam)
-        lower = jnp.sum(W * own.margin.dual(alpha)) / self.n - jnp.sum(B * weighted)
+        loss: Any = own.settings.loss
+        lower = jnp.sum(W * loss.dual(alpha)) / self.n - jnp.sum(B * weighted)
         return Bracket(
             upper, jnp.maximum(upper - lower, 0), -weighted, solution.info.converged, solution
         )

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-import optax
 from jax import Array
 from jax.flatten_util import ravel_pytree
 
@@ -16,10 +15,16 @@ from .objective import Evaluation, Local, Move, lost_in, rounding
 _SEASONED = 10
 
 
+def _optax() -> Any:
+    import optax  # this takes half a second, and Newton's steps do without
+
+    return optax
+
+
 class Given(NamedTuple):
     """A user's optax optimiser."""
 
-    optimizer: optax.GradientTransformation
+    optimizer: Any
 
     @property
     def ours(self) -> bool:
@@ -29,10 +34,12 @@ class Given(NamedTuple):
         return self.optimizer.init(params)
 
     def move(self, params: Any, at: Evaluation, state: Any, value_fn: Callable[..., Array]) -> Move:
-        updates, state = optax.with_extra_args_support(self.optimizer).update(
-            at.grad, state, params, value=at.value, grad=at.grad, value_fn=value_fn
+        updates, state = (
+            _optax()
+            .with_extra_args_support(self.optimizer)
+            .update(at.grad, state, params, value=at.value, grad=at.grad, value_fn=value_fn)
         )
-        return Move(optax.apply_updates(params, updates), state, ~at.is_finite())
+        return Move(_optax().apply_updates(params, updates), state, ~at.is_finite())
 
 
 class _Search(NamedTuple):
@@ -64,7 +71,7 @@ class LBFGS(NamedTuple):
     def init(self, params: Any) -> _Search:
         x = ravel_pytree(params)[0]
         zero = jnp.zeros((), x.dtype)
-        memory = cast(optax.scale_by_lbfgs(self.memory_size).init(x), x.dtype)
+        memory = cast(_optax().scale_by_lbfgs(self.memory_size).init(x), x.dtype)
         never, none = zero + jnp.inf, jnp.int32(0)
         return _Search(memory, x, never, jnp.zeros_like(x), zero, zero, zero, zero, none, zero)
 
@@ -84,7 +91,7 @@ class LBFGS(NamedTuple):
         lower = finite & ((at.value <= old.value + 1e-4 * old.length * old.slope) | level)
         accept = lower & (first | (slope >= 0.9 * old.slope) | (old.trials >= 8))
 
-        lbfgs = optax.scale_by_lbfgs(self.memory_size)
+        lbfgs = _optax().scale_by_lbfgs(self.memory_size)
         memory = select(first | (slope > old.slope), old.memory, self.init(params).memory)
         ascent, memory = lbfgs.update(grad, memory, x)
         direction = -jnp.where(jnp.sum(ascent * grad) > 0, ascent, grad)
@@ -113,6 +120,7 @@ class LBFGS(NamedTuple):
 def read_optimizer(optimizer: Any) -> Given | LBFGS:
     if optimizer is None:
         return LBFGS()
+    optax = _optax()
     if isinstance(optimizer, optax.MultiSteps):
         optimizer = optimizer.gradient_transformation()
     if not isinstance(optimizer, optax.GradientTransformation):

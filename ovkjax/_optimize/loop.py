@@ -1,6 +1,8 @@
 """Running an optimiser: step by step with a progress bar when eager, in one loop when traced."""
 
+import operator
 import sys
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import jax
@@ -12,6 +14,7 @@ from .._base import checks, loops
 from .._base.linalg import full_precision
 from .._base.programs import program
 from .._base.pytree import Node, select, static
+from .descent import read_optimizer
 from .objective import Evaluation, Local, Objective
 
 
@@ -22,8 +25,6 @@ class Schedule(Node):
 
 
 def read_schedule(optimizer: Any, tol: Any, max_steps: Any) -> Schedule:
-    from .descent import read_optimizer  # optax is slow to import
-
     steps = checks.count(max_steps, "max_steps")
     return Schedule(read_optimizer(optimizer), checks.fraction(tol, "tol"), steps)
 
@@ -63,7 +64,7 @@ def start(params: Any, extra: Any, schedule: Schedule, dtype: Any, rival: Any = 
     return Run(params, at, params, state, jnp.int32(0), no, no, history, rival)
 
 
-@program
+@partial(program, light=True)
 def resume(run: Run, extra: Any, schedule: Schedule) -> Run:
     """Go on with another objective, which takes the last step again from the best parameters."""
     fresh = start(run.best, extra, schedule, run.history.dtype)
@@ -71,7 +72,20 @@ def resume(run: Run, extra: Any, schedule: Schedule) -> Run:
 
 
 @program
+def _evaluate(objective: Objective, params: Any, extra: Any) -> Evaluation:
+    return objective.evaluate(params, extra)
+
+
 def _step(objective: Objective, run: Run, schedule: Schedule) -> Run:
+    """Our optimisers' own arithmetic is a program apart, which serves data of every size."""
+    if not schedule.method.ours:
+        return _step_with_search(objective, run, schedule)
+    return _advance(run, _evaluate(objective, run.trial, run.at.extra), schedule)
+
+
+@program
+def _step_with_search(objective: Objective, run: Run, schedule: Schedule) -> Run:
+    """A user's optimiser may evaluate the objective itself."""
     at = objective.evaluate(run.trial, run.at.extra)
 
     @jax.custom_jvp
@@ -84,27 +98,40 @@ def _step(objective: Objective, run: Run, schedule: Schedule) -> Run:
         terms = jax.tree.map(lambda g, t: jnp.sum(g * t), there.grad, tangents[0])
         return there.value, sum(jax.tree.leaves(terms), jnp.zeros_like(there.value))
 
+    return _after(run, at, schedule, lambda params: value(params))
+
+
+def _after(run: Run, at: Evaluation, schedule: Schedule, value_fn: Any = None) -> Run:
+    """The run, once its trial has been evaluated."""
     with full_precision(), jax.numpy_dtype_promotion("standard"):  # optax mixes integer types
-        move = schedule.method.move(run.trial, at, run.state, lambda p: value(p))
+        move = schedule.method.move(run.trial, at, run.state, value_fn)
     local, at = at.local or Local(), at._replace(local=None)
-    close = (
-        at.is_finite() & (at.distance <= schedule.tol) & ~jnp.greater(move.gain, local.negligible)
-    )
+    finite = at.is_finite()
+    close = (at.distance <= schedule.tol) & ~jnp.greater(move.gain, local.negligible)
     # A flat place that is worse than the best so far is no optimum.
-    level = at.is_finite() & (at.value <= run.at.value + schedule.tol + 4 * local.error)
-    better = at.is_finite() & (at.value <= run.at.value) | level & (close | move.settled)
+    level = at.value <= run.at.value + schedule.tol + 4 * local.error
+    converged = finite & level & (close | move.settled)
+    better = converged | (finite & (at.value <= run.at.value))
     best, kept = select(better, (run.trial, at), (run.best, run.at))
     kept = kept._replace(objective=jnp.where(jnp.isinf(kept.value), jnp.nan, kept.objective))
     history = run.history.at[run.steps].set(kept.objective)
-    going = move.params, _like(move.state, run.state), level & (close | move.settled), move.stuck
+
+    going = move.params, _like(move.state, run.state), converged, move.stuck
     if run.rival is not None:
         other, no = select(run.steps == 0, run.rival, best), jnp.asarray(False)
-        afresh = (run.steps == 0) | (run.steps == 1) & ~better
-        going = select(
-            afresh, (other, _like(schedule.method.init(other), run.state), no, no), going
-        )
+        restart = other, _like(schedule.method.init(other), run.state), no, no
+        going = select((run.steps == 0) | ((run.steps == 1) & ~better), restart, going)
     trial, state, converged, stuck = going
     return Run(best, kept, trial, state, run.steps + 1, converged, stuck, history, run.rival)
+
+
+_advance = program(_after, light=True)
+
+
+def all_of(*flags: Any) -> Array:
+    """Whether all hold. Concrete ones are joined on the host, which compiles nothing."""
+    joined = reduce(operator.and_, map(checks.concrete, flags))
+    return joined if checks.is_traced(joined) else jax.device_put(joined)
 
 
 def _like(state: Any, old: Any) -> Any:

@@ -45,6 +45,10 @@ class _Memory(NamedTuple):
 
 
 class Newton(NamedTuple):
+    @property
+    def ours(self) -> bool:
+        return True
+
     def init(self, params: Any) -> _Memory:
         x = ravel_pytree(params)[0]
         zero, never = jnp.zeros_like(x), jnp.full((), jnp.inf, x.dtype)

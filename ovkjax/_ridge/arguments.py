@@ -6,38 +6,31 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jaxtyping import Float
 
 from .._base import checks, devices
-from .._base.pytree import Node, static
+from .._base.programs import is_eager, program
+from .._base.pytree import Node
 from .._base.sharding import Shards
 from .._data.dataset import Dataset
 from .._data.weights import Weights
 from .._gram.build import check_pair, pair_conditions
 from .._gram.operators import Gram
 from .._kernels.operator import Kernel
+from .._loss import Loss, read_loss
 from .._solvers import limits, policy
 from .._solvers.intercept import Intercept, read_intercept
-from .._solvers.margins import MARGINS, check_labels
 from .._solvers.options import Options, Solver, read_solver
 from .._solvers.route import Route, SolveInfo
 from .._solvers.sizes import Sizes
-from ..losses import Loss
 from .problem import Problem
 
 
 class Settings(Node):
     solver: Solver
     intercept: Intercept
-    loss: str = static()
+    loss: Loss
     seed: Array | None
     shards: Shards
-    own_loss: Loss | None = None  # if it is not one that a string names
-
-    def pointwise(self, y: Array, f: Array) -> Array:
-        if self.own_loss is not None:
-            return self.own_loss._value(y, f)
-        return (y - f) ** 2 if self.loss == "squared" else MARGINS[self.loss].value(y * f)
 
     @property
     def options(self) -> Options:
@@ -70,36 +63,25 @@ def read_settings(
     """Check the arguments that every entry point shares."""
     check_pair(kernel, data)
     checks.fixed(intercept, "intercept")
-    own = loss if isinstance(loss, Loss) else None
-    if own is None and (not isinstance(loss, str) or loss not in ("squared", *MARGINS)):
-        hint = " Wrap a function in ovk.losses.Custom." if callable(loss) else ""
-        raise ValueError(
-            f'loss must be "squared", "hinge" or "logistic", or from ovk.losses; '
-            f"got {loss!r}.{hint}"
-        )
-    solver, intercept, key = read_solver(solver), read_intercept(intercept), checks.read_key(key)
-    if own is not None:
-        loss = type(own).__name__.lower()
-        checks.require(own._conditions())
-        if not checks.is_traced(data):
-            with jax.ensure_compile_time_eval():
-                own._check(data.Y, data._entry_weights > 0)
-    elif loss != "squared":
-        check_labels(data, loss, intercept)
-    solver._check(kernel, data, loss)
+    loss, solver, intercept = read_loss(loss), read_solver(solver), read_intercept(intercept)
+    if not checks.is_traced(data):
+        loss._check(data, intercept)
+    solver._check(kernel, data)
     shards = Shards.of(data.X, mesh=solver._options.mesh)
-    return Settings(solver, intercept, loss, key, shards, own)
+    return Settings(solver, intercept, loss, checks.read_key(key), shards)
 
 
 def read_lams(lams: Any, data: Dataset, name: str) -> Any:
-    """Positive values in the data's precision."""
+    """Positive values in the data's precision. A traced one that is not positive becomes NaN."""
     lams = checks.read_floats(lams, name)
     checks.require([checks.positive(lams, name)])
     with np.errstate(over="ignore"):
         lams = lams.astype(data.X.dtype)
     holds = (lams >= np.finfo(lams.dtype).tiny) & (lams < np.inf)
     checks.require([(holds, f"{name} is outside the range of {lams.dtype}.")])
-    return lams
+    if not checks.is_traced(lams):
+        return lams
+    return lams * jnp.where((lams > 0) & (lams < np.inf), 1, jnp.nan).astype(lams.dtype)
 
 
 def read_lam(lam: Any, data: Dataset, *, scalar: bool = False) -> Any:
@@ -112,14 +94,18 @@ def read_lam(lam: Any, data: Dataset, *, scalar: bool = False) -> Any:
     return lam
 
 
-def total_weight(kernel: Kernel, data: Dataset) -> Float[Array, ""]:
-    """n, the sum of the row weights. It is NaN if traced input is invalid, and so is all else."""
-    return checks.poison(jnp.sum(data.weights), pair_conditions(kernel, data))
+def guarded(value: Any, kernel: Kernel, data: Dataset) -> Any:
+    """The value, or NaN if the kernel or the data are traced and invalid.
+
+    Each entry point passes its λ through this, and nothing behind it checks again. An eager call
+    has raised for such input already.
+    """
+    return value if is_eager(kernel, data) else _guarded(value, kernel, data)
 
 
-def shift_of(n: Float[Array, ""], lam: Array) -> Array:
-    """nλ."""
-    return checks.poison(n * lam, [checks.positive(lam, "lam")])
+@program
+def _guarded(value: Array, kernel: Kernel, data: Dataset) -> Array:
+    return checks.poison(value, pair_conditions(kernel, data))
 
 
 def explain_failure(info: SolveInfo, settings: Settings) -> str:
@@ -128,14 +114,12 @@ def explain_failure(info: SolveInfo, settings: Settings) -> str:
     residual, steps = (np.asarray(v)[failed].max() for v in (info.residual, info.iterations))
     single = residual.dtype == np.float32
     wider = ", or use float64 data with jax_enable_x64" if single else ""
-    if settings.loss != "squared":
+    if not settings.loss._is_squared:
+        name = settings.loss._name
+        hint = " Check that the loss is smooth, convex and bounded below." * (name == "custom")
         return (
-            f"Newton's method for the {settings.loss} loss ended with a residual of "
-            f"{residual:.1e}, in {residual.dtype} precision. Raise lam{wider}."
-            + (
-                " Check that the loss is smooth, convex and bounded below."
-                * (settings.loss == "custom")
-            )
+            f"Newton's method for the {name} loss ended with a residual of {residual:.1e}, in "
+            f"{residual.dtype} precision. Raise lam{wider}.{hint}"
         )
     if steps >= settings.options.max_iter:
         centered = settings.options.method == "nystrom"

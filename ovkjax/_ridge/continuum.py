@@ -1,6 +1,6 @@
 """What a fitted function gives beyond its m outputs: a potential, and values off the grid."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
@@ -19,21 +19,19 @@ from .._kernels.curves import interpolate
 from .._kernels.fields import CurlFree
 from .._kernels.forms import Sampled
 from .._kernels.operator import Kernel
-
-if TYPE_CHECKING:
-    from .model import Model
+from .expansion import Expansion
 
 
 @program
-def potential(model: "Model", X: Float[Array, "p d"]) -> Float[Array, " p"]:
-    values, layout = mm(X, model.intercept), layout_of(model.task, len(model.intercept))
-    for term in model.kernel.terms:
+def potential(f: Expansion, intercept: Array, X: Float[Array, "p d"]) -> Float[Array, " p"]:
+    values, layout = mm(X, intercept), layout_of(f.task, f.m)
+    for term in f.kernel.terms:
         if not isinstance(term, CurlFree):
             raise ValueError(
                 f"Only a CurlFree kernel has a potential, and this one has a {type(term).__name__} "
                 "term. For the curl-free part of a sum, use model.terms[i].potential(X)."
             )
-        values += BlockGram(layout, term, model.X).over_tiles(term._potential, X, model._entries)
+        values += BlockGram(layout, term, f.X).over_tiles(term._potential, X, f.entries)
     return jnp.where(jnp.all(jnp.isfinite(X), 1), values, jnp.nan)
 
 
@@ -64,29 +62,28 @@ def _grid_conditions(forms: list[Sampled], grid: Any) -> list[checks.Condition]:
     return conditions + [c for form in forms for c in form.kernel._input_conditions(grid)]
 
 
-def predict_on_grid(model: "Model", X: Array, grid: Any) -> Float[Array, "p g"]:
-    forms, grid = _forms(model.kernel), read_inputs(grid, model.X.dtype, "grid")
+def predict_on_grid(f: Expansion, intercept: Array, X: Array, grid: Any) -> Float[Array, "p g"]:
+    forms, grid = _forms(f.kernel), read_inputs(grid, f.X.dtype, "grid")
     if len(grid) == 0 or grid.shape[1] != forms[0].grid.shape[1]:
         raise ValueError(
             f"grid must hold positions with {forms[0].grid.shape[1]} coordinates each, like the "
             f"output kernel's; got shape {grid.shape}."
         )
     checks.require(_grid_conditions(forms, grid))
-    shape = max(len(X), len(model.intercept)), len(grid)
+    shape = max(len(X), f.m), len(grid)
     require_room("The prediction", shape, X.dtype, 2, "Predict fewer rows or positions at a time.")
-    return _on_grid(model, X, grid)
+    return _on_grid(f, intercept, X, grid)
 
 
 @program
-def _on_grid(model: "Model", X: Array, grid: Array) -> Array:
+def _on_grid(f: Expansion, intercept: Array, X: Array, grid: Array) -> Array:
     """Σᵢₛ k(x, xᵢ)·cᵢₛ·κ(tₛ, t): the expansion is a function of t already, and needs no B⁻¹."""
-    forms = _forms(model.kernel)
-    level = interpolate(model.intercept, forms[0].grid, jnp.ones(len(model.intercept), bool), grid)
+    forms = _forms(f.kernel)
+    level = interpolate(intercept, forms[0].grid, jnp.ones(f.m, bool), grid)
     level = jnp.where(jnp.all(jnp.isfinite(grid), 1), level, jnp.nan)
     level = checks.poison(level, _grid_conditions(forms, grid))
     parts = [
-        (term._uncoupled(), form.towards(grid))
-        for term, form in zip(model.terms, forms, strict=True)
+        (term.uncoupled(), form.towards(grid)) for term, form in zip(f.terms(), forms, strict=True)
     ]
 
     def block(X: Array) -> Array:

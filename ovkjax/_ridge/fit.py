@@ -1,27 +1,33 @@
 """Fitting."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from typing import Any, Literal
 
 from jax import Array, lax
 
-from .._base.padding import resized
+from .._base import devices
 from .._base.programs import is_eager, program
 from .._data.dataset import Dataset
 from .._kernels.custom import shaped
 from .._kernels.operator import Kernel
-from .._solvers import limits
+from .._loss import Loss
+from .._solvers import plans
 from .._solvers.options import Solver
 from .._solvers.precondition.neighbors import wanted
-from ..losses import Loss
-from .arguments import Settings, read_lam, read_settings, shift_of, total_weight, warn_if_failed
+from .._solvers.sizes import Sizes
+from .arguments import (
+    Settings,
+    guarded,
+    read_lam,
+    read_settings,
+    warn_if_failed,
+)
 from .model import Model
 from .newton import NewtonFit
-from .padding import padded
-from .problem import Problem
-from .warm import check_start, coefficients, guess
+from .padding import padded, sizes_of
+from .problem import Problem, Solution
+from .warm import check_start, guess, guess_for_newton
 
 
 def fit(
@@ -66,7 +72,8 @@ def fit(
     settings = read_settings(kernel, data, solver, intercept, loss, key)
     if start is not None:
         check_start(start, data)
-    model = fit_checked(kernel, data, read_lam(lam, data), settings, start=start)
+    lam = guarded(read_lam(lam, data), kernel, data)
+    model = fit_checked(kernel, data, lam, settings, start=start)
     warn_if_failed(model.info, settings)
     return model
 
@@ -80,33 +87,42 @@ def fit_checked(
     start: Model | None = None,
 ) -> Model:
     """A traced fit is prepared for a short kernel only if `local`, since that takes memory."""
-    rows = padded(kernel, data, settings, lam, uniform=not lam.ndim)
-    if start is not None and start._center_weights is None and not start._apart:
+    rows = padded(kernel, data, settings, uniform=not lam.ndim)
+    if start is not None:
         start = start._padded(len(rows.X))  # so that it, too, rarely compiles
-    large = len(rows.X) >= limits.NEIGHBOR_ROWS and settings.options.method in ("auto", "cg")
     eager = is_eager(kernel, data, lam, settings)
-    if not (large and settings.loss == "squared" and (eager or local)):
+    if not (
+        (eager or local) and settings.loss._is_squared and _may_be_short(kernel, rows, settings)
+    ):
         return _fit(kernel, rows, lam, settings, start)._without_padding(data, rows)
     problem, short = _pose(kernel, rows, lam, settings)
     if eager and not short:
-        problem = problem._replace(route=replace(problem.route, neighbors=0))
+        problem = problem._replace(route=problem.route.changing(neighbors=0))
     return _finish(problem, kernel, rows, lam, start)._without_padding(data, rows)
+
+
+def _may_be_short(kernel: Kernel, data: Dataset, settings: Settings) -> bool:
+    def sizes() -> Sizes:
+        return sizes_of(kernel, data, settings)
+
+    return plans.has_neighbors(len(data.X), sizes, settings.options, devices.current(data))
 
 
 @program
 def _fit(
     kernel: Kernel, data: Dataset, lam: Array, settings: Settings, start: Model | None = None
 ) -> Model:
-    return prepare(kernel, data, total_weight(kernel, data), lam[None], settings, start)[0](lam)
+    model_at, _ = prepare(kernel, data, data.weights.sum(), lam[None], settings, start)
+    return model_at(lam)
 
 
 @program
 def _pose(kernel: Kernel, data: Dataset, lam: Array, settings: Settings) -> tuple[Problem, Any]:
     """The problem, and whether its low-rank preconditioner leaves too much."""
-    shift = shift_of(total_weight(kernel, data), lam)
+    shift = data._shift(lam)
     problem = settings.pose(settings.gram(kernel, data), data._weights, shift, local=True)
-    if not problem.route.neighbors:
-        return problem, False
+    if not problem.route.method.neighbors:
+        return problem, True
     low: Any = problem.factor.inverse(lax.stop_gradient(problem.system(shift)))
     return problem, wanted(low)
 
@@ -115,8 +131,8 @@ def _pose(kernel: Kernel, data: Dataset, lam: Array, settings: Settings) -> tupl
 def _finish(
     problem: Problem, kernel: Kernel, data: Dataset, lam: Array, start: Model | None
 ) -> Model:
-    shift, first = shift_of(total_weight(kernel, data), lam), guess(start, problem, data)
-    return Model._of(kernel, data, lam, problem.solve(data.Y, shift, first))
+    solution = problem.solve(data.Y, data._shift(lam), guess(start, problem, data))
+    return Model._of(kernel, data, lam, solution)
 
 
 def prepare(
@@ -129,22 +145,14 @@ def prepare(
 ) -> tuple[Callable[[Array], Model], int]:
     """A function from any λ in `lams` to the fit at the shift nλ, and how many to take at once."""
     gram, count = settings.gram(kernel, data), len(lams)
-    if settings.loss != "squared":
-        first = None
-        if start is not None and start._center_weights is None:
-            first = (
-                coefficients(start, data),
-                resized(start.intercept.astype(n.dtype), data.num_tasks),
-            )
-        solve: Any = partial(NewtonFit(gram, data._weights, data.Y, settings).fit, guess=first)
-        batch = 1
-    else:
+    solve: Callable[[Array], Solution]
+    if settings.loss._is_squared:
         grid = {"purpose": "ranking", "columns": count * data.num_tasks} if count > 1 else {}
-        least = shift_of(n, lams.min(0))
-        problem = settings.pose(gram, data._weights, least, solves=count, **grid)
+        problem = settings.pose(gram, data._weights, n * lams.min(0), solves=count, **grid)
         problem = problem.with_basis(data.Y, n * lams)
-        solve, batch = (
-            partial(problem.solve, data.Y, start=guess(start, problem, data)),
-            problem.route.batch,
-        )
-    return lambda lam: Model._of(kernel, data, lam, solve(shift_of(n, lam)), settings.loss), batch
+        solve = partial(problem.solve, data.Y, start=guess(start, problem, data))
+        batch = problem.route.batch
+    else:
+        newton = NewtonFit(gram, data._weights, data.Y, settings)
+        solve, batch = partial(newton.fit, guess=guess_for_newton(start, data)), 1
+    return lambda lam: Model._of(kernel, data, lam, solve(n * lam), settings.loss._name), batch

@@ -1,37 +1,31 @@
 """A fitted model."""
 
 from collections.abc import Callable
-from functools import reduce
-from itertools import accumulate
 from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float, Int
 
-from .._base import checks
+from .._base import checks, lapack
 from .._base.devices import require_room
-from .._base.linalg import mm
-from .._base.padding import ladder, resized
+from .._base.linalg import sqrt
+from .._base.padding import resized, rounded
 from .._base.programs import is_eager, program
-from .._base.pytree import Node, cast, static, take
+from .._base.pytree import Node, cast, static
 from .._base.sharding import WHOLE, Shards
 from .._base.tiles import map_blocks, tile_size
 from .._data.arrays import read_inputs, read_task
 from .._data.clocks import as_counts
 from .._data.dataset import Dataset
 from .._data.layouts import layout_of
-from .._gram.build import build
-from .._gram.operators import Gram
 from .._kernels.custom import input_shape
 from .._kernels.operator import Kernel, Separable
 from .._solvers.route import SolveInfo
-from . import continuum, measures
+from . import continuum
+from .expansion import Expansion, OnCenters, OnFeatures
 from .holding import in_own_precision, of_each
 from .problem import Solution
-
-# The kernel entries that padding may add to a prediction: a twentieth of the time to compile it.
-_SPARE_ENTRIES = 2**23
 
 
 class Model(Node):
@@ -57,9 +51,9 @@ class Model(Node):
     intercept: Float[Array, " m"]
     info: SolveInfo
     loss: str = static()
+    # At most one of the two kinds of weights is there. Only `_expansion` looks at which.
     _feature_weights: Float[Array, "p m"] | None
     _flat: bool = static()
-    # CB on Nyström's centers, where C alone loses accuracy if B is nearly singular.
     _center_weights: Float[Array, "*terms n m"] | None = None
     # Whether it was fitted in float64. JAX rounds arrays without a word when that type is off.
     _float64: bool = static(default=False)
@@ -72,7 +66,8 @@ class Model(Node):
         cls, kernel: Kernel, data: Dataset, lam: Array, solution: Solution, loss: str = "squared"
     ) -> "Model":
         on_rows = solution.support is None
-        task, coef, weights = data.task if on_rows else None, solution.coef, solution.primal
+        task = data.task if on_rows else None
+        coef, weights = solution.coef, solution.primal
         if not on_rows and len(kernel.terms) > 1:
             shape = len(kernel.terms), -1, data.num_tasks
             coef, weights = coef.reshape(shape), solution.unknown.reshape(shape)
@@ -91,6 +86,15 @@ class Model(Node):
             _targets=data._targets,
             _float64=data.X.dtype.itemsize == 8,
         )
+
+    @property
+    def _expansion(self) -> Expansion:
+        common = self.kernel, self.X, self.task, self.coef, self.intercept.shape[-1]
+        if self._feature_weights is not None:
+            return OnFeatures(*common, self._feature_weights)
+        if self._center_weights is not None:
+            return OnCenters(*common, self._center_weights)
+        return Expansion(*common)
 
     @in_own_precision
     def predict(self, X: Any, task: Any = None, *, grid: Any = None) -> Float[Array, "p *m"]:
@@ -113,31 +117,40 @@ class Model(Node):
                 raise ValueError("Pass task= or grid=, not both: each chooses the outputs.")
             if forms := [term._sampled for term in self.kernel.terms if term._sampled]:
                 grid = self._numbers(grid, "grid", forms[0].grid)
-            return continuum.predict_on_grid(self, X, grid)
+            return continuum.predict_on_grid(self._expansion, self.intercept, X, grid)
         task = self._read_task(task, len(X))
         if self._targets and task is not None:
             return self._of_task(self.predict(X), task)
-        shards = Shards.of(X, task, self.X, self.coef)
-        if not len(X) or shards.count > 1 or not is_eager(self, X, task):
-            return _predict(self, X, task, shards)
-        # Padded, so that new sizes rarely compile. A row whose coefficients are zero adds nothing.
+        return self._on_padded(_predict, self, X, task, Shards.of(X, task, self.X, self.coef))
+
+    def _on_padded(
+        self,
+        function: Callable[..., Array],
+        holder: Any,
+        X: Any,
+        task: Any,
+        *more: Any,
+        cost: int = 1,
+    ) -> Array:
+        """`function(holder, X, task, *more)`, for this model or its posterior. An eager call pads
+        the rows of both, so that new sizes rarely compile. A pair of rows takes `cost` entries."""
         n, p, width = len(self.X), len(X), X.shape[1] + len(self.intercept)
-        rows = next((size for size in ladder(n, width) if (size - n) * p <= _SPARE_ENTRIES), n)
-        points = next((size for size in ladder(p, width) if (size - p) * n <= _SPARE_ENTRIES), p)
-        model = self if self._apart else self._padded(rows)
-        return resized(_predict(model, *resized((X, task), points, "edge"), shards), p)
+        if (
+            not p
+            or Shards.of(X, task, self.X, self.coef).count > 1
+            or not is_eager(holder, X, task)
+        ):
+            return function(holder, X, task, *more)
+        holder = holder._padded(rounded(n, width, p * cost))
+        X, task = resized((X, task), rounded(p, width, n * cost), "edge")
+        return resized(function(holder, X, task, *more), p)
 
     def _padded(self, rows: int) -> "Model":
-        inputs, ids = resized((self.X, self.task), rows, "edge")
-        coef, expansion = resized((self.coef, self._center_weights), rows)
-        return self._replace(X=inputs, task=ids, coef=coef, _center_weights=expansion)
-
-    @property
-    def _apart(self) -> bool:
-        """Whether it is a sum whose terms each have weights of their own."""
-        return len(self.kernel.terms) > 1 and not (
-            self._feature_weights is None and self._center_weights is None
-        )
+        """A row whose coefficients are zero adds nothing. Centers are as many as were asked for."""
+        if not self._expansion.on_rows:
+            return self
+        X, task = resized((self.X, self.task), rows, "edge")
+        return self._replace(X=X, task=task, coef=resized(self.coef, rows))
 
     def _without_padding(self, data: Dataset, padded: Dataset) -> "Model":
         if padded is data:
@@ -147,24 +160,13 @@ class Model(Node):
     @property
     def terms(self) -> tuple["Model", ...]:
         """A model for each of `kernel.terms`. With `intercept`, their predictions sum to f."""
-        zero = jnp.zeros_like(self.intercept)
-        terms = [self._replace(kernel=term, intercept=zero) for term in self.kernel.terms]
-        if not self._apart:
-            return tuple(terms)
-        if self._center_weights is not None:
-            C, V = self.coef, self._center_weights
-            return tuple(
-                term._replace(coef=C[..., i, :, :], _center_weights=V[..., i, :, :])
-                for i, term in enumerate(terms)
-            )
-        assert self._feature_weights is not None
-        first = (0,) * (self.X.ndim - 2)  # of a batch, whose members all have the same widths
-        kernel, X = take((self.kernel, self.X), first) if first else (self.kernel, self.X)
-        ends = list(accumulate(term._width(X) for term in kernel.terms))
-        weights = jnp.split(self._feature_weights, ends[:-1], -2)
-        return tuple(
-            term._replace(_feature_weights=V) for term, V in zip(terms, weights, strict=True)
-        )
+        zero = self._replace(intercept=jnp.zeros_like(self.intercept))
+
+        def of_term(term: Expansion) -> "Model":
+            name = "_feature_weights" if term.on_rows else "_center_weights"
+            return zero._replace(kernel=term.kernel, coef=term.coef, **{name: term.weights})
+
+        return tuple(map(of_term, self._expansion.terms()))
 
     @property
     @in_own_precision
@@ -179,7 +181,7 @@ class Model(Node):
                     f"primal_coef needs every term to be linear, and this one is not: {term}. For "
                     "a linear term of a sum, use model.terms[i].primal_coef."
                 )
-        return of_each(measures.primal_coef, self)
+        return of_each(_primal_coef, self)
 
     @in_own_precision
     def potential(self, X: Any) -> Float[Array, " p"]:
@@ -187,20 +189,7 @@ class Model(Node):
 
         An intercept b contributes b·x. Where the field is minus the gradient, negate the result.
         """
-        return continuum.potential(self, self._read(X))
-
-    def _uncoupled(self) -> Callable[[Array], Float[Array, "p m"]]:
-        """X ↦ k(X, training inputs)C: a separable kernel's f before B is applied."""
-        gram = self._gram()
-        K, B = gram.parts()
-        k = K.kernel
-        if self._feature_weights is not None:
-            Z = measures.feature_coef(gram, self._feature_weights, self._entries)
-            return lambda X: mm(k._features(k._embed(X)), Z)
-        C = gram.layout.scatter(self._entries)
-        if self._center_weights is not None:
-            C = B.corrected(C, self._center_weights)
-        return lambda X: K.cross(k._embed(X), C)
+        return continuum.potential(self._expansion, self.intercept, self._read(X))
 
     def _numbers(self, value: Any, name: str, trained_on: Array) -> Any:
         return value if self._times_in_seconds else checks.read(value, name, as_counts(trained_on))
@@ -244,7 +233,7 @@ class Model(Node):
     @in_own_precision
     def rkhs_norm(self) -> Float[Array, ""]:
         """‖f‖, whose square λ multiplies. For a separable kernel it is ‖A^{1/2}V‖₂."""
-        return of_each(measures.rkhs_norm, self)
+        return of_each(_rkhs_norm, self)
 
     @property
     @in_own_precision
@@ -255,14 +244,7 @@ class Model(Node):
         """
         if not isinstance(self.kernel, Separable):
             raise ValueError("Only a separable kernel has a V, and so singular values.")
-        return of_each(measures.singular_values, self)
-
-    def _gram(self) -> Gram:
-        return build(self.kernel, self.X, layout_of(self.task, len(self.intercept)))
-
-    @property
-    def _entries(self) -> Float[Array, "n k"]:
-        return self.coef.reshape(len(self.X), -1)
+        return of_each(_singular_values, self)
 
 
 @program
@@ -275,27 +257,26 @@ def _predict(model: Model, X: Array, task: Array | None, shards: Shards) -> Arra
 
 
 def _values(model: Model, rows: tuple[Array, Array | None]) -> Float[Array, "p k"]:
-    parts = [(part, part._gram()) for part in (model.terms if model._apart else (model,))]
-    m = len(model.intercept)
-
-    def of_part(part: Model, gram: Gram, X: Array, task: Array | None) -> Array:
-        if part._feature_weights is not None:
-            k = gram.parts()[0].kernel
-            return layout_of(task, m).expand(k._features(k._embed(X)), part._feature_weights)
-        if part._center_weights is not None:
-            K = gram.parts()[0]
-            return layout_of(task, m).gather(K.cross(K.kernel._embed(X), part._center_weights))
-        if task is None:
-            return gram.cross(X, part._entries)
-        return gram.cross_at(X, task, part._entries)
+    function = model._expansion.function()
 
     def block(rows: tuple[Array, Array | None]) -> Array:
-        X, task = rows
-        layout = layout_of(task, m)
-        values = reduce(jnp.add, (of_part(*part, X, task) for part in parts))
-        valid = jnp.all(jnp.isfinite(X), 1)
-        if task is not None:
-            valid &= (task >= 0) & (task < m)
-        return jnp.where(valid[:, None], values + layout.spread(model.intercept), jnp.nan)
+        X, layout = rows[0], layout_of(rows[1], len(model.intercept))
+        return layout.marked(X, function(X, layout) + layout.spread(model.intercept))
 
     return map_blocks(block, rows, tile_size())
+
+
+@program
+def _primal_coef(model: Model) -> Array:
+    return model._expansion.linear_weights()
+
+
+@program
+def _rkhs_norm(model: Model) -> Array:
+    return model._expansion.norm()
+
+
+@program
+def _singular_values(model: Model) -> Array:
+    products, unit = model._expansion.task_products()
+    return unit * sqrt(lapack.eigenvalues(products)[::-1])

@@ -19,8 +19,9 @@ from .._base.pytree import Node, select
 from .._data.weights import Weights
 from .._gram.features import FeatureMap
 from .._gram.operators import Gram
-from .._solvers.margins import MARGINS, Margin
+from .._loss import Margin
 from .._solvers.route import Route, SolveInfo
+from .._solvers.sizes import NEWTON
 from .._solvers.system import DualSystem
 from .arguments import Settings
 from .problem import Problem, Solution
@@ -28,8 +29,6 @@ from .problem import Problem, Solution
 _MAX_STEPS = 300
 # A run ends once this many steps have not improved a residual that is acceptable already.
 _PATIENCE = 8
-# Each step factors anew, so the policy is told of more solves than one.
-_SOLVES = 2
 
 
 class _Iterate(NamedTuple):
@@ -49,12 +48,11 @@ class NewtonFit(Node):
 
     @property
     def margin(self) -> Margin:
-        own = self.settings.own_loss
-        return MARGINS[self.settings.loss] if own is None else own._on(self.y, self._used)
+        return self.settings.loss._on(self.y, self._used)
 
     @property
     def sign(self) -> Float[Array, "n k"]:
-        return self.y if self.settings.own_loss is None else jnp.ones_like(self.y)
+        return self.y if self.settings.loss._on_labels else jnp.ones_like(self.y)
 
     @property
     def _used(self) -> Array:
@@ -65,7 +63,7 @@ class NewtonFit(Node):
 
     @property
     def route(self) -> Route:
-        return self.settings.route(self.gram, self._weights(self.y), solves=_SOLVES, uneven=True)
+        return self.settings.route(self.gram, self._weights(self.y), **NEWTON)
 
     def _features(self) -> FeatureMap | None:
         return self.gram.features() if self.route.in_features else None
@@ -103,8 +101,8 @@ class NewtonFit(Node):
                 gram.on_entries(),
                 settings._replace(solver=settings.solver._on_entries),
             )
-        use = {"solves": _SOLVES, "uneven": True, "purpose": purpose}
-        return settings.pose(gram, self._weights(scale), one, **use).unrepresented()
+        problem = settings.pose(gram, self._weights(scale), one, purpose=purpose, **NEWTON)
+        return problem.unrepresented()
 
     def _levels(self, values: Array, shift: Array) -> Float[Array, " m"]:
         """The means of entries that the intercepts would take."""
@@ -125,8 +123,7 @@ class NewtonFit(Node):
         return solution.through(features, Z)
 
     def solve(self, shift: Array, start: Solution | None = None) -> Solution:
-        own = self.settings.own_loss
-        valid = [((jnp.abs(self.y) == 1) | ~self._used, "")] if own is None else own._conditions()
+        valid = self.settings.loss._traced_conditions(self.y, self._used)
         return _solve(self, checks.poison(shift, valid), lax.stop_gradient(start))
 
     def _minimize(self, shift: Array, start: Solution | None) -> Solution:

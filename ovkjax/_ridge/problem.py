@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float
 
+from .._base import devices
 from .._base.pytree import Node, static
 from .._base.tiles import fill_blocks
 from .._data.layouts import Shared
@@ -19,16 +20,16 @@ from .._gram.features import FeatureMap, Moments
 from .._gram.matrix import DiagonalMatrix
 from .._gram.operators import Gram, SeparableGram
 from .._kernels.task_matrix import TaskMatrix
-from .._solvers import implicit, limits, policy
+from .._solvers import implicit, policy
 from .._solvers.cg import Start
 from .._solvers.exact.eigen import Spectrum
-from .._solvers.factors import factor_for
 from .._solvers.feature_system import FeatureSystem
 from .._solvers.intercept import Intercept
 from .._solvers.krylov import KrylovBasis, lanczos
 from .._solvers.precondition.neighbors import better
 from .._solvers.refine import refine, stalled_near
 from .._solvers.route import Route, SolveInfo, worst_of
+from .._solvers.sizes import Sizes
 from .._solvers.subspace import Subspace, grow
 from .._solvers.system import DualSystem, Factor, Inverse, System
 
@@ -71,19 +72,25 @@ class Problem(Node):
         if not route.in_features:
             return DualProblem(*fields)._factored(shift)
         features = gram.features()
-        apart, key = bool(route.factored), jax.random.split(key)[1]
-        moments = features.moments(weights, intercept.fitted, key, apart)
+        key = jax.random.split(key)[1]
+        moments = features.moments(weights, intercept.fitted, key, route.method.by_task)
         return FeatureProblem(*fields, features, moments)._factored(shift)
 
     def _factored(self, shift: Array) -> Self:
-        if self.route.small:
+        if self.route.method.small:
             return self
-        return self._replace(factor=factor_for(self.system(shift), self.route, self.key))
+        system = lax.stop_gradient(self.system(shift))
+        return self._replace(factor=self.route.method.factor(system, self.key))
 
     def with_output(self, output: TaskMatrix, shift: Array) -> Self:
         """The same problem with another B, reusing what does not depend on it."""
         problem = self._replace(gram=self.gram.with_output(output))
         return problem if self.factor.ignores_output else problem._factored(shift)
+
+    def solves_at_once(self) -> int:
+        """How many right-hand sides a pass may take."""
+        sizes = Sizes.of(self.gram, self.weights, self.intercept)
+        return policy.solves_at_once(sizes, devices.current())
 
     def aiming_at(self, aim: float) -> Self:
         """The same problem, solved no more accurately than this."""
@@ -102,7 +109,8 @@ class Problem(Node):
     def inverse(self, shift: Array) -> Inverse:
         system: Any = lax.stop_gradient(self.system(shift))
         inverse: Any = self.factor.inverse(system)
-        return better(system, inverse, self.route.neighbors) if self.route.neighbors else inverse
+        neighbors = self.route.method.neighbors
+        return better(system, inverse, neighbors) if neighbors else inverse
 
     def with_basis(self, y: Float[Array, "n k"], shifts: Float[Array, " l"]) -> Self:
         """Add the basis that starts every solve for these targets, if the route has one."""
@@ -125,7 +133,7 @@ class Problem(Node):
         # Take a large mean out first, before it can drown anything in rounding.
         offset = lax.stop_gradient(self.on_entries(shift).mean(y))
         y = y - self.gram.layout.spread(offset)
-        if inverse is None and not self.route.small:
+        if inverse is None and not self.route.method.small:
             inverse = self.inverse(shift)
         solution = self._solve(y, shift, start, inverse)
         return solution._replace(intercept=offset + solution.intercept)
@@ -139,10 +147,10 @@ class DualProblem(Problem):
 
     def with_basis(self, y: Array, shifts: Array) -> Self:
         system, route = self.on_entries(shifts.min()), self.route
-        if route.subspace:
+        if route.method.subspace:
             return self._replace(basis=grow(system, self.factor, route, y, shifts))
-        if route.basis:
-            return self._replace(basis=lanczos(system, y, route.aim / 2, route.basis, self.key))
+        if most := route.method.basis:
+            return self._replace(basis=lanczos(system, y, route.aim / 2, most, self.key))
         return self
 
     def reduced(self, y: Array, shift: Array) -> tuple[Problem, Array]:
@@ -153,7 +161,7 @@ class DualProblem(Problem):
         y = spectrum.into(jnp.sqrt(weights.rows)[:, None] * self.on_entries(shift).center(y))
         values, live = spectrum.values, spectrum.live
         gram = SeparableGram(self.gram.layout, DiagonalMatrix(values), self.gram.parts()[1])
-        route, factor = Route("eigen", *limits.TOLERANCES[y.itemsize]), Spectrum(values, None, live)
+        route, factor = policy.in_eigenbasis(y.itemsize), Spectrum(values, None, live)
         weights = Weights(live, weights.tasks)
         return DualProblem(gram, weights, Intercept(), route, self.key, factor), y
 

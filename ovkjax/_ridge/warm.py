@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from .._base import checks, lapack
+from .._base.padding import resized
 from .._data.dataset import Dataset
 from .._gram.nystrom import NystromFeatures
 from .model import Model
@@ -20,7 +21,7 @@ def check_start(start: Any, data: Dataset) -> None:
             f"start has {start.X.shape[1]} inputs and {len(start.intercept)} tasks, but data has "
             f"{data.X.shape[1]} and {data.num_tasks}. Only rows and tasks may be added."
         )
-    if start._center_weights is not None:  # its rows are Nyström's centers
+    if not start._expansion.on_rows:
         return
     n, rule = len(start.X), "The rows of start must be the first rows of data"
     if n > len(data.X):
@@ -34,13 +35,21 @@ def check_start(start: Any, data: Dataset) -> None:
             raise ValueError(f"{rule}, but row {differs.reshape(n, -1).any(1).argmax()} differs.")
 
 
-def coefficients(start: Model, data: Dataset) -> Array:
+def _coefficients(start: Model, data: Dataset) -> Array:
     """The model's, with zeros for new rows and tasks, and for entries that have no weight."""
     coef = jnp.zeros_like(data.Y)
-    if start._center_weights is None:
-        old = start._entries[: len(coef)].astype(coef.dtype)
+    if start._expansion.on_rows:
+        old = start._expansion.entries[: len(coef)].astype(coef.dtype)
         coef = coef.at[: old.shape[0], : old.shape[1]].set(old)
     return jnp.where((data._entry_weights > 0) & jnp.isfinite(coef), coef, 0)
+
+
+def guess_for_newton(start: Model | None, data: Dataset) -> tuple[Array, Array] | None:
+    """Coefficients and intercepts, or None if the model does not tell them."""
+    if start is None or not start._expansion.on_rows:
+        return None
+    intercept = resized(start.intercept.astype(data.Y.dtype), data.num_tasks)
+    return _coefficients(start, data), intercept
 
 
 def guess(start: Model | None, problem: Problem, data: Dataset) -> Array | None:
@@ -48,7 +57,7 @@ def guess(start: Model | None, problem: Problem, data: Dataset) -> Array | None:
     if start is None or not problem.route.max_iter:
         return None
     if not isinstance(problem, FeatureProblem):
-        return coefficients(start, data)
+        return _coefficients(start, data)
     features, V = problem.features, start._feature_weights
     if isinstance(features, NystromFeatures):  # the function that agrees with it at the centers
         values = start._replace(intercept=0 * start.intercept).predict(features.points)

@@ -6,7 +6,7 @@ costs one more solve, and no step of the solver is differentiated (Blondel and o
 """
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +18,7 @@ from .._base.linalg import divide
 from . import cg, limits, small
 from .route import Route, SolveInfo
 from .system import Inverse, System
+from .trials import Solved
 
 # In float32, a derivative's direct solve is refined once if its relative error may exceed the
 # first. Beyond the second, gradients were found to be off by over 2%, and the derivative is NaN.
@@ -35,20 +36,37 @@ def solve(
     return x, product, lax.stop_gradient(info)
 
 
-def _symmetric(
-    system: Any, inverse: Any, route: Route, rhs: Array, *more: Any, **named: Any
-) -> Any:
+def symmetric(
+    system: Any,
+    inverse: Inverse | None,
+    route: Route,
+    rhs: Array,
+    start: cg.Start | None = None,
+    of_solution: bool = False,
+) -> Solved:
+    """z with Mz = rhs, by the route's method, with no derivative. The options are CG's."""
     if inverse is None:
         return small.solve(system, route, rhs)
-    return cg.solve(system, inverse, route, rhs, *more, **named)
+    if route.max_iter:
+        return cg.solve(system, inverse, route, rhs, start, of_solution)
+    return small.solve_with(system, inverse, route, rhs)
 
 
 @jax.custom_jvp
 def _solve(
     system: System, y: Array, inverse: Inverse | None, route: Route, start: cg.Start | None
 ) -> Any:
-    z, product, *status = _symmetric(system, inverse, route, system.lower(y), start)
-    return system.lift(z), product, tuple(status)
+    z, product, info, worst = symmetric(system, inverse, route, system.lower(y), start)
+    return system.lift(z), product, (info, worst)
+
+
+class _Derivative(NamedTuple):
+    z: Array
+    product: Array
+    residual: Array
+    solved: Array
+    error: Array
+    rounds: Array
 
 
 def _derivatives_solve(system: System, inverse: Inverse | None, route: Route, rhs: Array) -> Any:
@@ -56,28 +74,28 @@ def _derivatives_solve(system: System, inverse: Inverse | None, route: Route, rh
     route = replace(route, by_task=False)
     limit = min(max(10 * route.tol, _usual_tol(rhs)), 0.1)
     if route.max_iter or rhs.itemsize > 4:
-        z, product, _, worst = _symmetric(system, inverse, route, rhs, of_solution=True)
+        z, product, _, worst = symmetric(system, inverse, route, rhs, of_solution=True)
         return z, product, worst <= limit
     groups = system.groups()
     total = jnp.sum if groups is None else groups.total
 
-    def refine(state: Any) -> Any:
-        z, product, residual, solved, _, rounds = state
-        step, moved, _, worst = _symmetric(system, inverse, route, residual, of_solution=True)
-        z, product = z + step, product + moved
+    def refine(old: _Derivative) -> _Derivative:
+        step = symmetric(system, inverse, route, old.residual)
+        z, product = old.z + step.z, old.product + step.product
         residual = system.project(rhs - z - system.lower(product))
         # M ⪰ I, so the residual bounds the error. The last step estimates it.
-        error = jnp.minimum(total(jnp.abs(residual)), total(jnp.abs(step)))
+        error = jnp.minimum(total(jnp.abs(residual)), total(jnp.abs(step.z)))
         error = jnp.max(divide(error, total(jnp.abs(z))))
-        return z, product, residual, solved | ((worst <= limit) & (rounds == 0)), error, rounds + 1
+        solved = old.solved | ((step.worst <= limit) & (old.rounds == 0))
+        return _Derivative(z, product, residual, solved, error, old.rounds + 1)
+
+    def unfinished(state: _Derivative) -> Array:
+        return (state.error > _EXACT_ENOUGH) & (state.rounds < 2)
 
     zero, one = jnp.zeros_like(rhs), jnp.ones((), rhs.dtype)
-    z, product, _, solved, error, _ = loops.while_loop(
-        lambda state: (state[-2] > _EXACT_ENOUGH) & (state[-1] < 2),
-        refine,
-        (zero, zero, rhs, jnp.asarray(False), one, jnp.int32(0)),
-    )
-    return z, product, solved & (error <= _MOST_ERROR)
+    start = _Derivative(zero, zero, rhs, jnp.asarray(False), one, jnp.int32(0))
+    end = loops.while_loop(unfinished, refine, start)
+    return end.z, end.product, end.solved & (end.error <= _MOST_ERROR)
 
 
 def _usual_tol(like: Array) -> float:

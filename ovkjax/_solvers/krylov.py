@@ -18,7 +18,7 @@ from .._base.devices import require_room
 from .._base.linalg import divide, mm
 from .._base.pytree import Node
 from .cg import Start
-from .policy import krylov_block
+from .limits import krylov_block
 from .system import DualSystem
 
 

@@ -3,6 +3,8 @@
 import math
 from typing import NamedTuple
 
+from .._base.devices import Device
+
 
 class Limits(NamedTuple):
     """Where a direct solve stops being the cheaper one. CPU limits are measured. GPU limits are
@@ -10,6 +12,8 @@ class Limits(NamedTuple):
 
     # Rows of K to decompose, however few the columns. A GPU's `eigh` is slow beside its products.
     eigen_rows: int
+    # An eigendecomposition costs about as much as conjugate gradients on n over this many columns.
+    rows_a_column: int
     # Entries for one Cholesky factor, and for one at each λ of a grid or each step of a search.
     cholesky: int
     cholesky_each: int
@@ -28,10 +32,22 @@ class Limits(NamedTuple):
 
 
 OF = {
-    "cpu": Limits(1500, 2048, 1000, 32, 32, 2**21, 2000, 100_000, 4096),
-    "gpu": Limits(1024, 4096, 2048, math.inf, 64, 2**25, 4096, 1_000_000, 8192),
+    "cpu": Limits(1500, 6, 2048, 1000, 32, 32, 2**21, 2000, 100_000, 4096),
+    "gpu": Limits(1024, 6, 4096, 2048, math.inf, 64, 2**25, 4096, 1_000_000, 8192),
 }
 
+
+def of(device: Device) -> Limits:
+    return OF[device.platform]
+
+
+def krylov_block(m: int) -> int:
+    """Y's columns and at least eight random ones: columns are cheap, and passes are dear."""
+    return -(-(m + 8) // 32) * 32
+
+
+# Work that takes about a tenth of a second on a CPU. A Cholesky factor of order n takes n³.
+CHEAP_WORK = 2048**3
 # An eigendecomposition costs about as much as this many Cholesky factors.
 EIGEN_COST = 10
 # A whole inverse, with its factor, costs this many.
@@ -47,8 +63,6 @@ FEW_PARAMETERS = 256
 REHEARSAL, REHEARSAL_ENTRIES, REHEARSAL_BOUND = 1024, 1536, 32_768
 # A task with fewer entries than this knows its noise to no better than a third.
 FEW_ENTRIES = 20
-# An eigendecomposition costs about as much as conjugate gradients on n over this many columns.
-ROWS_A_COLUMN = 6
 # Missing entries border the eigendecomposition, at the cost of their number squared times n. It
 # beats a Cholesky factor while they are this share of the observed, and CG up to this many √n.
 BORDER_SHARE, BORDER_ROOTS = 1 / 3, 16
@@ -89,9 +103,13 @@ SUBSPACE_FROM = 64
 VECTORS = 12
 # Fewer columns than this make a slow product, however tall they are.
 LEAST_BLOCK = 256
-# In units of `work`: the passes of a solve, for each entry of K and four columns, and what padding
-# may add, which is a tenth of the time that compiling takes.
-PASSES_WORK, SPARE_WORK = 1400, 2 * 2048**3
+# The work of a solve's passes, for each entry of K and four columns.
+PASSES_WORK = 1400
+# The work that padding may add to a fit: a tenth of the time that compiling it takes.
+SPARE_WORK = 2 * CHEAP_WORK
+# A search takes some forty fits' work, and five times as long to compile. It may add this much
+# less.
+SEARCH_REPEATS = 8
 # The ranks at which to bound variances, each tried if the last was loose. Under `jit`, the second.
 VARIANCE_RANKS = (1024, 2048, 4096)
 # To rank a grid of λ takes no smaller a residual than this.

@@ -17,7 +17,7 @@ from .._data.dataset import Dataset
 from .._gram.build import build
 from .._gram.nystrom import on_points, sample_rows
 from .._gram.operators import Gram
-from .._kernels.operator import Kernel, Separable
+from .._kernels.operator import Kernel
 
 
 class Options(NamedTuple):
@@ -44,7 +44,7 @@ class Solver(Node):
         """The solver to use where a system cannot be posed in feature space."""
         return self
 
-    def _check(self, kernel: Kernel, data: Dataset, loss: str) -> None:
+    def _check(self, kernel: Kernel, data: Dataset) -> None:
         """Raise unless it can solve this problem."""
 
     def _gram(self, kernel: Kernel, data: Dataset, memory: int, shards: Shards, key: Array) -> Gram:
@@ -157,8 +157,8 @@ class Nystrom(Solver):
     def _on_entries(self) -> Solver:
         return Solver()
 
-    def _check(self, kernel: Kernel, data: Dataset, loss: str) -> None:
-        if not all(isinstance(term, Separable) for term in kernel.terms):
+    def _check(self, kernel: Kernel, data: Dataset) -> None:
+        if not kernel._all_separable:
             raise ValueError("Nystrom takes Separable kernels and their sums. Use solver=ovk.CG().")
         if self._points is not None:
             if self._points.shape[1] != data.X.shape[1]:

@@ -1,31 +1,47 @@
 """The policy's answers for jobs of many solves. Like a route, each follows from sizes alone."""
 
-import math
+from collections.abc import Callable
 
 from .._base.devices import Device, factoring_shortfall, shortfall
 from . import limits
+from .methods.base import Method
+from .methods.direct import Dense, Kronecker
 from .options import Options
-from .policy import work
+from .policy import method_for
 from .sizes import Sizes
+
+
+def has_neighbors(rows: int, sizes: Callable[[], Sizes], options: Options, device: Device) -> bool:
+    """Whether a fit may take the neighbours' preconditioner. The sizes take time to find."""
+    if rows < limits.NEIGHBOR_ROWS or options.method not in ("auto", "cg"):
+        return False
+    return method_for(sizes()._replace(local=True), options, device).neighbors > 0
 
 
 def for_evidence(sizes: Sizes, options: Options, device: Device, separable: bool) -> str:
     """Whether to tune by the "direct" evidence, its estimate by "cg", or the "nystrom" bound."""
     if options.method != "auto":
         return options.method
-    column, unit = limits.OF[device.platform], sizes.itemsize / 4
-    try:
-        name, exact = work(sizes._replace(purpose="inverse"), Options("direct"), device)
-    except ValueError:  # it does not fit
-        name, exact = "", math.inf
-    probed = sizes._replace(purpose="entries", solves=limits.PROBES)
-    cheap = limits.EIGEN_COST * column.evidence_rows**3 * unit
-    if name == "cholesky":  # its gradient needs the whole inverse
-        exact *= limits.INVERSE_COST
-    if name and (name == "thin" or exact <= max(cheap, work(probed, Options("cg"), device)[1] / 2)):
+    if _is_exact_cheap(sizes, device):
         return "direct"
-    passes = sizes.rows <= column.quadratic_rows or sizes.structure.features or not separable
-    return "cg" if passes else "nystrom"
+    few_rows = sizes.rows <= limits.of(device).quadratic_rows
+    return "cg" if few_rows or sizes.structure.features or not separable else "nystrom"
+
+
+def _is_exact_cheap(sizes: Sizes, device: Device) -> bool:
+    exact = sizes._replace(purpose="inverse")
+    try:
+        method = method_for(exact, Options(), device)
+    except ValueError:  # it does not fit
+        return False
+    if method.name == "thin":  # linear in n
+        return True
+    # The gradient of a Cholesky factor's determinant needs the whole inverse.
+    work = method.work(exact) * (limits.INVERSE_COST if isinstance(method, Dense) else 1)
+    probed = sizes._replace(purpose="entries", solves=limits.PROBES)
+    estimating = method_for(probed, Options("cg"), device).work(probed)
+    cheap = limits.EIGEN_COST * limits.of(device).evidence_rows ** 3
+    return work <= max(cheap, estimating / 2)
 
 
 def centers_of_model(sizes: Sizes) -> int:
@@ -62,11 +78,18 @@ def rehearsal(sizes: Sizes, evidence: str) -> int:
     return rows if 3 * rows <= 2 * sizes.rows and each >= limits.FEW_ENTRIES else 0
 
 
+def variances_method(sizes: Sizes, options: Options, device: Device) -> Method:
+    """The method whose work is like that of the variances."""
+    if sizes.structure.features or for_variances(sizes, options, device, eager=True)[0]:
+        return method_for(sizes, Options("cg"), device)
+    return Kronecker() if sizes.complete else Dense()
+
+
 def for_variances(sizes: Sizes, options: Options, device: Device, eager: bool) -> tuple[int, ...]:
     """The ranks at which to try a bound on the variances, in turn. 0 asks for the exact ones."""
     order = sizes.rows if sizes.complete else sizes.observed
     fits = not factoring_shortfall(order, sizes.itemsize, device, eigen=sizes.complete)
-    small = order <= limits.OF[device.platform].variance_rows * (1 if sizes.complete else 2)
+    small = order <= limits.of(device).variance_rows * (1 if sizes.complete else 2)
     if fits and (options.method == "direct" or (options.method == "auto" and small)):
         return (0,)
     ladder = limits.VARIANCE_RANKS if eager else limits.VARIANCE_RANKS[1:2]

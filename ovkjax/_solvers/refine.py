@@ -18,6 +18,7 @@ from .._base import loops
 from .._base.linalg import divide, mm
 from .._base.pytree import select
 from .._data.layouts import Shared
+from .._data.weights import evenly
 from .._gram.features import FeatureMap
 from . import cg, limits, policy
 from .feature_system import FeatureSystem
@@ -65,6 +66,9 @@ def refine(
         a, rest = system.split(residual)
         return rest + system.lift(solve(a - system.lower(system.product(rest))))
 
+    def roughly(r: Array) -> Array:
+        return cg.solve(system, inverse, rough, r).z
+
     def estimate(residual: Array) -> Array:
         """By the preconditioner alone, which clears most solves without a pass over the rows."""
         return size(step(system._replace(moments=system.moments.held()), inverse, residual))
@@ -72,7 +76,7 @@ def refine(
     def correct(state: Any) -> Any:
         trial, best, least, _, rounds = state
         residual = system.weigh(from_rows(trial)) - trial
-        change = step(system, lambda r: cg.solve(system, inverse, rough, r)[0], residual)
+        change = step(system, roughly if route.max_iter else inverse, residual)
         error = size(change)
         again = (error > enough) & (error < least / 2) & (rounds < _ROUNDS)
         # Where rounding rules, each step is noise, and a small one is only luck.
@@ -102,9 +106,7 @@ def stalled_near(info: Any, route: Route) -> Array:
 def _size(entries: DualSystem, features: FeatureMap, y: Array, V: Array) -> Any:
     """From a change in V to that in the worst task's predictions, on the task's own scale."""
     scales, m = Scales.of(entries), V.shape[1]
-    rank = jnp.cumsum(jnp.any(scales.shares > 0, 1))
-    wanted = jnp.arange(_ROWS, dtype=y.dtype) / _ROWS * rank[-1].astype(y.dtype)
-    rows = features.at(jnp.searchsorted(rank, wanted.astype(rank.dtype), side="right"))
+    rows = features.at(evenly(jnp.any(scales.shares > 0, 1), _ROWS))
     if entries.intercept.per_task:
         rows -= rows.mean(0, keepdims=True)
     even = scales._replace(layout=Shared(m), shares=jnp.full((_ROWS, m), 1 / _ROWS, y.dtype))

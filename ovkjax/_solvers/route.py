@@ -1,6 +1,6 @@
 """How a problem is to be solved, and how the solve ended."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -10,6 +10,7 @@ from jaxtyping import Bool, Float, Int
 
 from .._base import checks
 from .._base.pytree import Node
+from .methods.base import Method
 
 # Results and files hold a route as its place here, so the list only grows at its end.
 NAMES = (
@@ -36,55 +37,36 @@ class Route:
     """What the policy decided.
 
     Attributes:
-        name: one of `NAMES`.
         aim, tol: steps aim at one relative residual, and the true residual must reach the other.
         by_task: whether every task must also reach them on the scale of its own targets.
-        max_iter: the most steps of conjugate gradients, or zero if the inverse is exact.
-        rank: of the preconditioner.
-        neighbors: how many each block of rows has, in a preconditioner that replaces that one
-            where the kernel is short.
-        directions: how many of B's leading directions couple masked tasks in the preconditioner.
-        basis: the most vectors in a Krylov basis that all λ and B share, or zero for none.
-        subspace, pass_width: the most dimensions of a preconditioned subspace that all λ share,
-            or zero for none, and how many a pass adds.
         batch: how many λ to solve at once.
         block: how many independent tasks to solve at once, or zero for all.
         smoother: whether to solve for the held-out rows' smoother, and not for the outputs.
-        small: whether each solve factors for itself, so that it can adapt to a `vmap`.
-        shared: from how many λ in such a batch on, which other route serves them better.
-        factored: how a preconditioner in feature space factors the normal equations: "joint" for
-            all at once, "apart" for each task's, or not at all.
-        kept, together: where each task has a factor, whether all are stored, and how many are
-            worked on at once.
     """
 
-    name: str
+    method: Method
     aim: float
     tol: float
-    max_iter: int = 0
-    rank: int = 0
-    directions: int = 0
-    basis: int = 0
-    subspace: int = 0
-    pass_width: int = 0
+    by_task: bool = False
     batch: int = 1
     block: int = 0
     smoother: bool = False
-    small: bool = False
-    shared: tuple[int, str] | None = None
-    factored: str = ""
-    kept: bool = False
-    together: int = 1
-    by_task: bool = False
-    neighbors: int = 0
+
+    @property
+    def max_iter(self) -> int:
+        return self.method.max_iter
 
     @property
     def in_features(self) -> bool:
-        return self.name.startswith("feature") or self.name == "nystrom"
+        return self.method.in_features
 
     @property
     def code(self) -> np.int32:
-        return np.int32(NAMES.index(self.name))
+        return np.int32(NAMES.index(self.method.name))
+
+    def changing(self, **options: Any) -> "Route":
+        """With other options for its method."""
+        return replace(self, method=replace(self.method, **options))
 
 
 class SolveInfo(Node):

@@ -31,19 +31,22 @@ class Scales(Node):
     @classmethod
     def of(cls, system: DualSystem) -> "Scales":
         layout, scale = system.layout, system.scale
-        counts = layout.total((scale > 0).astype(scale.dtype))
-        variance = divide(layout.total(jnp.where(scale > 0, system.gram.diagonal(), 0)), counts)
+        live = (scale > 0).astype(scale.dtype)
+        counts, trace = layout.totals(live, jnp.where(scale > 0, system.gram.diagonal(), 0))
+        variance = divide(trace, counts)
         influence = scale / (1 + scale * layout.spread(variance))
         shares = divide(influence, layout.spread(layout.total(influence)))
         return cls(layout, shares, counts, jnp.sqrt(variance))
 
     def spread(self, v: Float[Array, "n k"]) -> tuple[Array, Array]:
         """Each task's standard deviation, and its mean magnitude."""
-        total, each = lambda v: self.layout.total(self.shares * v), self.layout.spread
-        size = total(jnp.abs(v))
-        v = divide(jnp.where(self.shares > 0, v, 0), each(size))
-        v -= each(total(v))
-        return size * jnp.sqrt(jnp.maximum(total(v * v) - total(v) ** 2, 0)), size
+        layout, shares = self.layout, self.shares
+        v = jnp.where(shares > 0, v, 0)
+        size, mean = layout.totals(shares * jnp.abs(v), shares * v)
+        v = divide(v - layout.spread(mean), layout.spread(size))
+        # What rounding left of the mean is taken out too, or a constant would seem to vary.
+        left, square = layout.totals(shares * v, shares * v * v)
+        return size * jnp.sqrt(jnp.maximum(square - left**2, 0)), size
 
     def of_targets(self, y: Float[Array, "n k"], coupled: bool) -> Float[Array, " m"]:
         """A coupled task that cannot show its scale takes at least that of the quietest other."""
@@ -72,9 +75,8 @@ class Yardstick(Node):
         """A quiet task that is coupled to a loud one may be fitted far more widely than it lies."""
         return self._replace(own=jnp.maximum(self.own, self.scales.spread(fitted)[0]))
 
-    def squares(self, r: Float[Array, "n k"]) -> Float[Array, " m"]:
+    def squares(self, r: Float[Array, "n k"]) -> tuple[Float[Array, " m"], ...]:
+        """Each task's squared residual: on its own scale, and as it is."""
         layout = self.scales.layout
-        relative = divide(
-            r * divide(jnp.sqrt(self.scales.shares), self.root), layout.spread(self.own)
-        )
-        return layout.total(relative**2)
+        in_units = r * divide(jnp.sqrt(self.scales.shares), self.root)
+        return layout.totals(divide(in_units, layout.spread(self.own)) ** 2, r * r)

@@ -1,11 +1,16 @@
 """A problem, as the policy sees it."""
 
-from typing import Literal, NamedTuple
+import math
+from typing import Any, Literal, NamedTuple
 
+from .._base.devices import Device
 from .._data.weights import Weights
 from .._gram.operators import Gram, Structure
 from .intercept import Intercept
 from .limits import BORDER_SHARE
+
+# How a step of Newton's method uses its problem. Each factors anew, which counts as a second solve.
+NEWTON: dict[str, Any] = {"solves": 2, "uneven": True}
 
 
 class Sizes(NamedTuple):
@@ -58,3 +63,23 @@ class Sizes(NamedTuple):
     def bordered(self) -> bool:
         """Whether it is one but for a few missing entries."""
         return self.structure.kronecker and self.missing <= BORDER_SHARE * self.observed
+
+    @property
+    def once(self) -> bool:
+        """Whether a factor would serve only one solve."""
+        return self.solves == 1 and self.purpose != "inverse"
+
+    @property
+    def moments(self) -> int:
+        """How many second moments the features have: one, if all tasks weigh the rows alike."""
+        return 1 if self.width == self.tasks and not self.missing else self.tasks
+
+    def for_newton(self) -> "Sizes":
+        """A step of Newton's method, which weighs each entry on its own."""
+        missing = math.inf if self.width > 1 else 0
+        return self._replace(missing=missing, observed=self.rows * self.width, **NEWTON)
+
+    def in_features(self, device: Device) -> bool:
+        """Whether to solve for the weights of features, which needs room for those moments."""
+        needed = self.moments * self.structure.features**2 * self.itemsize
+        return 0 < needed <= device.budget and self.purpose in ("fit", "ranking")

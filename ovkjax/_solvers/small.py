@@ -1,54 +1,88 @@
-"""Small direct solves, which adapt to the batch that `vmap` brings them.
+"""Solving with an exact inverse, and small solves that adapt to the batch that `vmap` brings them.
 
-A call cannot know that it will be batched, so the route that the policy chose is for one solve.
-Here the factorisation and the solve are one step, whose batching rule does know. Many λ on one
-matrix switch to the route that shares a factor. Any other batch runs one member at a time on a CPU,
-so that only one dense system exists at once, and stays in the cache.
+One application and one residual usually suffice. Where rounding leaves more than the tolerance, the
+same two steps are iterative refinement.
+
+A call cannot know that it will be batched, so the route that the policy chose is for one solve. In
+a small solve the factorisation is a part of the step, whose batching rule does know. Many λ on one
+matrix switch to the method that shares a factor. Any other batch runs one member at a time on a
+CPU, so that only one dense system exists at once, and stays in the cache.
 """
 
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax import Array, lax
 
-from .._base import devices
-from .._base.pytree import with_leaves
-from . import cg
-from .factors import factor_for
+from .._base import devices, loops
+from .._base.pytree import select, with_leaves
 from .route import Route
-from .system import DualSystem, Factor, Inverse
+from .system import DualSystem, Inverse, System
+from .trials import STALLED, Solved, Target, Trial
 
-# After a failed factorisation, λ is taken this many times larger.
-_LIFT = 8
+# The most refinements after an exact solve.
+_REFINEMENTS = 3
+# Where rounding outweighs λ, a Cholesky factor is NaN. The next is that of a λ so many times
+# larger, up to so many times.
+_LIFT, _RETRIES = 8, 8
+# After more failures than this, the solution is that of a far larger λ. Its residual may be small
+# here too, and yet it extrapolates otherwise.
+_FORGIVEN = 1
 
 
-def solve(system: DualSystem, route: Route, rhs: Array) -> Any:
-    """What `cg.solve` returns."""
+class _Refinement(NamedTuple):
+    best: Trial
+    rounds: Array  # that gave a solution
+    failures: Array
+    again: Array
+
+
+def _refine(target: Target, route: Route, apply: Callable[..., Array], retries: int) -> Solved:
+    """`apply(r, failures)` is M⁻¹r. A result of NaN is worth so many retries."""
+
+    def step(old: _Refinement) -> _Refinement:
+        z = old.best.z + apply(old.best.residual, old.failures)
+        new, first = target.trial(target.system.project(z)), old.rounds == 0
+        retry = jnp.isnan(new.worst) & (old.failures < retries)
+        gaining = first | (new.worst < STALLED * old.best.worst)
+        again = gaining & (new.worst > route.tol) & (old.rounds < _REFINEMENTS)
+        best = select(~retry & (first | (new.worst < old.best.worst)), new, old.best)
+        rounds, failures = old.rounds + jnp.int32(~retry), old.failures + jnp.int32(retry)
+        return _Refinement(best, rounds, failures, again | retry)
+
+    none = jnp.int32(0)
+    start = _Refinement(target.zero(), none, none, jnp.asarray(True))
+    best, _, failures, _ = loops.while_loop(lambda state: state.again, step, start)
+    penalty = jnp.where(failures > _FORGIVEN, jnp.inf, 0).astype(best.worst.dtype)
+    return target.solved(best._replace(worst=best.worst + penalty), route, none)
+
+
+@jax.jit
+def solve_with(system: System, inverse: Inverse, route: Route, rhs: Array) -> Solved:
+    return _refine(Target.of(system, route, rhs), route, lambda r, _: inverse(r), 0)
+
+
+def solve(system: DualSystem, route: Route, rhs: Array) -> Solved:
+    """For a method that is `small`."""
     return _adaptive(_factor_and_solve, route)(system, rhs)
 
 
-def _factor_and_solve(route: Route, system: DualSystem, rhs: Array) -> Any:
-    factor = factor_for(system, route, None)
-    if route.name.endswith("eigen"):
-        return cg.solve(system, factor.inverse(system), route, rhs)
-    return cg.solve(system, _Refactoring(system, factor), route, rhs)
+def _factor_and_solve(route: Route, system: DualSystem, rhs: Array) -> Solved:
+    factor = route.method.factor(system, None)
+    if not route.method.small:
+        return solve_with(system, factor.inverse(system), route, rhs)
 
+    # Each use factors anew, so that the factor is never copied into the loop. Most solves take one.
+    def apply(r: Array, failures: Array) -> Array:
+        lift = _LIFT ** failures.astype(system.shift.dtype)
+        lifted = DualSystem.of(system.gram, system.weights, system.intercept, lift * system.shift)
+        return factor.inverse(lifted)(r) / lift
 
-class _Refactoring(Inverse):
-    """Factors anew at each use, so that the factor is never copied into a loop. Most solves take
-    one use. Where rounding outweighs λ the factor is NaN, and the next is that of a larger λ."""
-
-    system: DualSystem
-    factor: Factor
-    retries = 8
-
-    def after(self, failures: Array) -> Callable[[Array], Array]:
-        own, lift = self.system, _LIFT ** failures.astype(self.system.shift.dtype)
-        lifted = DualSystem.of(own.gram, own.weights, own.intercept, lift * own.shift)
-        return lambda r: self.factor.inverse(lifted)(r) / lift
+    return _refine(Target.of(system, route, rhs), route, apply, _RETRIES)
 
 
 def _adaptive(function: Callable[..., Any], route: Route) -> Any:
@@ -56,19 +90,17 @@ def _adaptive(function: Callable[..., Any], route: Route) -> Any:
 
     @single.def_vmap
     def rule(size: int, batched: Any, *arguments: Any) -> Any:
-        flags = jax.tree.leaves(batched)
-
         def together(route: Route, *arguments: Any) -> Any:
             axes = jax.tree.map(lambda flag: 0 if flag else None, tuple(batched))
             return jax.vmap(partial(function, route), axes)(*arguments)
 
-        varies = batched[0]
+        varies, shared = batched[0], route.method.for_lams(size)
         if not any(jax.tree.leaves(varies)):  # only the right-hand side
             result = _adaptive(together, route)(*arguments)
-        elif route.shared and _at_least(size, route.shared[0]) and not _matrix_varies(varies):
-            shared = replace(route, name=route.shared[1], shared=(1, route.shared[1]))
-            result = _adaptive(together, shared)(*arguments)
+        elif shared is not None and not _matrix_varies(varies):
+            result = _adaptive(together, replace(route, method=shared))(*arguments)
         elif devices.current().platform == "cpu":
+            flags = jax.tree.leaves(batched)
             own = {i: leaf for i, leaf in enumerate(jax.tree.leaves(arguments)) if flags[i]}
             result = lax.map(lambda one: single(*with_leaves(arguments, one)), own)
         else:
@@ -76,10 +108,6 @@ def _adaptive(function: Callable[..., Any], route: Route) -> Any:
         return result, jax.tree.map(lambda _: True, result)
 
     return single
-
-
-def _at_least(size: Any, count: int) -> bool:
-    return not isinstance(size, int) or size >= count  # an exported batch may have any size
 
 
 def _matrix_varies(system: Any) -> bool:

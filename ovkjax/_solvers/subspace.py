@@ -7,7 +7,7 @@ residual, so no λ needs a pass of its own. It is Davidson's (1975) method, for 
 systems. Independent outputs each have a space of their own.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,9 +17,10 @@ from jaxtyping import Float
 from .._base import lapack, loops
 from .._base.linalg import divide, einsum, epsilon, mm
 from .._base.pytree import Node
-from .cg import STALLED, Start
+from .cg import Start
 from .route import Route
 from .system import DualSystem, Factor
+from .trials import STALLED
 
 # Residuals stall at a few times eps·‖A‖·‖u‖.
 _ROUNDING = 30
@@ -67,11 +68,13 @@ class _Growth(NamedTuple):
 def grow(
     system: DualSystem, factor: Factor, route: Route, y: Array, shifts: Float[Array, " l"]
 ) -> Subspace:
-    """The space for these targets and shifts, of at most `route.subspace` dimensions."""
+    """The space for these targets and shifts, of at most the dimensions that the route allows."""
+    method: Any = route.method
+    width = method.pass_width
     system, y, shifts = lax.stop_gradient((system, y, jnp.sort(shifts)))
-    relative, width = system.relative(), route.pass_width
+    relative = system.relative()
     groups = 1 if system.groups() is None else y.shape[1]
-    size, zero = route.subspace // width * width, jnp.zeros((), y.dtype)
+    size, zero = method.subspace // width * width, jnp.zeros((), y.dtype)
 
     rhs = _grouped(relative.project(relative.lower(y))[None], groups)
     unit = jnp.sum(jnp.abs(rhs), 2, keepdims=True)

@@ -8,7 +8,6 @@ Derivatives are taken of this unsymmetric form, which is smooth where a weight i
 work on the symmetric M = I + LᵀGL, where Ω = LLᵀ and x = Lz. L has no derivative.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
@@ -21,7 +20,6 @@ from .._data.layouts import Layout
 from .._data.weights import Weights
 from .._gram.operators import Gram
 from .intercept import Intercept
-from .route import Route
 
 # Where Ω·G is below this, the identity dominates, and dividing by L would amplify errors.
 NEGLIGIBLE = 1e-2
@@ -174,15 +172,8 @@ class DualSystem(System):
 class Inverse(Node):
     """M⁻¹ at one λ, or an approximation of it, on the subspace in which solutions lie."""
 
-    # How often a result of NaN is worth another try.
-    retries = 0
-
     def __call__(self, r: Array) -> Array:
         raise NotImplementedError
-
-    def after(self, failures: Array) -> Callable[[Array], Array]:
-        """What to apply once it has failed so often."""
-        return self
 
 
 class Factor(Node):
@@ -190,10 +181,6 @@ class Factor(Node):
 
     # Whether it also serves every output kernel.
     ignores_output = True
-
-    @classmethod
-    def of(cls, system: Any, route: Route, key: Any) -> "Factor":
-        return cls()
 
     def inverse(self, system: Any) -> Inverse:
         raise NotImplementedError

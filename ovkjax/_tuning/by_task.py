@@ -6,6 +6,8 @@ sparse Jacobian matrices"). Banded ridge then takes a solve for each band, not f
 output. If no parameter is shared, the information has a block for each task and nothing else.
 """
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -16,15 +18,17 @@ from jaxtyping import Float
 from .._base.linalg import divide, symmetrize
 from .._base.tiles import map_batched
 from .._evidence.information import Worked
-from .._optimize.objective import Local
 from .search import Search
 from .transforms import Free
 
 
+def is_per_task(name: str, value: Any) -> bool:
+    """Whether a parameter holds a value for each task, given that every output is diagonal."""
+    return (name == "lam" or name.endswith("output.diagonal")) and value.ndim == 1
+
+
 def own_names(params: Free) -> list[str]:
-    """The parameters that hold a value for each task, given that every output is diagonal."""
-    names = (name for name in params if name == "lam" or name.endswith("output.diagonal"))
-    return [name for name in names if params[name].ndim == 1]
+    return [name for name, value in params.items() if is_per_task(name, value)]
 
 
 class TaskSearch(Search):
@@ -34,17 +38,15 @@ class TaskSearch(Search):
         return {}  # the parameters are logarithms of B's entries, whose gradient is at hand
 
     def _curvature(
-        self, local: Local, params: Free, grad: Free, in_outputs: dict[int, Array], worked: Worked
-    ) -> Local:
+        self, params: Free, grad: Free, in_outputs: dict[int, Array], worked: Worked
+    ) -> tuple[Array, Array]:
         blocks, along = self._by_task(params, worked)
-        quadratic, slopes = jnp.sum(worked.y * worked.coef), jnp.abs(ravel_pytree(grad)[0])
+        quadratic, bend = jnp.sum(worked.y * worked.coef), self._own_bend(params, grad)
         if len(own_names(params)) < len(params):
-            information = _assembled(params, blocks, along, quadratic)
-            return local._replace(information=information, bend=jnp.diag(slopes))
+            return _assembled(params, blocks, along, quadratic), jnp.diag(bend)
         # The amplitude is held, which shortens no step: each task's own scale makes up for it.
         information = jax.vmap(symmetrize)(blocks.T) / (2 * quadratic)
-        bend = jax.vmap(jnp.diag)(slopes.reshape(len(params), -1).T)
-        return local._replace(information=information, bend=bend)
+        return information, jax.vmap(jnp.diag)(bend.reshape(len(params), -1).T)
 
     def _by_task(
         self, params: Free, worked: Worked
@@ -58,7 +60,7 @@ class TaskSearch(Search):
             kernel, lam = self.decode(new | {name: params[name] + new[name] for name in own})
             if self.pooled is not None:  # such a task's own parameter is unused
                 lam = jnp.where(self.pooled & ~self.pooled.all(), lax.stop_gradient(lam), lam)
-            moved = self.criterion.system(kernel, self.data, lam * self.stretch, self.settings)
+            moved = self.criterion.system(self.at(kernel, lam))
             return moved.product(c) + divide(c, moved.scale)
 
         def solve(direction: Array) -> tuple[Array, Array]:

@@ -19,8 +19,10 @@ from jaxtyping import Bool, Float
 from .._base import lapack, loops
 from .._base.linalg import divide, magnitude, mm
 from .._base.pytree import select
+from .._base.tiles import map_batched
 from .._data.dataset import Dataset
 from .._data.layouts import PerTask
+from .._evidence.formula import negative_log_evidence
 from .._gram.build import build
 from .._kernels.base import Parametric
 from .._kernels.custom import Categorical
@@ -145,7 +147,9 @@ def climb(kernel: Kernel, data: Dataset, y: Array, names: tuple[str, ...], key: 
 
     def score(point: Array) -> tuple[Array, Array]:
         trial = unravel(point)
-        values, ratios = lax.map(lambda g: _score(from_free(kernel, trial), data, *g), groups)
+        values, ratios = map_batched(
+            lambda g: _score(from_free(kernel, trial), data, *g), groups, 1
+        )
         toll = sum(jnp.abs(trial[name] - natural[name]).mean() for name in trial)
         return values.sum() + _TOLL * toll, jnp.exp(jnp.log(ratios).mean())
 
@@ -191,6 +195,7 @@ def _score(
     ratios = jnp.asarray(_RATIOS, y.dtype)
     growth = jnp.maximum(values, 0)[None] / ratios[:, None]
     quadratic = jnp.sum(squares[None] / (1 + growth), 1) + jnp.finfo(y.dtype).tiny
-    scores = (live.sum() * jnp.log(quadratic) + jnp.log1p(growth).sum(1)) / 2
+    count = jnp.maximum(live.sum(), 1)
+    scores = count * negative_log_evidence(quadratic, jnp.log1p(growth).sum(1), count)
     indefinite = values[0] < -_INDEFINITE * values[-1]
     return jnp.where(indefinite, jnp.inf, scores.min()), ratios[scores.argmin()]

@@ -10,20 +10,18 @@ from jax import Array
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Bool, Float
 
-from .._base import devices, lapack, loops
+from .._base import checks, devices, lapack, loops
 from .._base.linalg import epsilon, full_precision, mm
-from .._base.pytree import assemble, static
+from .._base.pytree import static
 from .._base.tiles import map_batched
-from .._data.dataset import Dataset
-from .._evidence.criteria import Criterion
-from .._kernels.forms import Diagonal, Full
+from .._gram.semidefinite import sample_conditions
 from .._kernels.operator import Kernel, KernelSum, Separable
 from .._kernels.output import OutputKernel
 from .._optimize.objective import Evaluation, Local, Objective
-from .._ridge.arguments import Settings
+from .._ridge.criterion import Case, Criterion, ExactCriterion
 from .._solvers.system import DualSystem
-from . import units
-from .transforms import Free, from_free
+from .prior import Prior
+from .transforms import Free, from_free, is_output
 
 # Rounding moves K's eigenvalues by about eps·√n of its diagonal. The shift stays this far above.
 _FLOOR = 30
@@ -38,47 +36,50 @@ class Search(Objective):
     """The parameters are those of `unconstrain`, and "lam", the logarithm of λ above its floor.
 
     Attributes:
-        kernel, lam: they supply what is held.
-        pooled: the tasks whose λ follows the others', in proportion to `levels`.
-        stretch: the whole data's weight over this data's, so that a part has the same shift nλ.
-        noise: a rehearsal's error over the targets' spread, or None if no floor rests on it.
+        case: its kernel and λ supply what is held. Its data may be a part of the whole.
         patience: what multiplies the decrease that counts as negligible.
         curved: whether evaluations bring a stand-in for the Hessian.
+        rescaled: whether each task's targets are divided by a unit of its own.
+        survey: of all the data. `with_units` fills in this and the next two.
+        pooled: the tasks whose λ follows the others', in proportion to `levels`.
+        noise: a rehearsal's error over the targets' spread, or None if no floor rests on it.
     """
 
     criterion: Criterion
-    kernel: Kernel
-    data: Dataset
-    lam: Array
-    settings: Settings
-    pooled: Bool[Array, " m"] | None
-    levels: Float[Array, " m"]
-    stretch: Any
+    case: Case
     patience: Any
     names: tuple[str, ...] = static()
-    penalty: Callable[[OutputKernel], Any] | None = static()
-    logarithmic: bool = static()
-    curved: bool = static()
+    penalty: Callable[[OutputKernel], Any] | None = static(default=None)
+    prior: Prior | None = None
+    curved: bool = static(default=False)
+    rescaled: bool = static(default=False)
+    survey: Any = None
+    pooled: Bool[Array, " m"] | None = None
+    levels: Any = None
     noise: Float[Array, ""] | None = None
+
+    @property
+    def holds_input(self) -> bool:
+        """Whether only B and λ move, under a criterion that can then factor K once."""
+        moves = any(name.startswith("input.") for name in self.names)
+        exact = isinstance(self.criterion, ExactCriterion)
+        return exact and isinstance(self.case.kernel, Separable) and not moves
 
     def floor(self, kernel: Kernel) -> Array:
         """The least λ that the precision can tell from zero. Finitely many features need none."""
-        X = self.data.X
+        X = self.case.data.X
         return self._resolved([term for term in kernel.terms if not 0 < term._width(X) < len(X)])
 
     def _resolved(self, terms: Sequence[Kernel]) -> Array:
-        data = self.data
-        sizes = [units.on_few_rows(term, data).diagonal().mean(0) for term in terms]
-        size = sum(sizes, jnp.zeros(data.num_tasks, data.Y.dtype)) * units.mean_weights(data)
-        rows = jnp.sum(data.weights > 0).astype(size.dtype) * self.stretch
-        size *= _FLOOR
-        if self.noise is not None:
-            reach = sum(
-                own * units.relatedness(t, data) for own, t in zip(sizes, terms, strict=True)
+        survey = self.survey
+        size = jnp.zeros_like(survey.weights)
+        for term in terms:
+            noisy = (
+                0 if self.noise is None else _NOISY_FLOOR * self.noise * survey.relatedness(term)
             )
-            size += _NOISY_FLOOR * self.noise * reach * units.mean_weights(data)
-        least = epsilon(size) * jnp.sqrt(rows) * size / (data.weights.sum() * self.stretch)
-        return least if self.lam.ndim else least.max()
+            size += (_FLOOR + noisy) * survey.diagonal(term)
+        least = epsilon(size) * jnp.sqrt(survey.rows) * size * survey.weights / survey.n
+        return least if self.case.lam.ndim else least.max()
 
     def encode(self, kernel: Kernel, lam: Array) -> Array:
         """The parameter "lam" for this λ, or for one just above the floor."""
@@ -86,121 +87,133 @@ class Search(Objective):
         return jnp.log(jnp.maximum(lam - floor, floor))
 
     def decode(self, params: Free) -> tuple[Kernel, Array]:
-        kernel = from_free(self.kernel, params)
+        if self.prior is not None:
+            params = self.prior.holding(params)
+        kernel, lam = from_free(self.case.kernel, params), self.case.lam
         if "lam" not in params:
-            return kernel, self.lam
+            return kernel, lam
         logs = params["lam"]
         if self.pooled is not None:
             levels, leading = jnp.log(self.levels), ~self.pooled | self.pooled.all()
             logs = jnp.where(self.pooled, levels + jnp.mean(logs - levels, where=leading), logs)
         if self.penalty is None:
             return kernel, jnp.exp(logs) + self.floor(kernel)
-        change = logs - jnp.log(self.lam)
-        return kernel, self.lam * jnp.exp(change - change.mean())
+        change = logs - jnp.log(lam)
+        return kernel, lam * jnp.exp(change - change.mean())
+
+    def at(self, kernel: Kernel, lam: Array) -> Case:
+        """The case to judge. A part of the data has the same shift nλ as the whole."""
+        stretch = self.survey.n / self.case.data.weights.sum()
+        return self.case._replace(kernel=kernel, lam=lam * stretch)
+
+    @property
+    def _entries(self) -> Array:
+        return jnp.sum(self.case.data._entry_weights > 0).astype(self.case.lam.dtype)
 
     def _total(self, params: Free, nudges: dict[int, Array]) -> tuple[Array, Any]:
         """`nudges` are zeros that are added to some terms' B, for the gradient in that."""
         kernel, lam = self.decode(params)
-        arguments = _nudged(kernel, nudges), self.data, lam * self.stretch, self.settings
-        objective, info, worked = self.criterion.examine(*arguments)
-        value = objective if self.logarithmic or self.criterion.supplied else jnp.log(objective)
-        for term in kernel.terms:
-            if self.penalty is not None and isinstance(term, Separable):
-                with full_precision():
+        # The library's own kernels are valid at any parameters, but a user's may not be.
+        valid = checks.poison(lam, sample_conditions(kernel, self.case.data.X))
+        found = self.criterion.examine(self.at(_nudged(kernel, nudges), valid))
+        as_it_is = self.criterion.logarithmic or self.criterion.supplied
+        value = found.value if as_it_is else jnp.log(found.value)
+        if self.penalty is not None:
+            with full_precision():
+                for term in kernel._separable_terms.values():
                     value += jnp.asarray(self.penalty(term.output), value.dtype)
-        return value, (objective, info.converged, worked)
+        if self.prior is not None:
+            value += self.prior.cost(params, self._entries)
+        return value, (found, kernel, lam)
 
     def gradient(self, params: Free) -> Free:
         return jax.grad(self._total, has_aux=True)(params, {})[0]
 
     def evaluate(self, params: Free, extra: None) -> Evaluation:
         nudges = jax.tree.map(jnp.zeros_like, self._outputs(params)) if self.curved else {}
-        (value, (objective, solved, worked)), (grad, in_outputs) = jax.value_and_grad(
-            self._total, (0, 1), has_aux=True
-        )(params, nudges)
-        steepest = jnp.max(jnp.abs(ravel_pytree(grad)[0]))
-        local = Local(self.patience * jnp.maximum(_NATS / units.counts(self.data).sum(), _SHARE))
-        kernel, lam = self.decode(params)
-        local = local._replace(rounding=jnp.max(self._resolved(kernel.terms) / lam))
-        if worked is not None:
-            local = local._replace(error=worked.error, variance=worked.variance)
+        both = jax.value_and_grad(self._total, (0, 1), has_aux=True)
+        (value, (found, kernel, lam)), (grad, in_outputs) = both(params, nudges)
+        negligible = self.patience * jnp.maximum(_NATS / self._entries, _SHARE)
+        local = Local(negligible, rounding=jnp.max(self._resolved(kernel.terms) / lam))
+        if found.worked is not None:
+            local = local._replace(error=found.worked.error, variance=found.worked.variance)
         if self.curved:
-            local = self._curvature(local, params, grad, in_outputs, worked)
-        value = jnp.where(solved, value, jnp.nan)
-        return Evaluation(value, grad, steepest, objective, None, local)
+            information, bend = self._curvature(params, grad, in_outputs, found.worked)
+            local = local._replace(information=information, bend=bend)
+        value = jnp.where(found.info.converged, value, jnp.nan)
+        steepest = jnp.max(jnp.abs(ravel_pytree(grad)[0]))
+        return Evaluation(value, grad, steepest, found.value, None, local)
 
     def _curvature(
-        self, local: Local, params: Free, grad: Free, in_outputs: dict[int, Array], worked: Any
-    ) -> Local:
+        self, params: Free, grad: Free, in_outputs: dict[int, Array], worked: Any
+    ) -> tuple[Array, Array]:
+        """The information, and what the parametrisation adds to the Hessian, in magnitude. That is
+        all that there is near a singular B, or for an input that does not matter."""
         information = worked.information(partial(self._changes, params, worked.batch))
-        return local._replace(information=information, bend=self._bend(params, grad, in_outputs))
+        # A logarithm adds its own gradient. B's parameters add what the Hessian below holds.
+        of_logs = {
+            name: jax.tree.map(jnp.zeros_like, slope) if is_output(name) else slope
+            for name, slope in grad.items()
+        }
+        bend = jnp.diag(self._own_bend(params, of_logs))
+        if not in_outputs:
+            return information, bend
+        point, unravel = ravel_pytree(params)
+
+        def linear(point: Array) -> Array:
+            terms = jax.tree.map(jnp.multiply, self._outputs(unravel(point)), in_outputs)
+            return jnp.sum(ravel_pytree(terms)[0])
+
+        values, vectors = lapack.eigh(jax.hessian(linear)(point))
+        return information, bend + mm(vectors * jnp.abs(values)[None], vectors.T)
+
+    def _own_bend(self, params: Free, of_logs: Free) -> Float[Array, " p"]:
+        bend = jnp.abs(ravel_pytree(of_logs)[0])
+        return bend if self.prior is None else bend + self.prior.curvature(params, self._entries)
 
     def _outputs(self, params: Free) -> dict[int, Array]:
         """B, or its diagonal, for each term in which it is free."""
-        terms, found = from_free(self.kernel, params).terms, {}
-        for i, term in enumerate(terms):
-            prefix = "output." if len(terms) == 1 else f"{i}.output."
-            if isinstance(term, Separable) and any(name.startswith(prefix) for name in params):
-                found[i] = term.output._resolve(self.lam.dtype).values
+        if self.prior is not None:
+            params = self.prior.holding(params)
+        kernel = from_free(self.case.kernel, {k: v for k, v in params.items() if is_output(k)})
+        found = {}
+        for i, term in kernel._separable_terms.items():
+            prefix = "output." if len(kernel.terms) == 1 else f"{i}.output."
+            if any(name.startswith(prefix) for name in params):
+                found[i] = term.output._resolve(self.case.lam.dtype).values
         return found
 
     def _changes(self, params: Free, batch: int, f: Callable[[DualSystem], Array]) -> Array:
         """The derivative of f in each parameter. Those of B and λ never differentiate K."""
         device, rows = devices.current(), {}
-        batch = min(batch, max(device.budget // (8 * device.tile**2 * self.lam.dtype.itemsize), 1))
-        for cheap in (False, True):
-            if not (part := {k: v for k, v in params.items() if _spares_input(k) == cheap}):
-                continue
+        tiles = device.budget // (8 * device.tile**2 * self.case.lam.dtype.itemsize)
+
+        def derivatives(part: Free) -> Array:
             point, unravel = ravel_pytree(part)
 
-            def moved(point: Array, unravel: Any = unravel) -> Array:
-                kernel, lam = self.decode(params | unravel(point))
-                arguments = kernel, self.data, lam * self.stretch, self.settings
-                return f(self.criterion.system(*arguments))
+            def moved(point: Array) -> Array:
+                return f(self.criterion.system(self.at(*self.decode(params | unravel(point)))))
 
-            def along(direction: Array, moved: Any = moved, point: Array = point) -> Array:
+            def along(direction: Array) -> Array:
                 return jax.jvp(moved, (point,), (direction,))[1]
 
             directions = loops.vary(jnp.eye(len(point), dtype=point.dtype), like=point)
-            found = map_batched(along, directions, batch)
+            return map_batched(along, directions, min(batch, max(tiles, 1)))
+
+        cheap = {name: value for name, value in params.items() if name == "lam" or is_output(name)}
+        dear = {name: value for name, value in params.items() if name not in cheap}
+        for part in filter(None, (dear, cheap)):
+            found = derivatives(part)
             for name in sorted(part):
-                size = len(ravel_pytree(part[name])[0])
+                size = sum(leaf.size for leaf in jax.tree.leaves(part[name]))
                 rows[name], found = found[:size], found[size:]
         return jnp.concatenate([rows[name] for name in sorted(rows)])
 
-    def _bend(self, params: Free, grad: Free, in_outputs: dict[int, Array]) -> Array:
-        """What the parametrisation adds to the Hessian, in magnitude. The information lacks it,
-        and it is all that there is near a singular B or an input that does not matter."""
-        point, unravel = ravel_pytree(params)
 
-        def linear(point: Array) -> Array:
-            terms = jax.tree.map(jnp.multiply, self._outputs(unravel(point)), in_outputs)
-            return sum((term.sum() for term in terms.values()), jnp.zeros((), point.dtype))
-
-        # A logarithm adds its own gradient.
-        logs = {
-            name: jax.tree.map(jnp.zeros_like if _is_output(name) else jnp.abs, slope)
-            for name, slope in grad.items()
-        }
-        bend = jnp.diag(ravel_pytree(logs)[0])
-        if not in_outputs:
-            return bend
-        values, vectors = lapack.eigh(jax.hessian(linear)(point))
-        return bend + mm(vectors * jnp.abs(values)[None], vectors.T)
-
-
-def _is_output(name: str) -> bool:
-    return ".output." in f".{name}"
-
-
-def _spares_input(name: str) -> bool:
-    return name == "lam" or _is_output(name)
-
-
-def _nudged(kernel: Any, nudges: dict[int, Array]) -> Kernel:
+def _nudged(kernel: Kernel, nudges: dict[int, Array]) -> Kernel:
     terms = list(kernel.terms)
     for i, nudge in nudges.items():
-        values = terms[i].output._resolve(nudge.dtype).values + nudge
-        form = (Full, {"matrix": values}) if nudge.ndim == 2 else (Diagonal, {"diagonal": values})
-        terms[i] = terms[i]._replace(output=OutputKernel._of(assemble(*form)))
-    return terms[0] if len(terms) == 1 else assemble(KernelSum, {"_terms": tuple(terms)})
+        term = kernel._separable_terms[i]
+        values = term.output._resolve(nudge.dtype).values + nudge
+        terms[i] = term._replace(output=OutputKernel._holding(values))
+    return terms[0] if len(terms) == 1 else KernelSum(tuple(terms))

@@ -60,6 +60,10 @@ def groups_of_entries(
     """Each entry's row and column in Y, and whether it is there. A group starts from a task of its
     own, and takes another only when that one runs out."""
     (n, width), m = data.Y.shape, data.num_tasks
+    if (observed := data._weights.observed(width)) <= size:  # one group holds them all
+        present = data._entry_weights.ravel() > 0
+        flat = jnp.argsort(~present)[None, :observed]
+        return flat // width, flat % width, present[flat]
     taken = min(width, max(_COLUMNS, -(-size // n)))
     size = min(size, n * taken)
 

@@ -45,6 +45,23 @@ def _map_parameters(function: Callable[[str, str, Any], Any], node: Any, path: s
     return node._replace(**changes)
 
 
+def parameters(kernel: Parametric) -> dict[str, tuple[str, Any]]:
+    """Each parameter's domain and value, by its name."""
+    found: dict[str, tuple[str, Any]] = {}
+    _map_parameters(lambda name, *rest: found.update({name: rest}), kernel)
+    return found
+
+
+def free_size(domain: str, value: Any) -> int:
+    """How many free numbers stand for a parameter. A matrix has one more for each row's length."""
+    size = sum(np.size(leaf) for leaf in jax.tree.leaves(value))
+    return size + len(value) if domain in ("factor", "semidefinite", "definite") else size
+
+
+def is_output(name: str) -> bool:
+    return ".output." in f".{name}"
+
+
 def _undeclared(node: Any, path: str = "") -> Iterator[str]:
     """The fields of a user's own kernels that hold real numbers and are no parameters."""
     for name, _ in _fields(node, path) if is_own(node) else ():
@@ -57,9 +74,7 @@ def _undeclared(node: Any, path: str = "") -> Iterator[str]:
 
 def free_names(kernel: Parametric, fixed: Any, also: Iterable[str] = ()) -> tuple[str, ...]:
     """The parameters, and the names in `also`, that no entry of `fixed` matches."""
-    names: list[str] = []
-    _map_parameters(lambda name, *_: names.append(name), kernel)
-    names += also
+    names = [*parameters(kernel), *also]
     patterns = [fixed] if isinstance(fixed, str) else list(fixed or ())
 
     def matches(pattern: Any, name: str) -> bool:
@@ -123,14 +138,11 @@ def _constrained(domain: str, free: Any, original: Any) -> Any:
 
 
 def to_free(kernel: Parametric, names: tuple[str, ...], nudge: float) -> Free:
-    params = {}
-
-    def collect(name: str, domain: str, value: Any) -> None:
-        if name in names:
-            params[name] = _free(domain, jax.tree.map(jnp.asarray, value), nudge)
-
-    _map_parameters(collect, kernel)
-    return params
+    return {
+        name: _free(domain, jax.tree.map(jnp.asarray, value), nudge)
+        for name, (domain, value) in parameters(kernel).items()
+        if name in names
+    }
 
 
 def from_free(kernel: K, params: Free) -> K:

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, Literal
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -12,39 +11,35 @@ from jaxtyping import Bool, Float, Int
 
 from .._base import checks, devices
 from .._base.autodiff import forbid_derivative, known_value
-from .._base.programs import program
-from .._base.pytree import Node, cast
+from .._base.programs import is_eager, program
+from .._base.pytree import Node
 from .._data.dataset import Dataset
 from .._data.splits import read_splits
 from .._evidence.bound import Bound
-from .._evidence.criteria import (
-    Criterion,
-    Evidence,
-    Holdout,
-    LeaveOneOut,
-    ProbedEvidence,
-    Supplied,
-)
-from .._gram.build import pair_conditions
+from .._evidence.exact import Evidence
+from .._evidence.probes import ProbedEvidence
 from .._kernels.custom import shaped
-from .._kernels.operator import Kernel, Separable
+from .._kernels.operator import Kernel
 from .._kernels.output import OutputKernel
 from .._kernels.supplied import is_supplied
+from .._loss import Loss
 from .._optimize import loop
 from .._optimize.optimum import at_optimum
-from .._ridge.arguments import Settings, read_lam, read_settings, warn_if_failed
+from .._ridge.arguments import Settings, guarded, read_lam, read_settings, warn_if_failed
+from .._ridge.criterion import HELD, Case, Criterion, Supplied, check_exact
 from .._ridge.model import Model
-from .._ridge.padding import sizes_of
+from .._ridge.padding import padded, sizes_of
 from .._solvers import limits, plans
 from .._solvers.options import Nystrom, Solver
 from .._solvers.sizes import Sizes
-from .._validation.scores import check_exact
-from ..losses import Loss
+from .._validation.scores import Holdout, LeaveOneOut
 from . import stages, verdict
 from .search import Search
 from .starts import with_units
-from .transforms import Free, free_names, to_free
+from .transforms import Free, free_names, is_output
 
+# The default tolerance, by the bytes of a number.
+_TOLERANCES = {4: 1e-3, 8: 1e-4}
 _ROOT = (
     "In a kernel of your own, a norm or a root has no gradient at x = z: write "
     "jnp.sqrt(jnp.sum(d**2) + 1e-12). "
@@ -139,71 +134,81 @@ def tune(
     dtype, lam_given = data.X.dtype, lam is not None
     lam = read_lam(lam if lam_given else np.ones(data.num_tasks), data)
     patience = np.asarray(1 if tol is None else np.inf, dtype)
-    if tol is None:
-        tol = 1e-3 if dtype.itemsize == 4 else 1e-4
-    schedule = loop.read_schedule(optimizer, tol, max_steps)
+    schedule = loop.read_schedule(
+        optimizer, _TOLERANCES[dtype.itemsize] if tol is None else tol, max_steps
+    )
+    names = _read_names(kernel, fixed, lam_given, penalty)
+    sizes = sizes_of(kernel, data, settings)
+    kind, criterion, settings = _read_criterion(objective, cv, kernel, data, settings, sizes)
+    if not is_eager(kernel, data, lam):
+        # In Y and not in λ, or the coarse search would replace a bad start, and hide it.
+        valid = checks.poison(jnp.ones((), dtype), [checks.positive(lam, "lam")])
+        data = data._replace(Y=guarded(valid, kernel, data) * data.Y)
+
+    search = Search(criterion, Case(kernel, data, lam, settings), patience, names, penalty)
+    label = "Tuning" if callable(objective) else f"Tuning by {objective}"
+    return find(search, kind, schedule, lam_given, label if progress else None)
+
+
+def find(
+    search: Search, kind: str, schedule: loop.Schedule, lam_given: bool, label: str | None = None
+) -> Tuned:
+    """Run a search. `kind` is the policy's name for how its criterion is computed."""
+    given, criterion = search.case, search.criterion
+    rows = _padded(search)
+    search = search._replace(case=given._replace(data=rows))
+    sizes = sizes_of(given.kernel, rows, given.settings)
+    search, schedule, course = stages.plan(search, sizes, kind, schedule, lam_given)
+    ran, run, divisors = stages.run(_held(search), schedule, course, label)
+
+    params, traced = run.best, checks.is_traced(search)
+    if traced:  # what the run has worked out has no derivative
+        moving = _differentiable(search, lam_given, kind)
+        lam = moving.case.lam if lam_given else ran.case.lam
+        ran = moving._replace(noise=ran.noise, case=moving.case._replace(lam=lam))
+        params = at_optimum(_gradient, params, ran, run.converged)
+    kernel, lam, noise, disparity = _conclude(ran, params, run.at.objective)
+    best = Case(kernel, rows, lam, given.settings)
+    # A factor of the rescaled data serves as well, since only the targets differ.
+    model = ran.criterion.model(best, given.data)
+    mixed = verdict.mixed_units(disparity, _held(model), _held(given.data), given.settings.shards)
+
+    value = run.at.objective
+    if traced or (divisors is not None and np.any(np.asarray(divisors) != 1)):
+        value, history = _in_own_units(criterion, best, value, run.history, divisors)
+        run = run._replace(history=history)
+    tuned = Tuned(kernel, lam, model, value, run.converged, run.past(), run.steps)
+    _warn(_held(tuned), schedule, noise, mixed)
+    warn_if_failed(model.info, given.settings)
+    good = ~checks.concrete(noise), ~checks.concrete(mixed)
+    return tuned._replace(converged=loop.all_of(run.converged, model.info.converged, *good))
+
+
+def _warn(tuned: Tuned, schedule: loop.Schedule, noise: Any, mixed: Any) -> None:
+    judged = not checks.is_traced(noise, mixed, tuned.objective) and np.isfinite(tuned.objective)
+    if judged and mixed:
+        verdict.warn_of_units(one_lam=tuned.lam.ndim == 0)
+    elif judged and noise:
+        verdict.warn_of_noise()
+    else:
+        loop.warn_unless_converged(tuned, schedule, "Tuning", _ROOT * is_supplied(tuned.kernel))
+
+
+def _held(tree: Any) -> Any:
+    return lax.stop_gradient(tree) if checks.is_traced(tree) else tree
+
+
+def _read_names(kernel: Kernel, fixed: Any, lam_given: bool, penalty: Any) -> tuple[str, ...]:
     names = free_names(kernel, fixed, ["lam"])
     if not lam_given and "lam" not in names:
         raise ValueError('fixed holds "lam", so lam must be given.')
     if not names:
         raise ValueError("fixed holds every parameter, so there is nothing to tune. Use ovk.fit.")
-    if penalty is not None:
-        if not callable(penalty):
-            raise ValueError(f"penalty must be a function of an OutputKernel; got {penalty!r}.")
-        if not any(".output." in f".{name}" for name in names):
-            raise ValueError("penalty acts on the output kernel, which has no free parameters.")
-    sizes = sizes_of(kernel, data, settings.intercept)
-    kind, criterion, settings = _read_criterion(objective, cv, kernel, data, settings, sizes)
-    if checks.is_traced(kernel, lam):  # or the coarse search would replace a bad start, and hide it
-        valid = [*pair_conditions(kernel, data), checks.positive(lam, "lam")]
-        data = data._replace(Y=checks.poison(data.Y, valid))
-
-    given = Search(
-        criterion,
-        kernel,
-        data,
-        lam,
-        settings,
-        pooled=None,
-        levels=lam,
-        stretch=np.ones((), dtype),
-        patience=patience,
-        names=names,
-        penalty=penalty,
-        logarithmic=criterion.logarithmic,
-        curved=False,
-    )
-    shapes = _shapes.eval_shape(given)
-    given, schedule, course = stages.plan(given, sizes, kind, shapes, schedule, lam_given)
-    search, divisors = _prepare(given, lam_given, kind)
-    held, traced = _held(search), checks.is_traced(search)
-    label = "Tuning" if callable(objective) else f"Tuning by {objective}"
-    ran, run = stages.run(held, schedule, course, label if progress else None)
-
-    params, value = run.best, run.at.objective
-    if traced:  # what the run has factored has no derivative
-        ran = search._replace(noise=ran.noise, lam=search.lam if lam_given else ran.lam)
-        params = at_optimum(_gradient, params, ran, run.converged)
-    kernel, lam = _decode(ran, params)
-    model = ran.criterion.model(kernel, data, lam, settings)
-    found = _judge(*_held((ran, params, value, model, data)))
-    if traced or (divisors is not None and np.any(np.asarray(divisors) != 1)):
-        value = _in_own_units(criterion, (kernel, data, lam, settings), value, divisors)
-        run = run._replace(history=run.history + _held(value) - run.at.objective)
-    tuned = Tuned(kernel, lam, model, value, run.converged, run.past(), run.steps)
-    if not checks.is_traced(found) and np.isfinite(run.at.objective) and any(found):
-        verdict.warn(found, lam.ndim == 0)
-    else:
-        loop.warn_unless_converged(_held(tuned), schedule, "Tuning", _ROOT * is_supplied(kernel))
-    warn_if_failed(model.info, settings)
-    converged, solved, noise, mixed = map(
-        checks.concrete, (run.converged, model.info.converged, *found)
-    )
-    return tuned._replace(converged=jnp.asarray(converged & solved & ~noise & ~mixed))
-
-
-def _held(tree: Any) -> Any:
-    return lax.stop_gradient(tree) if checks.is_traced(tree) else tree
+    if penalty is not None and not callable(penalty):
+        raise ValueError(f"penalty must be a function of an OutputKernel; got {penalty!r}.")
+    if penalty is not None and not any(map(is_output, names)):
+        raise ValueError("penalty acts on the output kernel, which has no free parameters.")
+    return names
 
 
 def _read_criterion(
@@ -220,11 +225,10 @@ def _read_criterion(
         raise ValueError(f'cv applies only to objective="holdout", not to "{objective}".')
     if callable(objective):
         return "direct", Supplied(objective), settings
-    if objective == "loo" or settings.loss != "squared":
+    if objective == "loo" or not settings.loss._is_squared:
         check_exact(settings, f'objective="{objective}"')
         return "direct", LeaveOneOut(), settings
-    separable = all(isinstance(term, Separable) for term in kernel.terms)
-    kind = plans.for_evidence(sizes, settings.options, devices.current(data), separable)
+    kind = plans.for_evidence(sizes, settings.options, devices.current(data), kernel._all_separable)
     if kind == "nystrom" and settings.options.method == "auto":
         settings = settings._replace(solver=Nystrom(limits.CENTERS))
         return kind, Bound(plans.centers_of_model(sizes)), settings
@@ -232,39 +236,50 @@ def _read_criterion(
     return kind, {"direct": Evidence(), "cg": probed, "nystrom": Bound()}[kind], settings
 
 
-@jax.jit
-def _shapes(search: Search) -> Free:
-    return to_free(search.kernel, search.names, 0.1) | {"lam": search.lam}
+def _padded(search: Search) -> Dataset:
+    kernel, data, _, settings = search.case
+    if (use := search.criterion.use) is None:
+        return data
+    use |= HELD if search.holds_input else {}
+    return padded(kernel, data, settings, repeats=limits.SEARCH_REPEATS, **use)
 
 
 @partial(program, static_argnames=("lam_given", "kind"))
-def _prepare(search: Search, lam_given: bool, kind: str) -> tuple[Search, Array | None]:
+def _differentiable(search: Search, lam_given: bool, kind: str) -> Search:
     if kind != "direct":
         message = (
             "A kernel that is tuned by an estimate or a bound of the evidence has no derivative. "
             "Pass solver=ovk.Direct(), or differentiate ovk.objectives instead."
         )
         search = forbid_derivative(search, message)
-    return with_units(search._replace(kernel=cast(search.kernel, search.lam.dtype)), lam_given)
+    return with_units(search, lam_given)[0]
 
 
 def _gradient(params: Free, search: Search) -> Free:
     return search.gradient(params)
 
 
-def _value(inputs: tuple[Criterion, Any]) -> Array:
-    criterion, arguments = inputs
-    return criterion(*arguments)[0]
+@partial(program, light=True)
+def _conclude(search: Search, params: Free, objective: Array) -> Any:
+    """The kernel and λ, whether they explain no more than noise does, and the tasks' disparity."""
+    kernel, lam = search.decode(params if search.prior is None else search.prior.confined(params))
+    held, (its_kernel, its_lam) = lax.stop_gradient((search, (kernel, lam)))
+    noise = verdict.all_noise(held, its_kernel, its_lam, objective)
+    return kernel, lam, noise, verdict.disparity(held, its_kernel)
+
+
+def _value(inputs: tuple[Criterion, Case]) -> Array:
+    criterion, case = inputs
+    return criterion(case)[0]
 
 
 @program
-def _in_own_units(criterion: Criterion, arguments: Any, value: Array, divisors: Any) -> Array:
-    """The objective of the data as they were given, with its derivative."""
-    inputs = criterion, arguments
+def _in_own_units(
+    criterion: Criterion, case: Case, found: Array, history: Array, divisors: Any
+) -> tuple[Array, Array]:
+    """The objective of the data as they were given, with its derivative, and its history."""
+    inputs, value = (criterion, case), found
     if divisors is not None:
         held = lax.stop_gradient(inputs)
-        value = lax.cond(jnp.any(divisors != 1), lambda: _value(held), lambda: value)
-    return known_value(_value, inputs, value)
-
-
-_decode, _judge = program(Search.decode), program(verdict.judge)
+        value = lax.cond(jnp.any(divisors != 1), lambda: _value(held), lambda: found)
+    return known_value(_value, inputs, value), history + (value - found)

@@ -4,14 +4,12 @@ import math
 
 import jax.numpy as jnp
 from jax import Array
-from jaxtyping import Float, Int
+from jaxtyping import Float
 
 from .._base.linalg import divide, magnitude, sqrt
+from .._base.pytree import Node
 from .._data.dataset import Dataset
-from .._data.layouts import Shared
-from .._gram.build import build
-from .._gram.operators import Gram
-from .._kernels.operator import Kernel, Separable
+from .._kernels.operator import Kernel
 from .._solvers.intercept import Intercept
 
 # The rows on which a kernel's size is measured.
@@ -21,42 +19,56 @@ _ROWS = 32
 _SAME, _CHANCE = math.log(2), 4
 
 
-def evenly(data: Dataset, count: int) -> Int[Array, " a"]:
-    """Rows spread evenly through those that have weight."""
-    counted = jnp.cumsum(data.weights > 0)
-    places = (jnp.arange(count, dtype=float) + 0.5) / count * counted[-1].astype(float)
-    return jnp.searchsorted(counted, places.astype(counted.dtype), side="right")
+class Survey(Node):
+    """What a search needs to know of all the data, found once.
 
+    Attributes:
+        X: a few rows.
+        counts, weights: how many entries each task has, and their mean weight.
+        rows, n: how many rows have weight, and the sum of that.
+    """
 
-def on_few_rows(kernel: Kernel, data: Dataset) -> Gram:
-    """The kernel for every task, on a few rows."""
-    return build(kernel, data.X[evenly(data, _ROWS)], Shared(data.num_tasks))
+    X: Float[Array, "a d"]
+    counts: Float[Array, " m"]
+    weights: Float[Array, " m"]
+    rows: Float[Array, ""]
+    n: Float[Array, ""]
 
+    @classmethod
+    def of(cls, data: Dataset) -> "Survey":
+        layout, W = data._layout, data._entry_weights
+        counts = layout.total((W > 0).astype(W.dtype))
+        means = divide(layout.total(W), counts)
+        means = jnp.where(means > 0, means, means.max())
+        rows = jnp.sum(data.weights > 0).astype(W.dtype)
+        return cls(data.X[data._evenly(_ROWS)], counts, means, rows, data.weights.sum())
 
-def relatedness(term: Kernel, data: Dataset) -> Float[Array, ""]:
-    """The root mean square correlation between different rows. Zero unless it is separable."""
-    if not isinstance(term, Separable):
-        return jnp.zeros((), data.X.dtype)
-    rows = term.input._embed(data.X[evenly(data, _ROWS)])
-    K = term.input._block(rows, rows)
-    squares = divide(jnp.triu(K, 1), jnp.mean(jnp.diagonal(K))) ** 2
-    return jnp.sqrt(2 * squares.mean() + 1e-12)
+    def diagonal(self, kernel: Kernel) -> Float[Array, " m"]:
+        """Each task's mean K(x, x)."""
+        return kernel._diagonal(self.X).mean(0)
 
+    def prior_variances(self, kernel: Kernel) -> Float[Array, " m"]:
+        """The same, but a task that has none takes the mean of the others'."""
+        sizes = self.diagonal(kernel)
+        return jnp.where(sizes > 0, sizes, jnp.where(sizes.mean() > 0, sizes.mean(), 1))
 
-def prior_variances(kernel: Kernel, data: Dataset) -> Float[Array, " m"]:
-    """Each task's mean K(x, x). A task that has none takes the mean of the others'."""
-    sizes = on_few_rows(kernel, data).diagonal().mean(0)
-    return jnp.where(sizes > 0, sizes, jnp.where(sizes.mean() > 0, sizes.mean(), 1))
+    def relatedness(self, term: Kernel) -> Float[Array, ""]:
+        """The root mean square correlation between different rows. Zero unless it is separable."""
+        if not term._all_separable:
+            return jnp.zeros((), self.X.dtype)
+        k = term._separable_terms[0].input
+        rows = k._embed(self.X)
+        K = k._block(rows, rows)
+        squares = divide(jnp.triu(K, 1), jnp.mean(jnp.diagonal(K))) ** 2
+        return jnp.sqrt(2 * squares.mean() + 1e-12)
 
-
-def counts(data: Dataset) -> Float[Array, " m"]:
-    """How many entries each task has."""
-    return data._layout.total((data._entry_weights > 0).astype(data.Y.dtype))
-
-
-def mean_weights(data: Dataset) -> Float[Array, " m"]:
-    means = divide(data._layout.total(data._entry_weights), counts(data))
-    return jnp.where(means > 0, means, means.max())
+    def relative_units(self, sizes: Float[Array, " m"]) -> Float[Array, " m"]:
+        """Each task's size over the median task's where that clearly differs, and otherwise one."""
+        known = (sizes > 0) & (self.counts > 1)
+        logs = jnp.log(jnp.where(known, sizes, 1))
+        logs -= jnp.sort(jnp.where(known, logs, jnp.max(logs)))[jnp.sum(known) // 2]
+        clear = jnp.abs(logs) > _SAME + _CHANCE / jnp.sqrt(jnp.maximum(self.counts - 1, 1))
+        return jnp.exp(jnp.where(known & clear, logs, 0))
 
 
 def deviations(data: Dataset, intercept: Intercept) -> Float[Array, "n k"]:
@@ -71,13 +83,3 @@ def spreads(data: Dataset, values: Float[Array, "n k"]) -> Float[Array, " m"]:
     """Each task's weighted root mean square."""
     layout, weights, unit = data._layout, data._entry_weights, magnitude(values)
     return unit * sqrt(divide(layout.total(weights * (values / unit) ** 2), layout.total(weights)))
-
-
-def relative_units(data: Dataset, sizes: Float[Array, " m"]) -> Float[Array, " m"]:
-    """Each task's size over the median task's where that clearly differs, and otherwise one."""
-    rows = counts(data)
-    known = (sizes > 0) & (rows > 1)
-    logs = jnp.log(jnp.where(known, sizes, 1))
-    logs -= jnp.sort(jnp.where(known, logs, jnp.max(logs)))[jnp.sum(known) // 2]
-    clear = jnp.abs(logs) > _SAME + _CHANCE / jnp.sqrt(jnp.maximum(rows - 1, 1))
-    return jnp.exp(jnp.where(known & clear, logs, 0))

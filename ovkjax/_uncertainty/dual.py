@@ -3,12 +3,14 @@
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jaxtyping import Float, Int
 
 from .._base import lapack
 from .._base.linalg import divide, epsilon, mm
-from .._base.programs import program
+from .._base.padding import resized
+from .._base.sharding import put_beside
 from .._data.layouts import Shared
 from .._gram.build import build, separable
 from .._kernels.task_matrix import TaskMatrix
@@ -41,7 +43,6 @@ class KroneckerVariances(Variances):
     error: Float[Array, ""]
 
     @staticmethod
-    @program
     def scaled(system: DualSystem) -> InNoiseUnits:
         """The one scalar problem that is at least as hard as each output's."""
         K = system.gram.parts()[0]
@@ -50,12 +51,11 @@ class KroneckerVariances(Variances):
         return InNoiseUnits(gram, root, root.T[: int(system.intercept.fitted)])
 
     @staticmethod
-    @program
     def of(system: DualSystem, space: Projection | None) -> tuple[Variances, Array]:
         """The variances, and the share by which they may be too large."""
         vectors: Any
         if space is None:
-            spectrum = Spectrum.of(system._replace(intercept=Intercept()), None, None)  # type: ignore[arg-type]
+            spectrum = Spectrum.of(system._replace(intercept=Intercept()))
             values, vectors = spectrum.values, spectrum.vectors
             lift = _LIFT * epsilon(values) * values.max()
             values, excess = values + lift, 2 * lift / system.hardest
@@ -84,6 +84,9 @@ class KroneckerVariances(Variances):
             c += query.products((1 - b * mm(u, seen)) / jnp.sqrt(mm(self.constant, seen))[None])
         return query.mixed(c, self.Q, self.d)
 
+    def resized(self, rows: int, width: int) -> Variances:
+        return self._replace(directions=resized(self.directions, rows))
+
     def rounding(self) -> Array:
         return jnp.maximum(_ROUNDINGS * epsilon(self.b), self.error)
 
@@ -104,19 +107,16 @@ class JointVariances(Variances):
     unseen: Float[Array, " m"] | None
 
     @staticmethod
-    @program
     def scaled(system: DualSystem) -> InNoiseUnits:
         constants = _constants(system, jnp.arange(system.root.size)).T
-        return InNoiseUnits(
-            system.gram, system.root, constants[: None if system.intercept.fitted else 0]
-        )
+        constants = constants if system.intercept.fitted else constants[:0]
+        return InNoiseUnits(system.gram, system.root, constants)
 
     @staticmethod
-    @program
     def of(system: DualSystem, space: Projection | None) -> tuple[Variances, Array]:
         root = system.root.ravel()
         if space is None:
-            dense = DenseGram.of(system, None, None)  # type: ignore[arg-type]
+            dense = DenseGram.of(system)
             index, basis = dense.index, None
             P = root[index, None] * dense.values * root[None, index]
             lift = _LIFT * epsilon(P) * jnp.abs(P).sum(1).max()
@@ -148,6 +148,11 @@ class JointVariances(Variances):
         own = (tasks[:, None] == query.spread(tasks).ravel()[None]).astype(u.dtype)
         v = lapack.solve_lower(self.level_cholesky, own - mm(self.levels.T, u))
         return c + query.inner(v.T.reshape(*query.shape, -1)) + query.levels(self.unseen)
+
+    def resized(self, rows: int, width: int) -> Variances:
+        # An entry of the padding has a root of zero, so any other may stand in for it.
+        index = np.minimum(np.asarray(self.index), rows * width - 1)
+        return self._replace(index=put_beside(index, self.index))
 
     def rounding(self) -> float:
         return _ROUNDINGS * epsilon(self.root)

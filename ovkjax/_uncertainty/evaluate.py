@@ -16,32 +16,41 @@ from .._solvers import plans
 from .._solvers.sizes import Sizes
 from .._solvers.system import DualSystem
 from .dual import JointVariances, KroneckerVariances
-from .low_rank import subspace
+from .low_rank import InNoiseUnits, Projection, subspace
 from .primal import from_features
 from .query import Query, Support, Variances, prior_of
 from .solved import Source, solved
 
 
-def variances_of(source: Source) -> tuple[Variances, Float[Array, ""], bool]:
-    """The form that suits the problem, its excess as a share, and whether that is only rounding."""
-    source = lax.stop_gradient(source)
-    system, settings = _system(source), source.settings
-    if system.gram.structure.features:
-        exact, excess = from_features(system, settings.key)
-        return exact, excess, True
-    sizes = Sizes.of(system.gram, system.weights, system.intercept)
-    ranks = plans.for_variances(sizes, settings.options, devices.current(), is_eager(system))
-    form: Any = KroneckerVariances if sizes.complete else JointVariances
-    space = subspace(form.scaled(system), ranks, settings.key) if ranks[0] else None
-    variances, excess = form.of(system, space)
-    return variances, excess, space is None
+def projection_for(source: Source, sizes: Sizes) -> Projection | None:
+    """The subspace to bound the variances in, or None if they are to be exact."""
+    settings = source.settings
+    if sizes.structure.features or settings.options.method == "nystrom":
+        return None
+    ranks = plans.for_variances(sizes, settings.options, devices.current(source), is_eager(source))
+    if not ranks[0]:
+        return None
+    scaled, key = _in_noise_units(source)
+    return subspace(scaled, ranks, key)
+
+
+def _form(system: DualSystem) -> Any:
+    complete = Sizes.of(system.gram, system.weights, system.intercept).complete
+    return KroneckerVariances if complete else JointVariances
 
 
 @program
-def _system(source: Source) -> DualSystem:
-    kernel, data, settings = source.kernel, source.data, source.settings
-    gram = settings.solver._gram(kernel, data, 0, settings.shards, settings.key)
-    return DualSystem.of(gram, data._weights, settings.intercept, source.shift)
+def _in_noise_units(source: Source) -> tuple[InNoiseUnits, Array]:
+    system = lax.stop_gradient(source).system()
+    return _form(system).scaled(system), source.settings.key
+
+
+def variances_of(source: Source, space: Projection | None) -> tuple[Variances, Float[Array, ""]]:
+    """The form that suits the problem, and the share by which they may be too large."""
+    system = lax.stop_gradient(source).system()
+    if system.gram.structure.features:
+        return from_features(system, source.settings.key)
+    return _form(system).of(system, space)
 
 
 def margin(variances: Variances, support: Support, query: Query) -> Float[Array, "k w"]:

@@ -5,30 +5,31 @@ from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jaxtyping import Float
 
-from .._base import checks, lapack
+from .._base import checks, devices, lapack
 from .._base.devices import require_room
 from .._base.linalg import divide, epsilon, mm, sqrt
 from .._base.programs import is_eager, program
-from .._base.pytree import Node
-from .._base.sharding import WHOLE
+from .._base.pytree import Node, take
 from .._data.dataset import Dataset
 from .._data.layouts import layout_of
-from .._gram.nystrom import sample_rows
 from .._kernels.closures import with_all_closures
 from .._kernels.custom import shaped
 from .._kernels.operator import Kernel
-from .._ridge.arguments import read_lam, read_settings, warn_if_failed
+from .._ridge.arguments import guarded, read_lam, read_settings, warn_if_failed
 from .._ridge.fit import fit_checked
 from .._ridge.holding import in_own_precision
 from .._ridge.model import Model
+from .._ridge.padding import padded, sizes_of
+from .._solvers import plans
 from .._solvers.exact.inverse import noise_of
 from .._solvers.intercept import Intercept
 from .._solvers.options import Solver
-from .._solvers.system import DualSystem
-from .evaluate import covariance, margin, variances_of
+from .evaluate import covariance, margin, projection_for, variances_of
+from .low_rank import Projection
 from .query import Query, Support, Variances
 from .solved import Source
 
@@ -66,10 +67,11 @@ class Posterior(Node):
         """
         X = self.model._read(X)
         task = self.model._read_task(task, len(X))
-        if self.model._targets and task is not None:
-            return self.model._of_task(_variance(self, X, None, bool(noise)), task)
-        values = _variance(self, X, task, bool(noise))
-        return values[:, 0] if task is not None or self.model._flat else values
+        whole_rows = bool(self.model._targets) and task is not None
+        asked = None if whole_rows else task
+        cost = self._variances.cost
+        values = self.model._on_padded(_variance, self, X, asked, bool(noise), cost=cost)
+        return self.model._of_task(values, task) if whole_rows else values
 
     @in_own_precision
     def covariance(self, X: Any) -> Float[Array, "k m k m"]:
@@ -82,6 +84,19 @@ class Posterior(Node):
         if key is None:
             raise TypeError("sample needs a key, such as jax.random.key(0).")
         return _sample(self, self._read_few(X), checks.read_key(key), checks.count(num, "num"))
+
+    def _padded(self, rows: int) -> "Posterior":
+        """For an eager call, which takes no derivative."""
+        return self._resized(rows)._replace(_source=None)
+
+    def _resized(self, rows: int) -> "Posterior":
+        model, level = self.model._padded(rows), self._level
+        if level is not None:
+            level = level[0]._padded(rows), level[1]
+        variances = self._variances.resized(
+            len(model.X), layout_of(model.task, len(self._noise)).width
+        )
+        return self._replace(model=model, _variances=variances, _level=level)
 
     def _read_few(self, X: Any) -> Any:
         X = self.model._read(X)
@@ -158,7 +173,7 @@ def posterior(
         )
     kernel = shaped(kernel, data)
     settings = read_settings(kernel, data, solver, intercept, loss, key)
-    lam = read_lam(lam, data)
+    lam = guarded(read_lam(lam, data), kernel, data)
     if amplitude is not None:
         amplitude = checks.read_floats(amplitude, "amplitude")
         checks.require([checks.positive(amplitude, "amplitude")])
@@ -168,25 +183,55 @@ def posterior(
     warn_if_failed(model.info, settings)
     centers = model.X if settings.options.method == "nystrom" else None
     source = Source(with_all_closures(kernel, data.X), data, lam, settings, centers)
-    noise, count = _noise(source)
-    if amplitude is None:
-        message = "No entry is left to estimate the amplitude from. Pass amplitude=, or more rows."
-        checks.require([(count > 0, message)])
-        amplitude = _energy(model, source) / count
-    level = None
+    ones = None
     if settings.intercept.couples:
-        source = source._replace(settings=settings._replace(intercept=Intercept()))
-        flat = source._replace(data=data._replace(Y=jnp.ones_like(data.Y)))
+        flat = _of_ones(source)
         ones = fit_checked(kernel, flat.data, lam, flat.settings)
         warn_if_failed(ones.info, settings)
-        level = (ones, _energy(ones, flat))
-    variances, excess, exact = variances_of(source)
+
+    choose = partial(plans.variances_method, options=settings.options, device=devices.current(data))
+    rows = padded(kernel, data, settings, choose=choose)
+    wide, models = source._replace(data=rows), (model, ones)
+    if rows is not data:
+        models = model._padded(len(rows.X)), ones and ones._padded(len(rows.X))
+    space = projection_for(_unshared(wide), sizes_of(kernel, rows, settings))
+    result, count = _assemble(*models, wide, space, amplitude)
+    if rows is not data:
+        result = result._resized(len(data.X))
+    if amplitude is None:
+        message = "No entry is left to estimate the amplitude from. Pass amplitude=, or more rows."
+        checks.require([(checks.concrete(count) > 0, message)])
+    if is_eager(result.looseness) and not float(result.looseness) <= _TOO_LOOSE:
+        _warn(float(result.looseness), exact=space is None)
+    return result._replace(model=model, _source=_unshared(source))
+
+
+def _unshared(source: Source) -> Source:
+    """Without a shared intercept, whose variance is added on its own."""
+    if not source.settings.intercept.couples:
+        return source
+    return source._replace(settings=source.settings._replace(intercept=Intercept()))
+
+
+def _of_ones(source: Source) -> Source:
+    ones = np.ones(source.data.Y.shape, source.data.Y.dtype)
+    return _unshared(source)._replace(data=source.data._replace(Y=ones))
+
+
+@program
+def _assemble(
+    model: Model, ones: Model | None, source: Source, space: Projection | None, amplitude: Any
+) -> tuple[Posterior, Array]:
+    """The posterior, and how many entries are left after the intercepts."""
+    system = source.system()
+    noise, count = 1 / system.task_scale, noise_of(system)[0]
+    if amplitude is None:
+        amplitude = _energy(model, source) / count
     amplitude = jnp.where(amplitude >= 0, amplitude, jnp.nan).astype(noise.dtype)
-    result = Posterior(model, amplitude, excess, noise, variances, level, source)
-    looseness = _looseness(result, data, settings.key)
-    if is_eager(looseness) and not looseness <= _TOO_LOOSE:
-        _warn(float(looseness), exact)
-    return result._replace(looseness=looseness)
+    level = None if ones is None else (ones, _energy(ones, _of_ones(source)))
+    variances, excess = variances_of(_unshared(source), space)
+    result = Posterior(model, amplitude, excess, noise, variances, level)
+    return result._replace(looseness=_looseness(result, source.data)), count
 
 
 def _warn(looseness: float, exact: bool) -> None:
@@ -198,34 +243,22 @@ def _warn(looseness: float, exact: bool) -> None:
     checks.warn(f"{message}{remedy}In float32, raise λ or use float64.", checks.ConvergenceWarning)
 
 
-@program
-def _noise(source: Source) -> tuple[Array, Array]:
-    """Each task's noise variance per unit amplitude, and the entries left after the intercepts."""
-    data, settings = source.data, source.settings
-    gram = settings.gram(source.kernel, data)
-    system = DualSystem.of(gram, data._weights, settings.intercept, source.shift)
-    return 1 / system.task_scale, noise_of(system)[0]
-
-
-@program
 def _energy(model: Model, source: Source) -> Float[Array, ""]:
     """yᵀHy, which is the least value of the fit's objective in units of the noise."""
     data, layout = source.data, source.data._layout
     scale = data._weights.dense(layout.width) / layout.spread(source.shift)
-    if source.centers is None and model._feature_weights is None:
+    if model._expansion.weights is None:  # the coefficients are accurate
         y = jnp.where(scale > 0, data.Y - layout.spread(model.intercept), 0)
-        return jnp.maximum(jnp.sum(y * model._entries), 0)
+        return jnp.maximum(jnp.sum(y * model._expansion.entries), 0)
     residuals = jnp.where(scale > 0, data.Y - model._at(data), 0)
     return jnp.sum(scale * residuals**2) + model.rkhs_norm**2
 
 
-@program
-def _looseness(post: Posterior, data: Dataset, key: Array) -> Float[Array, ""]:
+def _looseness(post: Posterior, data: Dataset) -> Float[Array, ""]:
     """In a standard deviation, with the margin for rounding, which counts most at the data."""
-    post, data = lax.stop_gradient((post._replace(_source=None), data))
-    rows = sample_rows(data._weights.dense(data.Y.shape[1]).sum(1), _CHECKED_ROWS, WHOLE, key)
-    task = None if data.task is None else data.task[rows]
-    query, held = Query(data.X[rows], layout_of(task, data.num_tasks)), post._variances
+    post, data = lax.stop_gradient((post, data))
+    rows = data._evenly(_CHECKED_ROWS)
+    query, held = Query(data.X[rows], take(data._layout, rows)), post._variances
     spare, total = margin(held, post._support, query), post._unit(query)
     rounding = jnp.max(jnp.where(spare == 0, 0, 2 * spare / jnp.maximum(total - spare, 0)))
     rounding = jnp.where(jnp.any(jnp.isnan(total)), jnp.inf, rounding)
@@ -233,17 +266,15 @@ def _looseness(post: Posterior, data: Dataset, key: Array) -> Float[Array, ""]:
 
 
 @partial(program, static_argnames="noise")
-def _variance(post: Posterior, X: Array, task: Array | None, noise: bool) -> Float[Array, "k w"]:
+def _variance(post: Posterior, X: Array, task: Array | None, noise: bool) -> Array:
     m = len(post._noise)
     query = Query(X, layout_of(task, m))
     require_room("The variances", query.shape, X.dtype, 2, "Ask for fewer rows at a time.")
-    if not len(X):
-        return jnp.zeros(query.shape, X.dtype)
-    values = post._unit(query) + noise * query.spread(post._noise)
-    valid = jnp.all(jnp.isfinite(X), 1)
-    if task is not None:
-        valid &= (task >= 0) & (task < m)
-    return jnp.where(valid[:, None], _amplified(post, values), jnp.nan)
+    values = jnp.zeros(query.shape, X.dtype)
+    if len(X):
+        values = post._unit(query) + noise * query.spread(post._noise)
+        values = query.layout.marked(X, _amplified(post, values))
+    return values[:, 0] if task is not None or post.model._flat else values
 
 
 def _amplified(post: Posterior, values: Array) -> Array:

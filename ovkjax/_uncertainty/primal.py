@@ -1,7 +1,5 @@
 """Variances from the posterior of the weights of features: a linear kernel's, or Nyström's."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
@@ -10,15 +8,13 @@ from jaxtyping import Float
 from .._base import lapack
 from .._base.devices import require_room
 from .._base.linalg import einsum, epsilon, mm
-from .._base.programs import program
 from .._data.layouts import Shared
-from .._evidence.normal import Coupled, normal_matrix
 from .._evidence.whitened import Whitened
 from .._gram.build import build, separable
 from .._gram.matrix import KernelMatrix
 from .._gram.nystrom import Streamed
 from .._kernels.dot import Linear
-from .._kernels.task_matrix import TaskMatrix
+from .._solvers.exact.normal import Coupled, factored
 from .._solvers.system import DualSystem
 from .query import Query, Support, Variances, prior_of
 
@@ -74,44 +70,35 @@ class FeatureVariances(Variances):
         return 4 * epsilon(self.d) if self.centers else 0
 
 
-@program
 def from_features(system: DualSystem, key: Array) -> tuple[FeatureVariances, Float[Array, ""]]:
     """The variances, and the share of one that rounding in the normal equations may cost."""
-    mean, second, centers, widths = _moments(system, key)
+    mean, second, centers = _moments(system, key)
     mass = system.layout.total(system.scale)
     mass = jnp.broadcast_to(mass, (system.layout.count,))
     d = jnp.sqrt(jnp.where(mass > 0, mass, mass.max()))
     if len(second) > 1:
         second = jnp.where(mass[:, None, None] > 0, second, 0)
-    outputs = tuple(_in_noise_units(term.parts()[1], d) for term in system.gram.summands())
-    normal: Any = normal_matrix(second, outputs, widths, system.alike)
+    normal = factored(second, system.gram.outputs().scaled(d), system.alike)
     p, m = normal.roots.shape
     if isinstance(normal, Coupled):
         whitening, error = _whitening(normal.strength)
         Q, spread = None, einsum("ati,aiz->taz", normal.R, whitening.reshape(p, m, p * m))
     else:
-        count = 1 if normal.alike else m
+        count = normal.count
         require_room("The weights' covariances", (count, p, p), d.dtype, 2, "Use fewer centers.")
-        whitening, error = lax.map(lambda j: _whitening(normal.strength(j)), jnp.arange(count))
-        Q, spread = normal.vectors[0], normal.roots.T[:count, :, None] * whitening
+        whitening, error = lax.map(lambda j: _whitening(normal.block(j)), jnp.arange(count))
+        Q, spread = normal.basis.parts[0].vectors, normal.roots.T[:count, :, None] * whitening
     levels = 1 / mass if system.intercept.fitted else jnp.zeros_like(mass)
     return FeatureVariances(centers, mean, spread, Q, d, levels), jnp.max(error)
 
 
-def _moments(system: DualSystem, key: Array) -> tuple[Array, Array, tuple[Array, ...], Any]:
+def _moments(system: DualSystem, key: Array) -> tuple[Array, Array, tuple[Array, ...]]:
     features, centered = system.gram.features(), system.intercept.fitted
     if isinstance(features, Streamed):
-        whitened = Whitened.of(features._maps, system.weights, centered)
-        summary = whitened.summary([])[0]
-        factors = tuple(term.cholesky for term in whitened.maps)
-        return summary.mean, summary.second, factors, whitened.widths
+        summary = Whitened.of(features, system.weights, centered).summary([])[0]
+        return summary.mean, summary.second, features.factors
     moments = features.moments(system.weights, centered, key, True)
-    widths = tuple(term.structure.features for term in system.gram.summands())
-    return moments.mean.T * centered, moments.second(centered), (), widths
-
-
-def _in_noise_units(B: TaskMatrix, d: Float[Array, " m"]) -> TaskMatrix:
-    return TaskMatrix(B.diagonal() * d**2 if B.is_diagonal else d[:, None] * B.dense() * d[None])
+    return moments.mean.T * centered, moments.second(centered), ()
 
 
 def _whitening(strength: Float[Array, "p p"]) -> tuple[Float[Array, "p p"], Float[Array, ""]]:

@@ -1,12 +1,13 @@
 """The entries whose covariance is asked for, and what every form of a posterior answers."""
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float, Int
 
 from .._base.linalg import einsum, mm
 from .._base.pytree import Node, static
-from .._data.layouts import Layout, PerTask, layout_of
+from .._data.layouts import Layout, layout_of
 from .._gram.build import build
 from .._gram.operators import Gram
 from .._kernels.operator import Kernel
@@ -25,7 +26,7 @@ class Query(Node):
 
     @property
     def task(self) -> Int[Array, " k"] | None:
-        return self.layout.ids if isinstance(self.layout, PerTask) else None
+        return self.layout.task
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -96,6 +97,16 @@ class Variances(Node):
 
     def between(self, support: Support, query: Query) -> Array:
         raise NotImplementedError
+
+    @property
+    def cost(self) -> int:
+        """About the work that a query takes for each training row, in kernel entries."""
+        # A kernel entry costs about as much as a hundred multiplications in a matrix product.
+        return max(leaf.shape[-1] for leaf in jax.tree.leaves(self) if leaf.ndim) // 100 + 1
+
+    def resized(self, rows: int, width: int) -> "Variances":
+        """For so many training rows, of which those that come or go have no weight."""
+        return self
 
     def rounding(self) -> Array | float:
         """How much of the prior variance rounding may cost, where the form subtracts from it."""

@@ -10,8 +10,9 @@ from .._base.tiles import map_batched
 from .._data.dataset import Dataset
 from .._gram.nystrom import on_points
 from .._kernels.operator import Kernel
-from .._ridge.arguments import Settings, shift_of, total_weight
+from .._ridge.arguments import Settings
 from .._ridge.model import Model
+from .._solvers.system import DualSystem
 from .query import Query, prior_of
 
 _AT_ONCE = 16
@@ -28,7 +29,13 @@ class Source(Node):
 
     @property
     def shift(self) -> Array:
-        return shift_of(total_weight(self.kernel, self.data), self.lam)
+        return self.data._shift(self.lam)
+
+    def system(self) -> DualSystem:
+        """With no kernel matrix stored."""
+        data, settings = self.data, self.settings
+        gram = settings.solver._gram(self.kernel, data, 0, settings.shards, settings.key)
+        return DualSystem.of(gram, data._weights, settings.intercept, self.shift)
 
 
 def solved(source: Source, query: Query) -> Array:

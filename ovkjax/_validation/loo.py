@@ -35,10 +35,10 @@ _LEAST_BATCH = 64
 
 
 def leave_one_out(
-    problem: Problem, y: Float[Array, "n k"], shift: Array
+    problem: Problem, y: Float[Array, "n k"], shift: Array, inverse: Any = None
 ) -> tuple[Float[Array, "n k"], Float[Array, "n k"], SolveInfo]:
     """The residuals, and the weights to average them with. The problem must be posed exactly."""
-    layout, inverse = problem.gram.layout, problem.inverse(shift)
+    layout, inverse = problem.gram.layout, inverse or problem.inverse(shift)
     weights = problem.weights.dense(layout.width)
     present = weights > 0
     # Nothing is left to estimate an intercept from without its only row.

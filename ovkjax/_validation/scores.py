@@ -1,4 +1,4 @@
-"""Held-out errors over a grid of λ."""
+"""Held-out errors over a grid of λ, and the two criteria that are such errors."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,27 +8,21 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float
 
-from .._base import checks
-from .._base.autodiff import known_value
 from .._base.linalg import divide
 from .._base.pytree import Node, take
 from .._base.tiles import length, map_batched
 from .._data.dataset import Dataset
 from .._data.layouts import Layout
-from .._data.splits import Splits
-from .._gram.semidefinite import whole_conditions
+from .._data.splits import Folds, Splits
 from .._kernels.operator import Kernel
 from .._ridge.arguments import Settings
+from .._ridge.criterion import Case, Criterion, ExactCriterion, Examined
 from .._ridge.fit import prepare
 from .._ridge.model import Model
 from .._ridge.problem import Problem
-from .._solvers.options import Direct
 from .._solvers.route import SolveInfo, worst_of
 from .loo import leave_one_out
 from .smoother import by_smoother, smoother_losses
-
-# The relative error beyond which a gradient is NaN.
-_MOST_ROUNDING = 0.02
 
 
 class Score(Node):
@@ -44,7 +38,7 @@ class Score(Node):
 
     @classmethod
     def of_model(cls, model: Model, test: Dataset, settings: Settings) -> "Score":
-        losses = settings.pointwise(test.Y, model._at(test, settings.shards))
+        losses = settings.loss._value(test.Y, model._at(test, settings.shards))
         losses = jnp.where(test._entry_weights > 0, losses, 0)
         return cls.of(losses, test._entry_weights, test._layout, model.info)
 
@@ -63,10 +57,11 @@ def _mean(losses: Array, weights: Array, converged: Array) -> Array:
 
 def over_splits(score: Callable[[Dataset, Dataset], Score], splits: Splits, data: Dataset) -> Score:
     """The sum of `score(train, test)`, one split at a time."""
+    one = jax.checkpoint(lambda split: score(*split.apply(data)), prevent_cse=False)
     stacked = splits.stacked(data)
-    if length(stacked) == 1:
+    if length(stacked) == 1:  # nothing is gained by computing it again for a gradient
         return score(*take(stacked, 0).apply(data))
-    each = lax.map(jax.checkpoint(lambda one: score(*one.apply(data)), prevent_cse=False), stacked)
+    each = lax.map(one, stacked)
     return Score(each.losses.sum(0), each.weights.sum(0), worst_of(each.info))
 
 
@@ -82,41 +77,32 @@ def refit_scores(
     def score(lam: Array) -> Score:
         return Score.of_model(model_at(lam), test, settings)
 
-    if len(lams) == 1:
-        return jax.tree.map(lambda leaf: leaf[None], score(lams[0]))
     return map_batched(score, lams, batch)
 
 
-def check_exact(settings: Settings, what: str) -> None:
-    if settings.loss != "squared":
-        raise ValueError(f"{what} is exact only for the squared loss. Validate on folds instead.")
-    if settings.options.method not in ("auto", "direct"):
-        raise ValueError(
-            f"{what} needs an exact factorisation, which {type(settings.solver).__name__} does not "
-            "have. Leave out solver=, or validate on folds or a hold-out set instead."
-        )
-
-
-def pose_exactly(kernel: Kernel, data: Dataset, shift: Array, settings: Settings) -> Problem:
-    settings = settings._replace(solver=Direct())
-    gram, weights = settings.gram(kernel, data), data._weights
-    if conditions := list(whole_conditions(kernel, gram, weights, shift)):
-        weights = weights._replace(rows=checks.poison(weights.rows, conditions))
-    return settings.pose(gram, weights, shift, purpose="inverse")
-
-
-def within_precision(value: Array, problem: Problem, shift: Array) -> Array:
-    """The value, with a derivative of NaN if rounding in the factorisation would spoil that."""
-
-    def marked(inputs: tuple[Array, Any]) -> Array:
-        value, inverse = inputs
-        return value * jnp.where(inverse.rounding() > _MOST_ROUNDING, jnp.nan, 1).astype(
-            value.dtype
-        )
-
-    return known_value(marked, (value, problem.inverse(shift)), value)
-
-
-def loo_score(problem: Problem, y: Array, shift: Array) -> Score:
-    residuals, weights, info = leave_one_out(problem, y, shift)
+def loo_score(problem: Problem, y: Array, shift: Array, inverse: Any = None) -> Score:
+    residuals, weights, info = leave_one_out(problem, y, shift, inverse)
     return Score.of(residuals**2, weights, problem.gram.layout, info)
+
+
+class LeaveOneOut(ExactCriterion):
+    def of(self, problem: Problem, y: Array, shift: Array, inverse: Any) -> Examined:
+        score = loo_score(problem, y, shift, inverse)
+        return Examined(score.mean(), score.info)
+
+
+class Holdout(Criterion):
+    splits: Splits
+
+    @property
+    def use(self) -> dict[str, Any] | None:
+        return {"folds": self.splits.count} if isinstance(self.splits, Folds) else None
+
+    def examine(self, case: Case) -> Examined:
+        kernel, data, lam, settings = case
+
+        def score(train: Dataset, test: Dataset) -> Score:
+            return refit_scores(kernel, train, test, data.weights.sum(), lam[None], settings)
+
+        scores = over_splits(score, self.splits, data)
+        return Examined(scores.mean()[0], take(scores.info, 0))

@@ -17,7 +17,7 @@ from .._gram.build import build
 from .._kernels.forms import Identity
 from .._kernels.operator import Kernel, Separable
 from .._kernels.output import OutputKernel
-from .._ridge.arguments import Settings, shift_of
+from .._ridge.arguments import Settings
 from .._solvers.route import SolveInfo
 
 # Mixtures of the real outputs are solved too, since they can fail where smooth columns do not.
@@ -28,7 +28,7 @@ def by_smoother(
     kernel: Kernel, train: Dataset, test: Dataset, lams: Array, settings: Settings
 ) -> bool:
     alike = isinstance(kernel, Separable) and isinstance(kernel.output._form, Identity)
-    alike = alike and settings.loss == "squared" and lams.ndim == 1 and train._task_weights is None
+    alike = alike and settings.loss._is_squared and lams.ndim == 1 and train._task_weights is None
     if not alike or test.layout != "complete":
         return False
     gram = settings.gram(kernel, train)  # only described, so XLA drops it
@@ -51,15 +51,14 @@ def smoother_losses(
     columns = jnp.hstack([cross, lax.stop_gradient(mm(train.Y, mixing))])
 
     def score(lam: Array) -> tuple[Array, SolveInfo]:
-        solution = problem.solve(columns, shift_of(n, lam))
+        solution = problem.solve(columns, n * lam)
         smoother = solution.coef[:, :-_PROBES].T
 
         def losses(ys: tuple[Array, Array]) -> tuple[Array, None]:
             level = mm(share, ys[0])[None]
             return mm(test.weights, (mm(smoother, ys[0] - level) + level - ys[1]) ** 2), None
 
-        return fill_blocks(losses, (train.Y, test.Y), strip_height(len(train.X)), -1)[
-            0
-        ], solution.info
+        sums, _ = fill_blocks(losses, (train.Y, test.Y), strip_height(len(train.X)), -1)
+        return sums, solution.info
 
     return lax.map(score, lams)

@@ -6,6 +6,9 @@ from typing import Any
 from jax import Array
 
 from .._base import checks
+from .._data.dataset import Dataset
+from .._gram.build import pair_conditions
+from .._kernels.operator import Kernel
 
 Rule = Callable[[Any, str], checks.Condition]
 
@@ -29,3 +32,8 @@ def read_scalar(value: Any, name: str, rule: Rule, dtype: Any) -> Array:
     checks.require([condition])
     value = value.astype(dtype)
     return checks.poison(value, [condition]) if checks.is_traced(value) else value
+
+
+def total_weight(kernel: Kernel, data: Dataset) -> Array:
+    """n, the sum of the row weights. It is NaN if traced input is invalid, and so is all else."""
+    return checks.poison(data.weights.sum(), pair_conditions(kernel, data))

@@ -21,12 +21,11 @@ from .._ridge.arguments import (
     Settings,
     read_lams,
     read_settings,
-    shift_of,
-    total_weight,
     warn_if_failed,
 )
 from .._solvers.options import CG, Solver, read_solver
 from .._solvers.route import SolveInfo
+from ._arguments import total_weight
 from ._report import Estimate
 from ._spectrum import clip, operator_spectrum
 
@@ -145,7 +144,7 @@ def _stochastic(
     def at(lam: Array) -> tuple[Array, SolveInfo]:
         def draw(key: Array) -> tuple[Array, SolveInfo]:
             signs = jax.random.rademacher(key, root.shape, root.dtype)
-            solution = problem.solve(divide(signs, root), shift_of(n, lam))
+            solution = problem.solve(divide(signs, root), n * lam)
             value = jnp.sum(root * signs * solution.values)
             return checks.poison(value, [(solution.info.converged, "")]), solution.info
 

@@ -8,7 +8,6 @@ from jaxtyping import Float
 from .._base import lapack
 from .._base.autodiff import forbid_derivative
 from .._base.linalg import epsilon, magnitude, mm, sqrt
-from .._ridge.measures import task_products
 from .._ridge.model import Model
 from ._sample import Sample
 from ._schatten import covariance_spectrum
@@ -25,9 +24,9 @@ def rounding(like: Array) -> float:
 
 def _coefficient_sums(model: Model) -> tuple[Float[Array, " m"], Float[Array, " m"]]:
     """a, with aₗ = Σᵢ |Cᵢₗ|·√k(xᵢ, xᵢ), and |B|a."""
-    gram = model._gram()
+    gram = model._expansion.gram
     K, B = gram.parts()
-    sums = gram.layout.total(jnp.abs(model._entries) * sqrt(K.diagonal())[:, None])
+    sums = gram.layout.total(jnp.abs(model._expansion.entries) * sqrt(K.diagonal())[:, None])
     return sums, B._replace(values=jnp.abs(B.values)).apply(sums[None])[0]
 
 
@@ -40,14 +39,14 @@ def uncancelled_norms(model: Model) -> Float[Array, " m"]:
 
 
 def singular_values(model: Model) -> Float[Array, " m"]:
-    products, unit = task_products(model)
+    products, unit = model._expansion.task_products()
     values, error = clip(eigenvalues(products)), jnp.sum((uncancelled_norms(model) / unit) ** 2)
     return unit * sqrt(values + rounding(values) * (error + len(values) * values[-1]))
 
 
 def coupled_norm(model: Model) -> tuple[Float[Array, ""], Float[Array, " m"]]:
     """‖A^{1/2}V‖₂, and the diagonal of A⁻¹, for a coupling that depends on the kernel's alone."""
-    B = model._gram().parts()[1]
+    B = model._expansion.gram.parts()[1]
     diagonal = B.diagonal()
     if model._feature_weights is None:
         unit = magnitude(model.coef)

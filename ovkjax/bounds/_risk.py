@@ -17,8 +17,8 @@ from .._base.pytree import Node, static
 from .._data.dataset import Dataset
 from .._gram.build import check_pair
 from .._kernels.operator import Kernel
-from .._ridge.arguments import read_lam, total_weight
-from ._arguments import probability, read_scalar, source_exponent
+from .._ridge.arguments import read_lam
+from ._arguments import probability, read_scalar, source_exponent, total_weight
 from ._dimension import dimension_at, effective_dimension, warn_if_unresolved
 from ._kappa import has_constant_diagonal, sample_kappa
 from ._report import Estimate, Report, Row

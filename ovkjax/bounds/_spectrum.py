@@ -20,7 +20,7 @@ from .._gram.matrix import KernelMatrix
 from .._gram.operators import Gram
 from .._kernels.operator import Kernel, Separable
 from .._kernels.task_matrix import TaskMatrix
-from .._ridge.arguments import total_weight
+from ._arguments import total_weight
 
 T = TypeVar("T")
 

@@ -5,7 +5,6 @@ determinant and the blocks of the inverse (Rasmussen and Williams, 2006, section
 """
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,9 +14,7 @@ from jaxtyping import Bool, Float, Int
 from ..._base import lapack
 from ..._base.autodiff import deviation
 from ..._base.devices import require_room
-from ..._base.linalg import divide, einsum, epsilon, mm, symmetrize
-from ..._gram.operators import Gram
-from ..route import Route
+from ..._base.linalg import divide, einsum, epsilon, log, mm, plus_identity, symmetrize
 from ..system import DualSystem, Factor
 from .inverse import USE_FOLDS, ExactInverse, block_solver, noise_change
 
@@ -31,7 +28,7 @@ class DenseGram(Factor):
     ignores_output = False
 
     @classmethod
-    def of(cls, system: DualSystem, route: Route, key: Any) -> "DenseGram":
+    def of(cls, system: DualSystem) -> "DenseGram":
         size = system.weights.observed(system.layout.width)
         weights = system.weights.dense(system.layout.width).ravel()
         index = jnp.arange(size) if size == len(weights) else jnp.argsort(weights == 0)[:size]
@@ -46,8 +43,8 @@ class DenseGram(Factor):
             constants = jnp.where(served, d[:, None], 0)
             constants = divide(constants, jnp.linalg.norm(constants, axis=0, keepdims=True))
             matrix = _without(constants, _without(constants, matrix).T)
-        cholesky = lapack.cholesky(matrix + jnp.eye(len(d), dtype=d.dtype))
-        return CholeskyInverse(self.index, cholesky, constants, system.root)
+        upper = lapack.factor(plus_identity(matrix if constants is None else symmetrize(matrix)))
+        return CholeskyInverse(self.index, upper, constants, system.root)
 
 
 def _without(basis: Array | None, matrix: Array) -> Array:
@@ -56,12 +53,12 @@ def _without(basis: Array | None, matrix: Array) -> Array:
 
 class CholeskyInverse(ExactInverse):
     index: Int[Array, " e"]
-    cholesky: Float[Array, "e e"]
+    upper: Float[Array, "e e"]
     constants: Float[Array, "e g"] | None  # an orthonormal basis of what the intercept fits
     scale: Float[Array, "n k"]
 
     def __call__(self, r: Array) -> Array:
-        return self._scatter(lapack.cho_solve(self.cholesky, r.ravel()[self.index]))
+        return self._scatter(lapack.solve_factored(self.upper, r.ravel()[self.index]))
 
     def _scatter(self, values: Float[Array, " e"]) -> Float[Array, "n k"]:
         flat = jnp.zeros(self.scale.size, values.dtype).at[self.index].set(values)
@@ -69,11 +66,11 @@ class CholeskyInverse(ExactInverse):
 
     def _half(self) -> Float[Array, "e e"]:
         """R with H = RᵀR."""
-        identity = jnp.eye(len(self.index), dtype=self.cholesky.dtype)
-        return lapack.solve_lower(self.cholesky, _without(self.constants, identity))
+        identity = jnp.eye(len(self.index), dtype=self.upper.dtype)
+        return lapack.solve_lower(self.upper.T, _without(self.constants, identity))
 
     def log_determinant(self) -> Array:
-        return 2 * jnp.sum(jnp.log(jnp.diagonal(self.cholesky)))
+        return lapack.log_determinant(self.upper)
 
     def _whole(self) -> Float[Array, "e e"]:
         """H."""
@@ -83,11 +80,11 @@ class CholeskyInverse(ExactInverse):
     def diagonal(self) -> Array:
         return self._scatter(jnp.diagonal(self._whole()))
 
-    def trace_with(self, gram: Gram) -> Array:
-        d = self.scale.ravel()[self.index]
-        return jnp.sum(
-            d[:, None] * self._whole() * d[None] * gram.submatrix(self.index, self.index)
-        )
+    def first_order(self, system: DualSystem) -> Array:
+        H, d = self._whole(), self.scale.ravel()[self.index]
+        G = system.gram.submatrix(self.index, self.index)
+        logs = log(system.scale).ravel()[self.index]
+        return jnp.sum(d[:, None] * H * d[None] * G) - jnp.sum(jnp.diagonal(H) * logs)
 
     def _change(self, system: DualSystem) -> Float[Array, "e e"]:
         """Δ."""
@@ -107,8 +104,8 @@ class CholeskyInverse(ExactInverse):
 
     def rounding(self) -> Array:
         # A pivot is what is left of a diagonal entry of M, whose rounding it keeps.
-        squares = self.cholesky**2
-        return 2 * epsilon(squares) * jnp.max(squares.sum(1) / jnp.diagonal(squares))
+        squares = self.upper**2
+        return 2 * epsilon(squares) * jnp.max(squares.sum(0) / jnp.diagonal(squares))
 
     def working(self, rows: bool) -> int:
         e = len(self.index)

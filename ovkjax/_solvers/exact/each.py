@@ -1,26 +1,39 @@
 """A Cholesky factor for each of many independent tasks, within a budget of memory.
 
-The factors are kept if the route has room for them all. Otherwise each use factors anew, a few
+The factors are kept if there is room for them all. Otherwise each use factors anew, a few
 tasks at a time, so that the memory does not grow with their number.
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jaxtyping import Float
 
 from ..._base import lapack, loops
-from ..._base.linalg import einsum, mm
+from ..._base.linalg import einsum, mm, plus_identity
 from ..._base.pytree import Node, static, take
 from ..._base.tiles import length, map_batched, split
-from ..route import Route
 
 # A matrix of no more than this order is inverted whole.
 _WHOLE = 128
+
+
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class Turns:
+    """Whether all the tasks' factors are kept, and how many are worked on at once."""
+
+    kept: bool = False
+    together: int = 1
+
+    def matrices(self, count: int) -> int:
+        """How many are held for so many tasks. Factoring one takes four."""
+        return count * self.kept + 4 * min(self.together, count)
 
 
 class Matrices(Node):
@@ -38,9 +51,9 @@ class Factors(Node):
     together: int = static()
 
     @classmethod
-    def of(cls, matrices: Matrices, own: Any, route: Route) -> "Factors":
-        factors = cls(matrices, own, None, route.together)
-        return factors._replace(upper=factors.map(lambda U, _: U)) if route.kept else factors
+    def of(cls, matrices: Matrices, own: Any, turns: Turns) -> "Factors":
+        factors = cls(matrices, own, None, turns.together)
+        return factors._replace(upper=factors.map(lambda U, _: U)) if turns.kept else factors
 
     @property
     def count(self) -> int:
@@ -88,9 +101,3 @@ def inverse_of(U: Float[Array, "e e"], halvings: int = 2) -> Float[Array, "e e"]
     W = lapack.solve_upper(U[:h, :h].T, U[:h, h:])
     across = -mm(W, second)
     return jnp.block([[first - mm(across, W.T), across], [across.T, second]])
-
-
-def plus_identity(matrix: Float[Array, "e e"]) -> Float[Array, "e e"]:
-    # A constant identity would be hoisted out of a loop, and stored.
-    index = lax.optimization_barrier((jnp.arange(len(matrix)), matrix[0, 0]))[0]
-    return matrix + (index[:, None] == index[None]).astype(matrix.dtype)

@@ -20,7 +20,6 @@ from ..._base.linalg import divide, einsum, epsilon, mm
 from ..._base.pytree import Node
 from ..._gram.operators import Gram
 from ..._kernels.task_matrix import Basis
-from ..route import Route
 from ..system import DualSystem, Factor
 from .inverse import ExactInverse, block_solver, covariance_change, row_products
 from .sides import Side
@@ -38,7 +37,7 @@ class Spectrum(Factor):
     live: Float[Array, " r"]
 
     @classmethod
-    def of(cls, system: DualSystem, route: Route, key: Any) -> "Spectrum":
+    def of(cls, system: DualSystem) -> "Spectrum":
         K, w, centered = system.gram.parts()[0], system.weights.rows, system.intercept.per_task
         root, matrix = jnp.sqrt(w), K.dense()
         share = w / w.sum()

@@ -16,7 +16,7 @@ from jaxtyping import Bool, Float
 from ..._base import devices, lapack
 from ..._base.autodiff import deviation
 from ..._base.devices import require_room
-from ..._base.linalg import divide
+from ..._base.linalg import divide, log
 from ..._base.tiles import map_batched, strip_height
 from ..._gram.operators import Gram
 from ..system import DualSystem, Inverse
@@ -39,8 +39,7 @@ class ExactInverse(Inverse):
 
     def first_order(self, system: DualSystem) -> Float[Array, ""]:
         """A function whose differential is tr(H·dC)."""
-        logs = jnp.log(jnp.where(system.scale == 0, 1, system.scale))
-        return self.trace_with(system.gram) - jnp.sum(self.diagonal() * logs)
+        return self.trace_with(system.gram) - jnp.sum(self.diagonal() * log(system.scale))
 
     def log_determinant_near(self, system: DualSystem) -> Float[Array, ""]:
         """tr(HΔ) - ½tr(HΔHΔ), which has the first two derivatives of log det C on the subspace.
@@ -101,8 +100,7 @@ def noise_of(system: DualSystem) -> tuple[Array, Array]:
     scale = system.scale
     constants = system.intercept.pool(system.layout.total(jnp.where(scale > 0, scale, 0)))
     count = jnp.sum(scale > 0) - jnp.sum(constants > 0)
-    logs = [jnp.sum(jnp.log(jnp.where(x == 0, 1, x))) for x in (constants, scale)]
-    return count.astype(scale.dtype), logs[0] - logs[1]
+    return count.astype(scale.dtype), jnp.sum(log(constants)) - jnp.sum(log(scale))
 
 
 def noise_change(scale: Array) -> Array:

@@ -19,28 +19,27 @@ from jaxtyping import Bool, Float
 
 from ..._base import lapack
 from ..._base.autodiff import deviation
-from ..._base.linalg import divide, epsilon, mm
+from ..._base.linalg import divide, epsilon, log, mm, plus_identity
 from ..._base.pytree import static, take
 from ..._gram.operators import Gram
+from ..._kernels.task_matrix import Basis
 from ..intercept import Intercept
-from ..route import Route
 from ..system import DualSystem, Factor
-from .each import Factors, Matrices, inverse_of, plus_identity
+from .each import Factors, Matrices, Turns, inverse_of
 from .inverse import ExactInverse, covariance_change, noise_change, row_products
+from .normal import strength
+from .tasks import ByColumn, amplitudes
 
 
 class Mixed(Factor):
     """Each λ factors for itself."""
 
-    route: Route
-
-    @classmethod
-    def of(cls, system: DualSystem, route: Route, key: Any) -> "Mixed":
-        return cls(route)
+    turns: Turns
+    thin: bool = static(default=False)  # whether the factors have the features' order
 
     def inverse(self, system: DualSystem) -> "MixedInverse":
         apart = system._replace(intercept=Intercept()) if system.intercept.couples else system
-        tasks = (_ByFeatures if self.route.name == "each-thin" else _ByRows).of(apart, self.route)
+        tasks = (_ByFeatures if self.thin else _ByRows).of(apart, self.turns)
         if not system.intercept.couples:
             return tasks
         u = system.root / jnp.linalg.norm(system.root)
@@ -80,7 +79,7 @@ class MixedInverse(ExactInverse):
         return z if self.border is None else z - self.border * jnp.sum(self.border * r)
 
     def log_determinant(self) -> Array:
-        each = self.factors.map(lambda U, _: 2 * jnp.sum(jnp.log(jnp.diagonal(U))))
+        each = self.factors.map(lambda U, _: lapack.log_determinant(U))
         total = self._copies * jnp.sum(each)
         return total if self.precision is None else total + jnp.log(self.precision)
 
@@ -90,7 +89,7 @@ class MixedInverse(ExactInverse):
     def first_order(self, system: DualSystem) -> Array:
         if self.border is None:
             return self._first_order(system)
-        x, logs = self.system.root * self.border, _log(system.scale)
+        x, logs = self.system.root * self.border, log(system.scale)
         return self._first_order(system) - jnp.sum(x * system.product(x) - self.border**2 * logs)
 
     def trace_with(self, gram: Gram) -> Array:
@@ -112,50 +111,13 @@ class MixedInverse(ExactInverse):
         return lambda z: gains * (z + R * divide(jnp.sum(gains * R * z, 1, keepdims=True), rest))
 
 
-def _log(x: Array) -> Array:
-    return jnp.log(jnp.where(x == 0, 1, x))
-
-
-def _amplitudes(gram: Gram) -> Float[Array, "terms m"]:
-    return jnp.stack([B.values for B in gram.outputs().parts])
-
-
-def _centered(K: Float[Array, "n n"], w: Float[Array, " n"]) -> Float[Array, "n n"]:
-    share = divide(w, w.sum())
-    means = mm(K, share)
-    means -= jnp.sum(share * means) / 2
-    return K - means[:, None] - means[None]
-
-
-class _Rows(Matrices):
-    """A task's own arrays are its D and its amplitudes."""
-
-    kernels: tuple[Float[Array, "n n"], ...]
-    recentered: bool = static()  # whether each task has its own mean to take out
-
-    def at(self, own: tuple[Array, Array]) -> Array:
-        d, b = own
-        K = reduce(jnp.add, (b[j] * K for j, K in enumerate(self.kernels)))
-        K = _centered(K, d**2) if self.recentered else K
-        return plus_identity(d[:, None] * K * d[None])
-
-
 class _ByRows(MixedInverse):
     @classmethod
-    def of(cls, system: DualSystem, route: Route) -> MixedInverse:
-        kernels = tuple(term.parts()[0].dense() for term in system.gram.summands())
-        centered, weights = system.intercept.per_task, system.weights
-        if centered:
-            kernels = tuple(_centered(K, weights.rows) for K in kernels)
-        distinct = 1 if system.alike else None
-        own = system.root.T[:distinct], _amplitudes(system.gram).T[:distinct]
-        matrices = _Rows(kernels, centered and weights.entries is not None)
-        return cls(system, Factors.of(matrices, own, route))
+    def of(cls, system: DualSystem, turns: Turns) -> MixedInverse:
+        return cls(system, ByColumn.of(system, turns).factors)
 
     def _solve(self, r: Array) -> Array:
-        columns = r.T.reshape(self.factors.count, -1, len(r))
-        z = self.factors.map(lambda U, _, R: lapack.solve_factored(U, R.T).T, columns)
-        return z.reshape(r.T.shape).T
+        return ByColumn(self.factors, Basis(None))(r)
 
     def _inverse(self, U: Array, d: Array) -> Float[Array, "n n"]:
         """A task's H, where it has weight."""
@@ -179,10 +141,10 @@ class _ByRows(MixedInverse):
             return (traces, jnp.diagonal(H)), [b[j] * P for j in range(len(b))]
 
         (traces, diagonals), pulls = self.factors.map_and_sum(slopes)
-        total = jnp.sum(traces.T * _amplitudes(system.gram))
+        total = jnp.sum(traces.T * amplitudes(system.gram))
         for pull, term in zip(pulls, system.gram.summands(), strict=True):
             total += self._copies * jnp.sum(pull * term.parts()[0].dense())
-        return total - jnp.sum(self._on_entries(diagonals) * _log(system.scale))
+        return total - jnp.sum(self._on_entries(diagonals) * log(system.scale))
 
     def _diagonal_near(self, system: DualSystem) -> Array:
         held = self.factors.matrices.kernels
@@ -193,7 +155,7 @@ class _ByRows(MixedInverse):
             dK = reduce(jnp.add, (db[j] * K + b[j] * changes[j] for j, K in enumerate(held)))
             return jnp.sum(mm(H * d[None], dK) * H * d[None], 1) + mm(H**2, noise)
 
-        moving = deviation(_amplitudes(system.gram)).T, noise_change(system.scale).T
+        moving = deviation(amplitudes(system.gram)).T, noise_change(system.scale).T
         return self._on_entries(self.factors.map(one, *take(moving, slice(self.factors.count))))
 
 
@@ -217,28 +179,25 @@ class _Features(Matrices):
 
     def at(self, own: tuple[Array, Array]) -> Array:
         scale, root = own
-        return plus_identity(root[:, None] * self.second(scale) * root[None])
+        return plus_identity(strength(self.second(scale), root))
 
 
 class _ByFeatures(MixedInverse):
     """H₀ = Π - LᵀΦ√b·N⁻¹·√bΦᵀL."""
 
     @classmethod
-    def of(cls, system: DualSystem, route: Route) -> MixedInverse:
-        F, layout, centered = (
-            system.gram.stored_features(),
-            system.layout,
-            system.intercept.per_task,
-        )
+    def of(cls, system: DualSystem, turns: Turns) -> MixedInverse:
+        F, layout = system.gram.stored_features(), system.layout
+        centered = system.intercept.per_task
         share, scale = system.weights.rows / system.weights.rows.sum(), layout.scatter(system.scale)
         F = F - mm(share, F)[None] if centered else F
         alike = system.weights.entries is None and layout.width == layout.count
         matrices = _Features(F, mm(F.T * share[None], F) if alike else None, centered)
         # An amplitude of zero is raised to one that changes nothing, which keeps its derivative.
         least = epsilon(F) ** 2 * divide(1, mm(F.T**2, scale))
-        b = system.gram.outputs().spread(_amplitudes(system.gram))
+        b = system.gram.outputs().spread(amplitudes(system.gram))
         root = jnp.sqrt(jnp.where(b == 0, least, b))
-        return cls(system, Factors.of(matrices, (scale.T, root.T), route))
+        return cls(system, Factors.of(matrices, (scale.T, root.T), turns))
 
     def _solve(self, r: Array) -> Array:
         system, F = self.system, self.factors.matrices.values
@@ -264,7 +223,7 @@ class _ByFeatures(MixedInverse):
         def slopes(U: Array, own: tuple[Array, Array]) -> Any:
             (scale, root), inverse = own, inverse_of(U)
             traces = divide(mm(inverse * matrices.second(scale), root), root)  # of S(I + bS)⁻¹
-            A = root[:, None] * inverse * root[None]
+            A = strength(inverse, root)
             if matrices.common is not None:
                 return traces, scale.sum() * A
             return traces, scale[:, None] * mm(matrices.deviations(scale), A)
@@ -273,13 +232,13 @@ class _ByFeatures(MixedInverse):
         if matrices.common is not None:
             share = held.weights.rows / held.weights.rows.sum()
             pull = share[:, None] * mm(matrices.values, pull)
-        b = system.gram.outputs().spread(_amplitudes(system.gram))
+        b = system.gram.outputs().spread(amplitudes(system.gram))
         total = jnp.sum(traces.T * b) + 2 * jnp.sum(pull * system.gram.stored_features())
         # A shift needs only its task's trace of H. Only weights that move pay for the diagonal.
         count = layout.total((held.root > 0).astype(total.dtype))
         count -= jnp.minimum(count, float(held.intercept.per_task))
         unfitted = count - jnp.sum(traces * self.factors.own[1] ** 2, 1)
-        logs = _log(system.weights.dense(layout.width))
+        logs = log(system.weights.dense(layout.width))
         return total + jnp.sum(unfitted * jnp.log(system.shift)) - jnp.sum(self._diagonal() * logs)
 
     def _diagonal_near(self, system: DualSystem) -> Array:
@@ -299,7 +258,7 @@ class _ByFeatures(MixedInverse):
             spread = mm(Z, mm(Z.T * noise[None], Z)) - 2 * noise[:, None] * Z
             return of_kernel + noise + jnp.sum(spread * Z, 1)
 
-        db = deviation(system.gram.outputs().spread(_amplitudes(system.gram)))
+        db = deviation(system.gram.outputs().spread(amplitudes(system.gram)))
         db = jnp.broadcast_to(db.T, self.factors.own[1].shape)
         noise = layout.scatter(noise_change(system.scale)).T
         return layout.gather(self.factors.map(one, db, noise).T)

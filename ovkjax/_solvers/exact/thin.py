@@ -6,7 +6,6 @@ SVD (Hastie, Tibshirani and Friedman, 2009, section 3.4.1).
 """
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +16,6 @@ from ..._base import lapack
 from ..._base.autodiff import deviation
 from ..._base.linalg import divide, einsum, mm
 from ..._gram.operators import Gram
-from ..route import Route
 from ..system import DualSystem, Factor
 from .inverse import ExactInverse, block_solver, noise_change, noise_of, row_products
 
@@ -34,7 +32,7 @@ class ThinSpectrum(Factor):
     ignores_output = False
 
     @classmethod
-    def of(cls, system: DualSystem, route: Route, key: Any) -> "ThinSpectrum":
+    def of(cls, system: DualSystem) -> "ThinSpectrum":
         Q, R = lapack.qr(_columns(system, system.relative().lower).T)
         values, vectors = lapack.psd_eigh(mm(_coupled(system, R), R.T))
         return cls(values, mm(vectors.T, Q.T).reshape(-1, *system.root.shape))

@@ -6,7 +6,7 @@ kernels is no Kronecker product, and neither is a Newton step, whose tasks weigh
 differently. Their normal equations are factored as far as there is room.
 """
 
-from functools import partial, reduce
+from functools import reduce
 from typing import Any
 
 import jax.numpy as jnp
@@ -14,12 +14,11 @@ from jax import Array, lax
 from jaxtyping import Bool, Float
 
 from ..._base import lapack
-from ..._base.linalg import divide, einsum, epsilon, mm
+from ..._base.linalg import divide, epsilon, mm
 from ..._kernels.task_matrix import Basis, Blocks, TaskMatrix
-from ..exact.each import plus_identity
-from ..exact.features import EachInverse, above_rounding
+from ..exact.each import Turns
+from ..exact.features import EachInverse
 from ..feature_system import FeatureSystem
-from ..route import Route
 from ..system import Factor, Inverse
 from .woodbury import Eigen
 
@@ -38,12 +37,10 @@ class FeatureEigen(Factor):
     each: Eigen | None
 
     @classmethod
-    def of(cls, system: FeatureSystem, route: Route, key: Any) -> Factor:
+    def of(cls, system: FeatureSystem) -> Factor:
         second = system.moments.second(system.intercept.per_task)
-        if route.factored:
-            return _Joint() if route.factored == "joint" else _Apart(route)
         if len(system.spectra) > 1:
-            return _Pooled.of(system, route, key)
+            return _Pooled.of(system)
         if system.output.is_diagonal or len(second) == 1:
             return cls(Eigen(*lapack.psd_eigh(second)), None)
         each = Eigen(*lapack.psd_eigh(second)) if second.shape[1] <= _FEW_FEATURES else None
@@ -89,44 +86,15 @@ class _Either(Inverse):
         return jnp.where(self.apart, own, self.pooled(r))
 
 
-class _Joint(Factor):
-    """One Cholesky factor of all the normal equations, as the moments estimate them."""
-
-    def inverse(self, system: FeatureSystem) -> Inverse:
-        second, blocks = system.moments.second(system.intercept.per_task), system.basis
-        present = jnp.diag((system.mass > 0).astype(second.dtype))
-        pairs = zip(blocks.parts, system.spectra, strict=True)
-        roots = [basis.into(present) * jnp.sqrt(b)[None] for basis, b in pairs]
-
-        def block(left: Array, S: Float[Array, "#m a b"], right: Array) -> Array:
-            between = left[:, :, None] * right[:, None]
-            if len(S) == 1:
-                return jnp.kron(S[0], between.sum(0))
-            return einsum("uab,ust->asbt", S, between).reshape(S.shape[1] * len(S), -1)
-
-        def strip(left: Array, rows: Array) -> Array:
-            return jnp.hstack(list(map(partial(block, left), blocks.split(rows, 2), roots)))
-
-        matrix = jnp.vstack(list(map(strip, roots, blocks.split(second, 1))))
-        return _Triangular(lapack.factor(above_rounding(plus_identity(matrix))))
-
-
-class _Triangular(Inverse):
-    upper: Float[Array, "e e"]
-
-    def __call__(self, r: Array) -> Array:
-        return lapack.solve_factored(self.upper, r.ravel()).reshape(r.shape)
-
-
-class _Apart(Factor):
+class FeatureApart(Factor):
     """A Cholesky factor for each task, which keeps only its diagonal entry of each term's A."""
 
-    route: Route
+    turns: Turns
 
     def inverse(self, system: FeatureSystem) -> Inverse:
         blocks = system.basis
         b, a = map(blocks.spread, zip(*map(_couplings, system.spectra, blocks.parts), strict=True))
-        each = EachInverse.of(system, 1 / a, self.route, lifted=True)
+        each = EachInverse.of(system, 1 / a, self.turns, lifted=True)
         return _Turned(each, blocks, lax.rsqrt(b), lax.rsqrt(a))
 
 
@@ -139,7 +107,7 @@ class _Pooled(Factor):
     ignores_output = False
 
     @classmethod
-    def of(cls, system: FeatureSystem, route: Route, key: Any) -> "_Pooled":
+    def of(cls, system: FeatureSystem) -> "_Pooled":
         sizes = divide(system.spectra.sum(1), system.spectra.sum())
         root = jnp.sqrt(system.basis.spread(sizes[:, None]))
         second = system.moments.second(system.intercept.per_task).mean(0)

@@ -18,7 +18,6 @@ from ..._base.devices import require_room
 from ..._base.linalg import divide, einsum, epsilon, mm, transposed_product
 from ..._base.pytree import Node, static
 from ..._kernels.task_matrix import Basis, TaskMatrix
-from ..route import Route
 from ..system import DualSystem, Factor, Inverse
 from .pivoted import LOWER_RANK, inner_products, pivoted_cholesky
 
@@ -117,7 +116,7 @@ class CoupledWoodbury(Woodbury):
 
     def log_determinant(self, counts: Array) -> Array:
         assert self.upper is not None
-        return super().log_determinant(counts) + 2 * jnp.sum(jnp.log(jnp.diagonal(self.upper)))
+        return super().log_determinant(counts) + lapack.log_determinant(self.upper)
 
     @property
     def _mixing(self) -> Float[Array, "k m"]:
@@ -144,10 +143,10 @@ class LowRank(Factor):
     directions: int = static(default=0)  # of B, that couple masked tasks
 
     @classmethod
-    def of(cls, system: DualSystem, route: Route, key: Any) -> "LowRank":
+    def of(cls, system: DualSystem, rank: int, key: Any) -> "LowRank":
         K, weights = system.gram.parts()[0], system.weights
         matrix = K.diagonal(), partial(K.submatrix, None), weights.rows
-        F, filled, rest = pivoted_cholesky(*matrix, system.hardest, route.rank, K.shards, key)
+        F, filled, rest = pivoted_cholesky(*matrix, system.hardest, rank, K.shards, key)
 
         def moments(entries: Array | None) -> tuple[Array, Array]:
             masked = F if entries is None else F * jnp.sqrt(entries)[None]
@@ -166,12 +165,7 @@ class LowRank(Factor):
         require_room("The preconditioner", shape, F.dtype, 3, LOWER_RANK)
         typical = divide(entries.sum(0), jnp.sum(entries > 0, 0).astype(entries.dtype))
         inner, total = lax.map(moments, entries.T)
-        return cls(
-            F,
-            *_capacitance(inner, total, filled, rest * typical),
-            jnp.sqrt(entries),
-            route.directions,
-        )
+        return cls(F, *_capacitance(inner, total, filled, rest * typical), jnp.sqrt(entries))
 
     def inverse(self, system: DualSystem) -> Woodbury:
         B, scale = system.gram.parts()[1], system.task_scale
@@ -188,10 +182,10 @@ class JointLowRank(LowRank):
     ignores_output = False
 
     @classmethod
-    def of(cls, system: DualSystem, route: Route, key: Any) -> "JointLowRank":
+    def of(cls, system: DualSystem, rank: int, key: Any) -> "JointLowRank":
         gram, relative = system.gram, system.relative()
         diagonal, scale = gram.diagonal().ravel(), relative.scale
-        columns, pivots = partial(gram.submatrix, None), (route.rank, gram.shards, key)
+        columns, pivots = partial(gram.submatrix, None), (rank, gram.shards, key)
         shift = jnp.min(system.shift)
         F, filled, rest = pivoted_cholesky(diagonal, columns, scale.ravel(), shift, *pivots)
         total = jnp.sum(F**2)

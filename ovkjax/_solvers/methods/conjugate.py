@@ -1,0 +1,147 @@
+"""Conjugate gradients as a method: its preconditioner, and the space that a grid shares."""
+
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+from ..._base import devices
+from ..._base.devices import Device
+from .. import limits
+from ..exact.each import Turns
+from ..exact.features import FeatureCholesky
+from ..options import Options
+from ..precondition.features import FeatureApart, FeatureEigen
+from ..precondition.woodbury import JointLowRank, LowRank
+from ..sizes import Sizes
+from ..system import Factor
+from .base import Method, too_large
+from .direct import turns_for
+
+
+@dataclass(frozen=True)
+class ConjugateGradients(Method):
+    """On entries, "cg" is preconditioned by a low-rank factor of K, and "cg-joint" by one of G.
+    "feature-cg" and "nystrom" iterate on the normal equations.
+
+    Attributes:
+        rank: of the low-rank factor.
+        directions: how many of B's leading directions couple masked tasks in it.
+        neighbors: how many each block of rows has, in a preconditioner that replaces that one
+            where the kernel is short.
+        basis: the most vectors in a Krylov basis that all λ and B share, or zero for none.
+        subspace, pass_width: the most dimensions of a preconditioned subspace that all λ share,
+            or zero for none, and how many a pass adds.
+        by_task: whether Cholesky factors precondition the normal equations. One of them all does,
+            unless there are `turns` for one a task.
+    """
+
+    max_iter: int = 0
+    rank: int = 0
+    directions: int = 0
+    neighbors: int = 0
+    basis: int = 0
+    subspace: int = 0
+    pass_width: int = 0
+    by_task: bool = False
+    turns: Turns | None = None
+
+    @classmethod
+    def of(cls, sizes: Sizes, options: Options, device: Device) -> Self:
+        if options.method == "nystrom":
+            if refusal := too_large(sizes.structure.features, sizes, device, eigen=True):
+                raise ValueError(f"Nystrom {refusal}. Use fewer centers.")
+            return cls("nystrom", options.max_iter)._on_features(sizes, device)
+        if sizes.in_features(device):
+            return cls("feature-cg", options.max_iter)._on_features(sizes, device)
+        apart = sizes.complete or sizes.structure.independent or sizes.tasks > limits.FEW_TASKS
+        method = cls("cg" if sizes.structure.kronecker and apart else "cg-joint", options.max_iter)
+        # The numbers that a factor may hold on a device, beside the copies that building it takes.
+        room = max(devices.budget(options.memory, device), limits.LEAST_ROOM) // (
+            4 * sizes.itemsize
+        )
+        method = replace(method, rank=options.rank or method._rank(sizes, room))
+        method = method._on_entries(sizes, device)
+        return method._sharing(sizes, options, device, room * sizes.devices)
+
+    @property
+    def in_features(self) -> bool:
+        return self.name in ("feature-cg", "nystrom")
+
+    def _on_features(self, sizes: Sizes, device: Device) -> Self:
+        """One eigendecomposition suits neither a sum nor the uneven weights of a Newton step."""
+        p, m = sizes.structure.features, sizes.tasks
+        unsuited = sizes.structure.terms > 1 or (self.name == "nystrom" and sizes.uneven)
+        if not p or not unsuited or m * p**2 * sizes.itemsize > device.budget:
+            return self
+        fits = p * m <= limits.MOST_JOINT and not too_large(p * m, sizes, device)
+        if fits and not sizes.structure.independent:
+            return replace(self, by_task=True)
+        return replace(self, by_task=True, turns=turns_for(p, sizes, device, reused=True))
+
+    def _rank(self, sizes: Sizes, room: int) -> int:
+        n, m = sizes.rows, sizes.width
+        length = n * m if self.name == "cg-joint" else n
+        if self.name == "cg-joint":
+            worthwhile = limits.RANK_JOINT * length**0.5
+        elif sizes.complete:
+            many = sizes.solves >= limits.MANY_SOLVES
+            worthwhile = (limits.RANK_MANY if many else limits.RANK) * n**0.5
+        else:  # each task decomposes and keeps a matrix of the rank's order
+            worthwhile = min(limits.RANK_MASKED * n**0.5, limits.RANK_EIGEN * n ** (2 / 3))
+            worthwhile = min(worthwhile, (room / m) ** 0.5)
+        rank = int(min(worthwhile, room * sizes.devices / length, limits.MOST_RANK))
+        return max(rank - rank % limits.RANK_STEP, limits.RANK_STEP)
+
+    def _on_entries(self, sizes: Sizes, device: Device) -> Self:
+        n, m = sizes.rows, sizes.width
+        directions = 0
+        if self.name == "cg" and not sizes.complete and not sizes.structure.independent:
+            order = min(int((limits.COUPLING_PASSES * n * n * m) ** (1 / 3)), limits.MOST_RANK)
+            directions = min(order // min(self.rank, n), m - 1)
+
+        large = n >= limits.NEIGHBOR_ROWS and sizes.devices == 1 and not sizes.structure.features
+        fits = (limits.NEIGHBORS + 2 * limits.BLOCK) * n * m * sizes.itemsize <= device.budget
+        # Each constant conditions the evidence's probes.
+        few_constants = sizes.tasks * sizes.intercept.per_task <= limits.RANK_STEP
+        local = sizes.local and large and fits and few_constants
+        return replace(self, directions=directions, neighbors=limits.NEIGHBORS if local else 0)
+
+    def _sharing(self, sizes: Sizes, options: Options, device: Device, room: int) -> Self:
+        """With Krylov's basis for many columns, or else a preconditioned subspace for a grid."""
+        n, m, block = sizes.rows, sizes.width, limits.krylov_block(sizes.width)
+        if sizes.complete and not sizes.intercept.couples and block <= n and sizes.columns > m:
+            if options.basis is not None:
+                return replace(self, basis=min(options.basis, n + block))
+            size = min(limits.MOST_RANK, n // 2, 2 * room // n)
+            if size >= limits.LEAST_PASSES * block and limits.PRODUCTS * sizes.columns > 2 * size:
+                return replace(self, basis=size)
+        wide_grid = sizes.purpose == "ranking" and sizes.solves * m > limits.SUBSPACE_FROM
+        # With K stored, keeping the subspace costs more than the columns that it saves. With
+        # `directions`, each λ's preconditioner has a factorisation, too dear to repeat in each
+        # pass.
+        if not wide_grid or options.basis == 0 or sizes.structure.stored or self.directions:
+            return self
+        free = max(limits.of(device).free_columns // m, 2)
+        width = min(free, limits.WIDEST_PASS, sizes.solves // 4)
+        size = min(limits.SUBSPACE, n // 2, room // (n * m), width * (self.max_iter // 2))
+        if width and size >= limits.LEAST_PASSES // 2 * width:
+            return replace(self, subspace=size, pass_width=width)
+        return self
+
+    def work(self, sizes: Sizes) -> float:
+        length = sizes.structure.features if self.in_features else sizes.rows
+        return limits.PASSES_WORK * sizes.rows * length * max(sizes.width * sizes.solves / 4, 1)
+
+    def held(self, sizes: Sizes) -> int:
+        p, m = sizes.structure.features, sizes.tasks
+        if self.by_task:
+            return self.turns.matrices(m) * p**2 if self.turns else 4 * (p * m) ** 2
+        return (m + 3 * self.directions**2) * self.rank**2 if self.directions else 0
+
+    def factor(self, system: Any, key: Any) -> Factor:
+        if self.by_task:
+            return FeatureApart(self.turns) if self.turns else FeatureCholesky(lifted=True)
+        if self.in_features:
+            return FeatureEigen.of(system)
+        if self.name == "cg-joint":
+            return JointLowRank.of(system, self.rank, key)
+        return LowRank.of(system, self.rank, key)._replace(directions=self.directions)
