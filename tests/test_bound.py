@@ -152,7 +152,6 @@ def test_second_derivatives_are_refused():
         jax.eval_shape(jax.hessian(value), 1e-2)
 
 
-@pytest.mark.exhaustive
 def test_float32_with_little_noise_and_crowded_centers():
     """The reference lifts K(Z, Z) as float32 must, which is another Q and still a bound."""
     rng, n, p = np.random.default_rng(0), 6000, 400

@@ -176,7 +176,6 @@ def test_discrete_inputs_that_coincide_by_chance_are_accepted(pair, step):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("b", "c"), [(2, 1), (2, 2)])
-@pytest.mark.exhaustive
 def test_excess_risk_falls_at_the_predicted_rate(bench, b, c):
     predicted, measured = bench["rates"](b, c)
     assert abs(measured - predicted) < 0.1
@@ -184,7 +183,6 @@ def test_excess_risk_falls_at_the_predicted_rate(bench, b, c):
 
 
 @pytest.mark.slow
-@pytest.mark.exhaustive
 def test_theorem_5_holds_where_its_condition_is_met(bench):
     risk, actual = bench["theorem_5"](repeats=2)
     assert risk.guaranteed
@@ -194,7 +192,6 @@ def test_theorem_5_holds_where_its_condition_is_met(bench):
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("real_data")
-@pytest.mark.exhaustive
 def test_fashion_mnist_certificate_is_not_vacuous(bench):
     _, result, error = bench["certificate"]("squared", lams=(1e-2,))
     assert error < result.value < 0.5

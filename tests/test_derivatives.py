@@ -75,7 +75,6 @@ def test_the_evidences_curvature(layout, intercept, k):
 @slow
 @pytest.mark.parametrize("layout", ["few-missing", "masked"])
 @pytest.mark.grid(2)
-@pytest.mark.exhaustive
 def test_the_evidences_curvature_with_independent_tasks(layout, monkeypatch):
     """The Cholesky route takes the rule that needs only solves."""
     monkeypatch.setattr(CholeskyInverse, "log_determinant_near", ExactInverse.log_determinant_near)
@@ -173,7 +172,6 @@ def test_curvature_where_each_task_has_its_own_mix(objective, layout, intercept,
 @pytest.mark.parametrize("objective", [ovk.objectives.evidence, ovk.objectives.loo])
 @pytest.mark.parametrize(("layout", "k"), [("few-missing", rbf), ("per-task", linear)])
 @pytest.mark.grid(4)
-@pytest.mark.exhaustive
 def test_curvature_of_a_batch(objective, layout, k):
     case, lams = make(layout, n=15).but(k=k), np.array([1e-2, 0.1])
 

@@ -57,7 +57,6 @@ def test_links_lead_somewhere():
 
 
 @pytest.mark.slow
-@pytest.mark.exhaustive
 def test_the_demo_gains_from_learning(capsys):
     from ovkjax.__main__ import main
 

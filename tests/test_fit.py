@@ -77,7 +77,6 @@ def test_gradients_at_repeated_and_zero_eigenvalues(solver):
 
 
 @pytest.mark.slow
-@pytest.mark.exhaustive
 def test_second_derivatives_through_tiles(device):
     device(tile=10)
     case = make("masked", n=23)

@@ -27,7 +27,6 @@ def _as_on_a_gpu(device):
         ("per-task", linear, None),
     ],
 )
-@pytest.mark.exhaustive
 def test_values_and_gradients(layout, k, solver):
     case = make(layout, n=37).but(k=k, lam=np.array([1e-2, 2e-2, 3e-2]))
 

@@ -78,7 +78,6 @@ def test_the_rehearsal_gives_every_result(checkout):
     assert [row["ratio"] > 0 for row in stages["crossover"].values()] == [True, True]
 
 
-@pytest.mark.exhaustive
 def test_a_failed_test_or_stage_is_recorded_and_the_rest_goes_on(checkout):
     with (checkout / "tests/conftest.py").open("a") as file:
         file.write("\n@pytest.fixture(autouse=True)\ndef _broken():\n    assert False\n")
@@ -97,7 +96,6 @@ def test_a_failed_test_or_stage_is_recorded_and_the_rest_goes_on(checkout):
     assert statuses(stages["crossover"]) == ["failed", "ok"]
 
 
-@pytest.mark.exhaustive
 def test_a_stage_that_hangs_keeps_its_results_and_leaves_time_for_the_next(checkout):
     stage = "import time\ndef run(emit, rehearse):\n    emit({'name': 'first', 'status': 'ok'})\n"
     (checkout / "bench/gpu/options.py").write_text(stage + "    time.sleep(600)\n")

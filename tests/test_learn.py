@@ -225,14 +225,12 @@ def test_derivatives_equal_finite_differences(layout, penalty, lam, rank, option
 
 @slow
 @pytest.mark.parametrize("layout", ["complete", "per-task"])
-@pytest.mark.exhaustive
 def test_derivatives_in_feature_space(layout):
     case = make(layout, n=40, d=2).but(k=linear)
     compare_with_differences(case, ("lam", "X", "Y"), 2, reverse=True, intercept=True)
 
 
 @slow
-@pytest.mark.exhaustive
 def test_derivatives_with_a_krylov_basis():
     solver = ovk.CG(tol=1e-11, rank=6, basis=64)
     compare_with_differences(make("complete", n=64), ("lam", "lengthscale", "Y"), 3, solver=solver)
@@ -247,7 +245,6 @@ def test_derivatives_at_a_singular_b_under_a_schatten_norm():
 
 @slow
 @pytest.mark.parametrize("loss", ["logistic", "hinge"])
-@pytest.mark.exhaustive
 def test_derivatives_of_a_classifier(loss):
     case = make("complete")
     case = case.but(Y=np.sign(case.Y - 0.5))

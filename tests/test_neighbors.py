@@ -35,7 +35,6 @@ def test_an_eager_fit_takes_a_fraction_of_the_passes(layout, intercept):
 
 @pytest.mark.usefixtures("small_data_count_as_large")
 @pytest.mark.parametrize(("layout", "intercept"), [("complete", True), ("masked", False)])
-@pytest.mark.exhaustive
 def test_the_estimated_evidence_is_unbiased(layout, intercept):
     case = short(layout)
 

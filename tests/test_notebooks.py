@@ -10,7 +10,6 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 NOTEBOOKS = {file.stem: file for file in sorted(ROOT.glob("notebooks/*.ipynb"))}
-LONG = {"3_school", "4_jura", "7_deep_kernel", "8_tuning_at_scale"}
 
 # Each is evaluated after its notebook's last cell.
 CLAIMS = {
@@ -50,9 +49,7 @@ def test_committed_outputs_are_from_one_clean_run(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "name", [pytest.param(n, marks=[pytest.mark.exhaustive] * (n in LONG)) for n in NOTEBOOKS]
-)
+@pytest.mark.parametrize("name", NOTEBOOKS)
 def test_runs(name, tmp_path, request):
     from jupyter_client import AsyncKernelManager
     from nbclient import NotebookClient

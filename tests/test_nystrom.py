@@ -60,7 +60,6 @@ def test_it_is_scikit_learns_nystroem_with_ridge():
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:The best λ is at an edge")
-@pytest.mark.exhaustive
 def test_every_row_as_a_center_gives_the_exact_sweep():
     case, lams = make("per-task").but(B=np.ones((3, 3))), np.array([1e-3, 0.1])
     case.X[1] = case.X[0]
@@ -96,7 +95,6 @@ def summed(layout, outputs, n=70):
         ("per-task", "diagonal", "shared"),
     ],
 )
-@pytest.mark.exhaustive
 def test_a_sum_has_each_terms_features_side_by_side(layout, outputs, intercept, device):
     device(tile=10)
     case, solver = summed(layout, outputs)
@@ -117,10 +115,10 @@ def test_a_sum_has_each_terms_features_side_by_side(layout, outputs, intercept, 
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("room", ["apart", "pooled"])
+@pytest.mark.parametrize("room", ["for all the factors", "for none"])
 def test_a_sum_too_large_to_factor_whole(room, device, monkeypatch):
     monkeypatch.setattr("ovkjax._solvers.limits.MOST_JOINT", 0)
-    device(budget=2**20 if room == "apart" else 2**10)
+    device(budget=2**20 if room == "for all the factors" else 2**10)
     case, solver = summed("complete", "coupled", n=200)
     case = case.but(Bs=(case.B, np.eye(3) + 1), lam=1e-4)
     model = ovk.fit(case.kernel(), case.data(), case.lam, solver=solver)
@@ -129,7 +127,6 @@ def test_a_sum_too_large_to_factor_whole(room, device, monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:The best λ is at an edge")
-@pytest.mark.exhaustive
 def test_the_model_of_a_sum():
     case, solver = summed("complete", "coupled")
     train, test, lams = np.arange(50), np.arange(50, 70), np.array([1e-3, 0.1])
@@ -183,7 +180,6 @@ def test_other_losses_reach_the_optimum_of_the_dense_problem(loss, layout, terms
 
 @pytest.mark.slow
 @pytest.mark.parametrize("loss", ["hinge", "logistic"])
-@pytest.mark.exhaustive
 def test_gradients_of_other_losses(loss):
     case, solver = summed("masked", "coupled")
     case = case.but(Y=np.sign(case.Y - 0.5))

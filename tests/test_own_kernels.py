@@ -27,7 +27,6 @@ class Bell(ovk.ScalarKernel):
         return jnp.exp(-0.5 * jnp.sum(((x - z) / self.width) ** self.power))
 
 
-@pytest.mark.exhaustive
 def test_a_subclass_is_tuned_as_the_kernel_that_it_imitates():
     data = make("complete", n=40, m=1).data()
     own, known = (ovk.tune(ovk.Separable(k, ONE), data, 1e-2) for k in (Bell(), ovk.RBF()))
@@ -242,7 +241,6 @@ def test_an_objective_with_a_prior():
         ovk.tune(at(1.0), case.data(), objective=lambda kernel, data, lam: data.Y)
 
 
-@pytest.mark.exhaustive
 def test_vmap_sweeps_the_schatten_exponent():
     case, qs = make("complete"), [1.0, 1.4, 2.0]
 

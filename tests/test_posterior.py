@@ -266,7 +266,6 @@ def test_an_acquisition_function_has_two_derivatives_in_x(layout):
         ("complete", False, "nystrom"),
     ],
 )
-@pytest.mark.exhaustive
 def test_derivatives_in_everything(layout, intercept, form):
     case = make(layout, n=12).but(lam=LAMS, k=linear if form == "linear" else rbf)
     case = case.but(new=case.new[:2])

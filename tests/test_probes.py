@@ -98,7 +98,6 @@ def test_failures_are_reported():
 
 
 @pytest.mark.slow
-@pytest.mark.exhaustive
 def test_float32_tuning_on_many_smooth_rows_stays_where_solves_converge():
     rng = np.random.default_rng(0)
     X = rng.normal(size=(10_000, 4)).astype(np.float32)

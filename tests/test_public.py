@@ -120,7 +120,6 @@ def test_every_factorisation_goes_through_the_guard():
 
 
 @pytest.mark.slow
-@pytest.mark.exhaustive
 def test_the_edges_are_imported_on_first_use():
     program = (
         "import sys, ovkjax; assert not {'sklearn', 'matplotlib', 'optax'} & set(sys.modules); "

@@ -30,7 +30,6 @@ def test_four_devices():
     run_together([])
 
 
-@pytest.mark.exhaustive
 def test_what_the_caller_has_placed():
     command = [
         sys.executable,
@@ -44,7 +43,6 @@ def test_what_the_caller_has_placed():
     assert run.returncode == 0, run.stdout
 
 
-@pytest.mark.exhaustive
 def test_two_processes_over_loopback():
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))

@@ -130,10 +130,9 @@ def test_one_subspace_solves_a_grid(layout, identity, intercept, monkeypatch):
         scores = np.array([case.but(lam=lam).held_out(masks, intercept) for lam in lams[::-5]])
         assert_close(path.task_errors[::5], scores[:, 0] / scores[:, 1], 1e-6)
         assert path.info.converged.all()
-        # A pass has four vectors in it. Where the space fills up, a λ iterates on alone. One more
-        # pass may only bring a task within its own tolerance.
+        # A pass has four vectors in it. Where the space fills up, a λ iterates on alone.
         shared, alone = path.info.iterations.min(), np.ptp(path.info.iterations)
-        assert (alone > 1) == (layout == "per-task" and lengthscale < 1)
+        assert (alone > 0) == (layout == "per-task" and lengthscale < 1)
         assert 4 * shared <= apart.info.iterations.sum() + len(lams)
 
 

@@ -49,7 +49,6 @@ def test_a_rare_label_is_found():
 
 
 @pytest.mark.parametrize("y", [CLASSES == "b", CLASSES], ids=["two", "three"])
-@pytest.mark.exhaustive
 def test_tasks_borrow_from_each_other(y):
     task = np.arange(250) % 10
     fitted = OVKClassifierCV(task_column=1).fit(np.c_[X, task], y)
@@ -76,7 +75,6 @@ def test_bad_class_weights(weight):
         OVKClassifier(class_weight=weight).fit(X, CLASSES)
 
 
-@pytest.mark.exhaustive
 def test_a_lower_squared_error_does_not_buy_more_mistakes():
     """On digits a lengthscale for each pixel has the lower error, and nearly twice the mistakes."""
     X, y = load_digits(return_X_y=True)

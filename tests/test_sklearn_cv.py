@@ -158,7 +158,6 @@ def test_given_splits(cv):
 
 @pytest.mark.parametrize("layout", ["complete", "masked", "per-task"])
 @pytest.mark.parametrize("solver", ["conjugate gradients", "Nyström"])
-@pytest.mark.exhaustive
 def test_routes_for_large_data(monkeypatch, layout, solver):
     limits = {"_EIGEN": 200, "_CHOLESKY": 200, "_CENTERS": 100}
     for name, value in (limits | {"_ITERATIVE": 300 if "Nys" in solver else 1000}).items():
@@ -179,7 +178,6 @@ def test_routes_for_large_data(monkeypatch, layout, solver):
     assert fitted.score(x, truth) > 0.98
 
 
-@pytest.mark.exhaustive
 def test_many_sparse_outputs_learn_their_coupling_from_all_rows(monkeypatch):
     monkeypatch.setattr(_routes, "_CHOLESKY", 400)
     monkeypatch.setattr(_trials, "_SAMPLE", 96)
@@ -201,7 +199,6 @@ def test_splits_that_hold_out_only_copies_are_set_aside(model):
     assert (fitted.predict(NEW) == model.predict(NEW)).all()
 
 
-@pytest.mark.exhaustive
 def test_a_failed_solve_warns(monkeypatch):
     monkeypatch.setattr(_routes, "_EIGEN", 0)
     monkeypatch.setattr(_routes, "solver_for", lambda *_: (ovk.CG(1e-300, 1, rank=1), "one step"))

@@ -31,7 +31,6 @@ def test_the_deviation_is_scikit_learns():
     np.testing.assert_allclose(ridge.predict(new, True), [mean, amplitude**0.5 * deviation], 1e-8)
 
 
-@pytest.mark.exhaustive
 def test_each_output_is_in_its_own_units():
     X, Y = table(300, 0)
     Y[:100, 0] = np.nan

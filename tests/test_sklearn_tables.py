@@ -226,7 +226,6 @@ def test_a_warp_has_an_inverse_everywhere():
 
 
 @pytest.mark.slow
-@pytest.mark.exhaustive
 def test_skewed_columns_are_transformed_and_bands_follow():
     z, noise = np.random.default_rng(3).normal(size=(2, 1090, 1))
     X, y = np.exp(2 * z), np.exp(1.5 * np.sin(2 * z) + z / 2 + 0.2 * noise)[:, 0]

@@ -19,7 +19,6 @@ TRUTH = np.c_[np.sin(2 * x) + 0.1 * (np.arange(120) % 6), 1e3 * np.cos(x)]
 Y = pd.DataFrame(TRUTH + rng.normal(size=(120, 2)) * [0.05, 100], columns=["height", "mass"])
 
 
-@pytest.mark.exhaustive
 def test_outputs_with_many_cycles_beside_slow_ones():
     x = np.random.default_rng(1).uniform(0, 1, (200, 1))
     truth = np.c_[np.sin(3 * x), np.sin(90 * x), x**2]
@@ -41,7 +40,6 @@ def test_a_long_gap_is_judged_as_a_long_gap():
 
 
 @pytest.mark.parametrize("small", [False, True])
-@pytest.mark.exhaustive
 def test_tasks_in_other_units_are_each_fitted(small):
     task = np.arange(120) % 10 if small else np.repeat([0, 1, 2], [54, 54, 12])
     unit = np.where(task % 2, 1e3, 1)
@@ -58,7 +56,6 @@ def test_several_targets_with_given_settings_are_separate_fits():
     assert ridge.score(TABLE, Y[["mass", "height"]]) == ridge.score(TABLE, Y)
 
 
-@pytest.mark.exhaustive
 def test_several_targets_are_tuned_and_grow():
     fitted = OVKRidgeCV(task_column="site", cv=3).fit(TABLE, Y.where(rng.random(Y.shape) > 0.1))
     assert fitted.coupling_ == "mean"
@@ -92,7 +89,6 @@ def test_partial_fit_keeps_the_kernel_and_a_new_task_borrows():
     np.testing.assert_allclose(fitted.predict(TABLE), before, atol=0.1)
 
 
-@pytest.mark.exhaustive
 def test_partial_fit_takes_a_new_column_of_y():
     fitted = OVKRidgeCV().fit(TABLE[["x"]][:60], Y[:60])
     before = fitted.predict(TABLE[["x"]], return_std=True)[1]

@@ -5,7 +5,7 @@ import re
 import jax
 import numpy as np
 import pytest
-from reference import assert_close, make
+from reference import assert_close, make, rbf
 
 import ovkjax as ovk
 
@@ -85,13 +85,19 @@ def test_one_lam_takes_one_cholesky_factor_and_no_eigendecomposition():
 
 
 def test_smooth_targets_at_a_lam_that_rounding_outweighs():
-    """A plain Cholesky factor is NaN at both."""
-    X = np.linspace(0, 1, 200, dtype=np.float32)
-    kernel = ovk.Separable(ovk.RBF(0.2), ovk.OutputKernel.identity(1))
-    data = ovk.dataset(X, np.sin(6 * X))
-    assert_close(ovk.fit(kernel, data, 1e-8).predict(X), np.sin(6 * X), 1e-3)
-    with pytest.warns(ovk.ConvergenceWarning, match="float32 precision"):
-        assert_close(ovk.fit(kernel, data, 1e-13).predict(X), np.sin(6 * X), 1e-2)
+    """A plain Cholesky factor is NaN at all three. At the last two the factor is that of a far
+    larger λ, which still fits the rows, but is off from the exact fit just beyond them, and so
+    warns."""
+    X, beyond = np.linspace(0, 1, 200, dtype=np.float32), np.array([[-0.1], [1.1]])
+    kernel, y = ovk.Separable(ovk.RBF(0.2), ovk.OutputKernel.identity(1)), np.sin(6 * X)
+    data, rows = ovk.dataset(X, y), X[:, None].astype(float)
+    assert_close(ovk.fit(kernel, data, 1e-8).predict(X), y, 1e-3)
+    for lam in (1e-9, 1e-13):
+        with pytest.warns(ovk.ConvergenceWarning, match="float32 precision"):
+            model = ovk.fit(kernel, data, lam)
+        assert_close(model.predict(X), y, 1e-3)
+        coef = np.linalg.solve(rbf(rows, rows, 0.2) + 200 * lam * np.eye(200), y)
+        assert np.abs(model.predict(beyond) - rbf(beyond, rows, 0.2) @ coef).max() > 1e-2
 
 
 def test_export_with_a_batch_of_any_size():

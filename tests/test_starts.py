@@ -28,7 +28,6 @@ def r2(found, truth):
 
 @pytest.mark.parametrize("dtype", [np.float64, np.float32])
 @pytest.mark.parametrize("name", SIGNALS)
-@pytest.mark.exhaustive
 def test_fifty_starts_far_off_reach_the_best_evidence_or_say_so(name, dtype):
     rng, (units, signal, near) = np.random.default_rng(0), SIGNALS[name]
     U = rng.uniform(size=(N, 2))
@@ -60,7 +59,6 @@ def in_units(units, n=100):
 
 
 @pytest.mark.parametrize("output", [Output(np.eye(2)), Output.identity(2)])
-@pytest.mark.exhaustive
 def test_outputs_in_different_units_are_each_fitted(output):
     data, new, truth = in_units([1, 1e4])
     kernel = ovk.Separable(ovk.RBF(1.0), output)
@@ -72,7 +70,6 @@ def test_outputs_in_different_units_are_each_fitted(output):
         assert_close(tuned.history[-1], tuned.objective)
 
 
-@pytest.mark.exhaustive
 def test_one_lam_for_outputs_in_different_units_warns_and_names_the_remedy():
     kernel = ovk.Separable(ovk.RBF(1.0), Output(np.eye(2)))
     for unit in (30, 1e4):
@@ -95,7 +92,6 @@ def test_a_task_with_few_rows_takes_its_noise_from_the_others():
     assert r2(tuned.model.predict(x[:60], task=task[:60]), f[:60]) > 0.999
 
 
-@pytest.mark.exhaustive
 def test_many_cycles_in_large_data_are_found_from_near_neighbours():
     rng = np.random.default_rng(0)
     x = rng.uniform(0, 1, 1600)
@@ -106,7 +102,6 @@ def test_many_cycles_in_large_data_are_found_from_near_neighbours():
     assert r2(tuned.model.predict(new), np.sin(1000 * new)) > 0.9
 
 
-@pytest.mark.exhaustive
 def test_pure_noise_is_not_converged_in_a_batch_either():
     rng = np.random.default_rng(0)
     X, noise = rng.normal(size=(100, 1)), rng.normal(size=(100, 2))
@@ -119,7 +114,6 @@ def test_pure_noise_is_not_converged_in_a_batch_either():
 
 
 @pytest.mark.parametrize("layout", ["complete", "masked"])
-@pytest.mark.exhaustive
 def test_few_steps_reach_a_stationary_point_of_the_dense_evidence(layout):
     case = make(layout, n=90).but(lengthscale=np.ones(2), B=np.eye(3))
     tuned = ovk.tune(case.kernel(), case.data(), intercept=True)
@@ -136,7 +130,6 @@ def test_few_steps_reach_a_stationary_point_of_the_dense_evidence(layout):
     assert max(np.abs(slope * at).max() for slope, at in zip(slopes, best, strict=True)) < 2e-4
 
 
-@pytest.mark.exhaustive
 def test_easy_float32_runs_never_warn():
     kernel = ovk.Separable(ovk.RBF(np.ones(3)), Output(np.eye(3)))
     for seed, noise in enumerate([0.1] * 8 + [0.3, 0.03, 0.01, 0]):

@@ -158,7 +158,6 @@ def test_bad_arguments(options, message):
 
 
 @pytest.mark.slow
-@pytest.mark.exhaustive
 def test_a_lengthscale_with_no_gradient_finds_the_same_optimum():
     case = make("complete", n=40, m=1)
     kernel = ovk.Separable(ovk.RBF(1.0), ovk.OutputKernel.identity(1))
@@ -179,7 +178,6 @@ def test_a_lengthscale_with_no_gradient_finds_the_same_optimum():
     ("objective", "rank"),
     [("evidence", 1), pytest.param("evidence", 2, marks=slow), pytest.param("loo", 0, marks=slow)],
 )
-@pytest.mark.exhaustive
 def test_derivatives_through_the_optimum_equal_finite_differences(objective, rank):
     case, rng = make("complete", n=40, m=2), np.random.default_rng(1)
     signal = np.sin(case.X) if rank != 1 else np.sin(case.X[:, :1] + case.X[:, 1:]) * [[1, -2]]
@@ -214,7 +212,6 @@ def test_derivatives_through_the_optimum_equal_finite_differences(objective, ran
 
 @pytest.mark.slow
 @pytest.mark.parametrize("layout", ["complete", pytest.param("per-task", marks=slow)])
-@pytest.mark.exhaustive
 def test_the_estimated_evidence_ends_near_the_exact_optimum(layout):
     case = make(layout, n=240).but(lengthscale=np.ones(2))
     kernel, data = case.kernel(), case.data()
@@ -237,7 +234,6 @@ def test_the_estimated_evidence_ends_near_the_exact_optimum(layout):
 
 
 @pytest.mark.slow
-@pytest.mark.exhaustive
 def test_nystroms_bound_on_all_the_rows_ends_at_the_exact_optimum():
     case = make("complete", n=40, m=2)
     kernel, data = case.kernel(Output.identity(2)), case.data()

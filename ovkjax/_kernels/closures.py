@@ -4,11 +4,12 @@ The solvers' derivative rules see only a kernel's leaves. `Features` needs none 
 applied before any solve.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import jax
+import numpy as np
 from jax import Array
+from jax.extend.core import jaxpr_as_fun
 from jaxtyping import Float
 
 from .._base import checks
@@ -45,9 +46,12 @@ def with_closures(kernel: Any, X: Float[Array, "n d"]) -> Any:
     traced = jax.make_jaxpr(pair)(kernel, row, row)
     if not checks.is_traced(traced.consts):
         return kernel
-    fields = {"function": _replay(traced.jaxpr), "params": (traced.consts, jax.tree.leaves(kernel))}
+    # Arrays stand in for the tracers, which the function must not keep alive.
+    code = traced.replace(consts=[np.zeros(())] * len(traced.consts))
+
+    def replay(params: Any, x: Array, z: Array) -> Array:
+        consts, leaves = params
+        return jaxpr_as_fun(code.replace(consts=consts))(*leaves, x, z)[0]
+
+    fields = {"function": replay, "params": (list(traced.consts), jax.tree.leaves(kernel))}
     return assemble(CustomMatrix if blocks else Custom, fields)
-
-
-def _replay(jaxpr: Any) -> Callable[..., Array]:
-    return lambda params, x, z: jax.core.eval_jaxpr(jaxpr, params[0], *params[1], x, z)[0]

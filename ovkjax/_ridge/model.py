@@ -27,6 +27,12 @@ from .expansion import Expansion, OnCenters, OnFeatures
 from .holding import in_own_precision, of_each
 from .problem import Solution
 
+# A kernel entry takes about as long as this many multiplications in a matrix product.
+_PRODUCTS_AN_ENTRY = 100
+# Each query pads a posterior's factor anew. So that must be this many times smaller than a data set
+# that is worth padding.
+_COPY_COST = 8
+
 
 class Model(Node):
     """f(x) = Σᵢ K(x, xᵢ)cᵢ + intercept, as returned by `fit`.
@@ -121,29 +127,22 @@ class Model(Node):
         task = self._read_task(task, len(X))
         if self._targets and task is not None:
             return self._of_task(self.predict(X), task)
-        return self._on_padded(_predict, self, X, task, Shards.of(X, task, self.X, self.coef))
+        shards = Shards.of(X, task, self.X, self.coef)
+        return self._on_padded(lambda *given: _predict(*given, shards), self, X, task)
 
     def _on_padded(
-        self,
-        function: Callable[..., Array],
-        holder: Any,
-        X: Any,
-        task: Any,
-        *more: Any,
-        cost: int = 1,
+        self, function: Callable[..., Array], holder: Any, X: Any, task: Any, held: int = 0
     ) -> Array:
-        """`function(holder, X, task, *more)`, for this model or its posterior. An eager call pads
-        the rows of both, so that new sizes rarely compile. A pair of rows takes `cost` entries."""
-        n, p, width = len(self.X), len(X), X.shape[1] + len(self.intercept)
-        if (
-            not p
-            or Shards.of(X, task, self.X, self.coef).count > 1
-            or not is_eager(holder, X, task)
-        ):
-            return function(holder, X, task, *more)
-        holder = holder._padded(rounded(n, width, p * cost))
-        X, task = resized((X, task), rounded(p, width, n * cost), "edge")
-        return resized(function(holder, X, task, *more), p)
+        """`function(holder, X, task)`, for this model, or its posterior of `held` more numbers. An
+        eager call pads the rows of both, so that new sizes rarely compile."""
+        n, p, m = len(self.X), len(X), len(self.intercept)
+        sharded = Shards.of(X, task, self.X, self.coef).count > 1
+        if not p or sharded or not is_eager(holder, X, task):
+            return function(holder, X, task)
+        width = X.shape[1] + m
+        rows = rounded(n, width + _COPY_COST * held // n, cost=p)
+        points = rounded(p, width, cost=n + m * held // _PRODUCTS_AN_ENTRY)
+        return resized(function(holder._padded(rows), *resized((X, task), points, "edge")), p)
 
     def _padded(self, rows: int) -> "Model":
         """A row whose coefficients are zero adds nothing. Centers are as many as were asked for."""

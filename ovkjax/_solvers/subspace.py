@@ -19,8 +19,9 @@ from .._base.linalg import divide, einsum, epsilon, mm
 from .._base.pytree import Node
 from .cg import Start
 from .route import Route
+from .scales import Yardstick
 from .system import DualSystem, Factor
-from .trials import STALLED
+from .trials import STALLED, Target
 
 # Residuals stall at a few times eps·‖A‖·‖u‖.
 _ROUNDING = 30
@@ -81,6 +82,14 @@ def grow(
     unit *= jnp.linalg.norm(divide(rhs, unit), axis=2, keepdims=True)
     rhs = divide(rhs, unit)
 
+    whole = _entries(rhs, y.shape)[0]
+    target = Target(system, whole, unit, Yardstick.of(system, whole))
+
+    def sizes(residuals: Float[Array, "g l e"]) -> Float[Array, "g l"]:
+        """As each solve will judge them: every task also on the scale of its own targets."""
+        squares = jax.vmap(lambda r: target.gauge(r)[0])(_entries(residuals, y.shape))
+        return jnp.sqrt(squares.reshape(len(squares), groups, -1).max(2)).T
+
     def lower(products: Array) -> Array:
         return _grouped(jax.vmap(relative.lower)(_entries(products, y.shape)), groups)
 
@@ -111,7 +120,7 @@ def grow(
 
         u, products = space.solutions(shifts)
         residuals = rhs - shifts[None, :, None] * u - lower(products)
-        norms = jnp.linalg.norm(residuals, axis=2)
+        norms = sizes(residuals)
         # A residual that has stopped falling is left to be judged, and perhaps to iterate alone,
         # if it is acceptable already or near the rounding of the small eigenproblem.
         rounding = _ROUNDING * epsilon(u) * values[:, -1:] * jnp.linalg.norm(u, axis=2)

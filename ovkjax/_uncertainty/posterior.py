@@ -69,8 +69,8 @@ class Posterior(Node):
         task = self.model._read_task(task, len(X))
         whole_rows = bool(self.model._targets) and task is not None
         asked = None if whole_rows else task
-        cost = self._variances.cost
-        values = self.model._on_padded(_variance, self, X, asked, bool(noise), cost=cost)
+        held = sum(leaf.size for leaf in jax.tree.leaves(self._variances))
+        values = self.model._on_padded(partial(_variance, noise=bool(noise)), self, X, asked, held)
         return self.model._of_task(values, task) if whole_rows else values
 
     @in_own_precision

@@ -1,6 +1,5 @@
 """The entries whose covariance is asked for, and what every form of a posterior answers."""
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float, Int
@@ -97,12 +96,6 @@ class Variances(Node):
 
     def between(self, support: Support, query: Query) -> Array:
         raise NotImplementedError
-
-    @property
-    def cost(self) -> int:
-        """About the work that a query takes for each training row, in kernel entries."""
-        # A kernel entry costs about as much as a hundred multiplications in a matrix product.
-        return max(leaf.shape[-1] for leaf in jax.tree.leaves(self) if leaf.ndim) // 100 + 1
 
     def resized(self, rows: int, width: int) -> "Variances":
         """For so many training rows, of which those that come or go have no weight."""

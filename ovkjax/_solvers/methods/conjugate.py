@@ -30,8 +30,9 @@ class ConjugateGradients(Method):
         basis: the most vectors in a Krylov basis that all λ and B share, or zero for none.
         subspace, pass_width: the most dimensions of a preconditioned subspace that all λ share,
             or zero for none, and how many a pass adds.
-        by_task: whether Cholesky factors precondition the normal equations. One of them all does,
-            unless there are `turns` for one a task.
+        by_task: whether each task has its own moments, of which Cholesky factors precondition the
+            normal equations. One factor of them all does, unless there are `turns`.
+        turns: for a factor of each task's normal equations.
     """
 
     max_iter: int = 0
@@ -69,13 +70,15 @@ class ConjugateGradients(Method):
     def _on_features(self, sizes: Sizes, device: Device) -> Self:
         """One eigendecomposition suits neither a sum nor the uneven weights of a Newton step."""
         p, m = sizes.structure.features, sizes.tasks
-        unsuited = sizes.structure.terms > 1 or (self.name == "nystrom" and sizes.uneven)
-        if not p or not unsuited or m * p**2 * sizes.itemsize > device.budget:
+        summed = sizes.structure.terms > 1
+        uneven = self.name == "nystrom" and sizes.uneven
+        by_task = (summed or uneven) and 0 < m * p**2 * sizes.itemsize <= device.budget
+        if not p or not (summed or by_task):
             return self
-        fits = p * m <= limits.MOST_JOINT and not too_large(p * m, sizes, device)
+        fits = by_task and p * m <= limits.MOST_JOINT and not too_large(p * m, sizes, device)
         if fits and not sizes.structure.independent:
             return replace(self, by_task=True)
-        return replace(self, by_task=True, turns=turns_for(p, sizes, device, reused=True))
+        return replace(self, by_task=by_task, turns=turns_for(p, sizes, device, reused=True))
 
     def _rank(self, sizes: Sizes, room: int) -> int:
         n, m = sizes.rows, sizes.width
@@ -133,13 +136,17 @@ class ConjugateGradients(Method):
 
     def held(self, sizes: Sizes) -> int:
         p, m = sizes.structure.features, sizes.tasks
+        if self.turns:
+            return self.turns.matrices(m) * p**2
         if self.by_task:
-            return self.turns.matrices(m) * p**2 if self.turns else 4 * (p * m) ** 2
+            return 4 * (p * m) ** 2
         return (m + 3 * self.directions**2) * self.rank**2 if self.directions else 0
 
     def factor(self, system: Any, key: Any) -> Factor:
+        if self.turns:
+            return FeatureApart(self.turns)
         if self.by_task:
-            return FeatureApart(self.turns) if self.turns else FeatureCholesky(lifted=True)
+            return FeatureCholesky(lifted=True)
         if self.in_features:
             return FeatureEigen.of(system)
         if self.name == "cg-joint":

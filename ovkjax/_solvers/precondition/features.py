@@ -3,10 +3,9 @@
 If all tasks have the same second moment S, the system is I + S ⊗ B, and this inverts it exactly.
 It is FALKON's preconditioner (Rudi, Carratino and Rosasco, 2017), with B beside it. A sum of
 kernels is no Kronecker product, and neither is a Newton step, whose tasks weigh the rows
-differently. Their normal equations are factored as far as there is room.
+differently. Their normal equations are factored by Cholesky instead.
 """
 
-from functools import reduce
 from typing import Any
 
 import jax.numpy as jnp
@@ -14,8 +13,8 @@ from jax import Array, lax
 from jaxtyping import Bool, Float
 
 from ..._base import lapack
-from ..._base.linalg import divide, epsilon, mm
-from ..._kernels.task_matrix import Basis, Blocks, TaskMatrix
+from ..._base.linalg import epsilon, mm
+from ..._kernels.task_matrix import Basis, Blocks
 from ..exact.each import Turns
 from ..exact.features import EachInverse
 from ..feature_system import FeatureSystem
@@ -39,8 +38,6 @@ class FeatureEigen(Factor):
     @classmethod
     def of(cls, system: FeatureSystem) -> Factor:
         second = system.moments.second(system.intercept.per_task)
-        if len(system.spectra) > 1:
-            return _Pooled.of(system)
         if system.output.is_diagonal or len(second) == 1:
             return cls(Eigen(*lapack.psd_eigh(second)), None)
         each = Eigen(*lapack.psd_eigh(second)) if second.shape[1] <= _FEW_FEATURES else None
@@ -54,7 +51,7 @@ class FeatureEigen(Factor):
         b, a = _couplings(b, basis)
         own = _Filter(self.each, 1 / (a[:, None] + self.each.values))
         apart = 2 * self.eigen.values.mean() > a.mean()
-        return _Either(pooled, own, basis, lax.rsqrt(b), apart)
+        return _Either(pooled, _Turned(own, basis, lax.rsqrt(b)[None], 1), apart)
 
 
 def _couplings(b: Float[Array, " m"], basis: Basis) -> tuple[Array, Array]:
@@ -76,14 +73,11 @@ class _Filter(Inverse):
 
 class _Either(Inverse):
     pooled: _Filter
-    own: _Filter
-    basis: Basis
-    unit: Float[Array, " m"]
+    own: Inverse
     apart: Bool[Array, ""]
 
     def __call__(self, r: Array) -> Array:
-        own = self.basis.into(self.own(self.basis.back(r * self.unit[None]))) * self.unit[None]
-        return jnp.where(self.apart, own, self.pooled(r))
+        return jnp.where(self.apart, self.own(r), self.pooled(r))
 
 
 class FeatureApart(Factor):
@@ -96,35 +90,6 @@ class FeatureApart(Factor):
         b, a = map(blocks.spread, zip(*map(_couplings, system.spectra, blocks.parts), strict=True))
         each = EachInverse.of(system, 1 / a, self.turns, lifted=True)
         return _Turned(each, blocks, lax.rsqrt(b), lax.rsqrt(a))
-
-
-class _Pooled(Factor):
-    """Takes each term's B as a multiple of their mean, which leaves one Kronecker product."""
-
-    eigen: Eigen
-    sizes: Float[Array, " terms"]
-
-    ignores_output = False
-
-    @classmethod
-    def of(cls, system: FeatureSystem) -> "_Pooled":
-        sizes = divide(system.spectra.sum(1), system.spectra.sum())
-        root = jnp.sqrt(system.basis.spread(sizes[:, None]))
-        second = system.moments.second(system.intercept.per_task).mean(0)
-        return cls(Eigen(*lapack.psd_eigh((root * second * root.T)[None])), sizes)
-
-    def inverse(self, system: FeatureSystem) -> Inverse:
-        scaled = divide(system.spectra, len(self.sizes) * self.sizes[:, None])
-        if system.output.is_diagonal:
-            mean = TaskMatrix(scaled.sum(0))
-        else:
-            terms = map(Basis.compose, system.basis.parts, scaled)
-            mean = TaskMatrix(reduce(jnp.add, map(TaskMatrix.dense, terms)))
-        one = jnp.ones_like(system.d)
-        b, basis = mean.eigh(one)
-        pooled = _Filter(self.eigen, 1 / (1 + b[:, None] * self.eigen.values))
-        inner = _Turned(pooled, Basis(None if basis.vectors is None else basis.vectors.T), 1, 1)
-        return _Turned(inner, system.basis, 1, 1)
 
 
 class _Turned(Inverse):
