@@ -5,7 +5,6 @@ one compiled gradient serves them all, where `tune` would compile one for each.
 """
 
 from collections.abc import Iterable
-from functools import partial
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -16,7 +15,7 @@ from jax import Array
 from scipy.optimize import minimize
 
 from .._base import checks
-from .._base.programs import program
+from .._base.programs import light, program
 from .._base.pytree import Node, parameter, static
 from .._data.dataset import Dataset
 from .._kernels.base import Parameter
@@ -205,19 +204,19 @@ def _slope(params: Params, family: Family, data: Dataset) -> Array:
     return evidence(*_posed(params, family, data), intercept=family.intercept)
 
 
-_SLOPES = program(_slope, light=True), program(_slope)
+_SLOPES = light(_slope), program(_slope)
 
 
 def _evidence(params: Params, family: Family, data: Dataset) -> tuple[Array, Params]:
     return _SLOPES[len(data.X) > _OPTIMIZED](params, family, data)
 
 
-@partial(program, light=True)
+@light
 def fitted(params: Params, family: Family, data: Dataset) -> Model:
     return fit(*_posed(params, family, data), solver=Direct(), intercept=family.intercept)
 
 
-@partial(program, light=True)
+@light
 def left_out(params: Params, family: Family, data: Dataset) -> tuple[Array, Array]:
     """Each entry's value by a fit without its row, and whether the solve converged."""
     kernel, _, lam = _posed(params, family, data)

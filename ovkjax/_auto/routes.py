@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._base.checks import ConvergenceWarning
-from .._base.programs import program
+from .._base.programs import light
 from .._data.dataset import Dataset
 from .._kernels.operator import Kernel
 from .._ridge.fit import fit
@@ -32,9 +32,7 @@ _TOL = 1e-5
 _HELD_OUT = 5
 
 _INTERCEPTS: tuple[Any, ...] = (True, "shared")
-_LEAVE_ONE_OUT = {
-    i: program(partial(sweep, cv="loo", intercept=i), light=True) for i in _INTERCEPTS
-}
+_LEAVE_ONE_OUT = {i: light(partial(sweep, cv="loo", intercept=i)) for i in _INTERCEPTS}
 
 
 class Route(NamedTuple):

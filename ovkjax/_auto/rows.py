@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._base.programs import program
+from .._base.programs import light
 from .._data.dataset import Dataset, dataset
 from .._ridge.model import Model
 
@@ -86,7 +86,7 @@ def padded_size(n: int) -> int:
     return n if n > _PADDED_UP_TO else -(-n // step) * step
 
 
-_predict = program(Model.predict, light=True)
+_predict = light(Model.predict)
 
 
 def evaluate(

@@ -79,7 +79,7 @@ def _stays(value: Any) -> bool:
 def require(conditions: Iterable[Condition]) -> None:
     """Raise for the first concrete condition that fails."""
     for holds, message in conditions:
-        if not is_traced(holds) and not np.all(holds):
+        if not is_traced(holds) and not np.asarray(holds).all():
             raise ValueError(message)
 
 

@@ -20,8 +20,6 @@ from .checks import is_traced
 # 0.11 no longer has it.
 _CPU_OPTIONS = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
 _UNOPTIMIZED = _CPU_OPTIONS | {"xla_backend_optimization_level": 0}
-# A pass over this many numbers takes a tenth of a millisecond, even in unoptimised code.
-_FEW_NUMBERS = 2**14
 _MAPS, _MOST_MAPPINGS = Path("/proc/self/maps"), 65_530
 
 _programs: list[Any] = []
@@ -40,10 +38,10 @@ def is_eager(*trees: Any) -> bool:
 
 
 def program(
-    function: Callable[..., Any], *, light: bool = False, static_argnames: Any = ()
+    function: Callable[..., Any], *, optimize_from: float = 0, static_argnames: Any = ()
 ) -> Callable[..., Any]:
-    """A `light` program makes a few passes over its arguments, or spends its time in LAPACK. If
-    those are small it is not optimised, and so compiles in a third of the time."""
+    """On a CPU, a program whose arguments hold fewer numbers than `optimize_from` skips LLVM's
+    optimiser. It then compiles in a third of the time, and its loops take ten times as long."""
 
     @cache
     def compiled(nested: bool, options: tuple[tuple[str, Any], ...]) -> Any:
@@ -68,12 +66,23 @@ def program(
         options: dict[str, Any] = {}
         # JAX takes compiler options only for the outermost program.
         if device.platform == "cpu" and not nested and is_eager(leaves):
-            small = light and sum(getattr(leaf, "size", 1) for leaf in leaves) <= _FEW_NUMBERS
+            small = sum(getattr(leaf, "size", 1) for leaf in leaves) < optimize_from
             options = _UNOPTIMIZED if small else _CPU_OPTIONS
         with devices.assume(device):
             return compiled(nested, tuple(options.items()))(*arguments, **keywords)
 
     return call
+
+
+def light(function: Callable[..., Any], static_argnames: Any = ()) -> Callable[..., Any]:
+    """A program that runs once in a job and makes a few passes, or spends its time in LAPACK."""
+    return program(function, optimize_from=2**20, static_argnames=static_argnames)
+
+
+def tiny(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A program that works on a kernel matrix. Up to some 150 rows, its time is that of starting
+    its loops and not of running them."""
+    return program(function, optimize_from=1280)
 
 
 def _mappings() -> int:

@@ -14,7 +14,7 @@ from jaxtyping import Bool, Float
 
 from .._base import batches, checks, lapack
 from .._base.linalg import epsilon, magnitude, symmetrize
-from .._base.programs import program
+from .._base.programs import light
 from .._base.pytree import cast
 from .._data.weights import Weights
 from .._kernels.blocks import BlockKernel
@@ -100,7 +100,7 @@ def _test_rows(kernel: Any, X: Array, size: int | None) -> Array:
     return is_semidefinite(G, _SAMPLE_SLACK[X.dtype.itemsize])
 
 
-_test = program(_test_rows, static_argnames="size", light=True)
+_test = light(_test_rows, static_argnames="size")
 
 
 def _balanced(blocks: Float[Array, "a m a m"]) -> Float[Array, "e e"]:

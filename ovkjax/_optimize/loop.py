@@ -2,7 +2,7 @@
 
 import operator
 import sys
-from functools import partial, reduce
+from functools import reduce
 from typing import Any, NamedTuple
 
 import jax
@@ -12,7 +12,7 @@ from jax import Array
 
 from .._base import checks, loops
 from .._base.linalg import full_precision
-from .._base.programs import program
+from .._base.programs import light, program, tiny
 from .._base.pytree import Node, select, static
 from .descent import read_optimizer
 from .objective import Evaluation, Local, Objective
@@ -64,14 +64,14 @@ def start(params: Any, extra: Any, schedule: Schedule, dtype: Any, rival: Any = 
     return Run(params, at, params, state, jnp.int32(0), no, no, history, rival)
 
 
-@partial(program, light=True)
+@light
 def resume(run: Run, extra: Any, schedule: Schedule) -> Run:
     """Go on with another objective, which takes the last step again from the best parameters."""
     fresh = start(run.best, extra, schedule, run.history.dtype)
     return fresh._replace(steps=run.steps - 1, history=run.history)
 
 
-@program
+@tiny
 def _evaluate(objective: Objective, params: Any, extra: Any) -> Evaluation:
     return objective.evaluate(params, extra)
 
@@ -125,7 +125,8 @@ def _after(run: Run, at: Evaluation, schedule: Schedule, value_fn: Any = None) -
     return Run(best, kept, trial, state, run.steps + 1, converged, stuck, history, run.rival)
 
 
-_advance = program(_after, light=True)
+# A pass over so many numbers takes a tenth of a millisecond, even in unoptimised code.
+_advance = program(_after, optimize_from=2**14)
 
 
 def all_of(*flags: Any) -> Array:

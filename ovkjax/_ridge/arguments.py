@@ -146,6 +146,6 @@ def explain_failure(info: SolveInfo, settings: Settings) -> str:
 
 
 def warn_if_failed(info: SolveInfo, settings: Settings) -> None:
-    if not checks.is_traced(info) and not np.all(info.converged):
+    if not checks.is_traced(info) and not np.asarray(info.converged).all():
         message = f"The solve did not converge: {explain_failure(info, settings)}"
         checks.warn(message, checks.ConvergenceWarning)

@@ -7,7 +7,7 @@ from typing import Any, Literal
 from jax import Array, lax
 
 from .._base import devices
-from .._base.programs import is_eager, program
+from .._base.programs import is_eager, program, tiny
 from .._data.dataset import Dataset
 from .._kernels.custom import shaped
 from .._kernels.operator import Kernel
@@ -108,7 +108,7 @@ def _may_be_short(kernel: Kernel, data: Dataset, settings: Settings) -> bool:
     return plans.has_neighbors(len(data.X), sizes, settings.options, devices.current(data))
 
 
-@program
+@tiny
 def _fit(
     kernel: Kernel, data: Dataset, lam: Array, settings: Settings, start: Model | None = None
 ) -> Model:

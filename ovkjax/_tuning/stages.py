@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from .._base import devices
-from .._base.programs import program
+from .._base.programs import light, program
 from .._base.pytree import assemble, select
 from .._evidence.exact import Evidence
 from .._evidence.probes import ProbedEvidence
@@ -90,7 +90,7 @@ def run(
     return *minimize(search, run), divisors
 
 
-@partial(program, static_argnames="lam_given", light=True)
+@partial(light, static_argnames="lam_given")
 def _begin(search: Search, schedule: loop.Schedule, lam_given: bool) -> Any:
     search, divisors = with_units(search, lam_given)
     search, params, rival = starts(search, lam_given)
@@ -108,19 +108,19 @@ def _on_part(search: Search, course: Course, how: Any) -> Search:
     return part._replace(criterion=Evidence(), case=case)
 
 
-@partial(program, light=True)
+@light
 def _afresh(run: loop.Run, schedule: loop.Schedule) -> loop.Run:
     # With the same fields as the first run, it shares that one's programs.
     rival = None if run.rival is None else run.best
     return loop.start(run.best, None, schedule, run.history.dtype, rival)
 
 
-@partial(program, light=True)
+@light
 def _either(sparse: loop.Run, dense: loop.Run) -> loop.Run:
     return select(dense.history[0] - dense.at.objective > _PATCH_GAIN, dense, sparse)
 
 
-@partial(program, light=True)
+@light
 def _go_on(search: Search, run: loop.Run, schedule: loop.Schedule) -> tuple[Search, loop.Run]:
     params, dtype = run.best, search.case.lam.dtype
     if "lam" in params and search.penalty is None:

@@ -11,7 +11,7 @@ from jaxtyping import Bool, Float, Int
 
 from .._base import checks, devices
 from .._base.autodiff import forbid_derivative, known_value
-from .._base.programs import is_eager, program
+from .._base.programs import is_eager, light, program
 from .._base.pytree import Node
 from .._data.dataset import Dataset
 from .._data.splits import read_splits
@@ -259,7 +259,7 @@ def _gradient(params: Free, search: Search) -> Free:
     return search.gradient(params)
 
 
-@partial(program, light=True)
+@light
 def _conclude(search: Search, params: Free, objective: Array) -> Any:
     """The kernel and λ, whether they explain no more than noise does, and the tasks' disparity."""
     kernel, lam = search.decode(params if search.prior is None else search.prior.confined(params))

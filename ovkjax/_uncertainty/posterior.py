@@ -12,7 +12,7 @@ from jaxtyping import Float
 from .._base import checks, devices, lapack
 from .._base.devices import require_room
 from .._base.linalg import divide, epsilon, mm, sqrt
-from .._base.programs import is_eager, program
+from .._base.programs import is_eager, program, tiny
 from .._base.pytree import Node, take
 from .._data.dataset import Dataset
 from .._data.layouts import layout_of
@@ -218,7 +218,7 @@ def _of_ones(source: Source) -> Source:
     return _unshared(source)._replace(data=source.data._replace(Y=ones))
 
 
-@program
+@tiny
 def _assemble(
     model: Model, ones: Model | None, source: Source, space: Projection | None, amplitude: Any
 ) -> tuple[Posterior, Array]:
