@@ -29,14 +29,14 @@ def linear_fit(kernel, data):
 
 # Each call, and its most programs and operations.
 CALLS = {
-    "fit": (lambda *pair: ovk.fit(*pair, 1e-2), 3, 948),
-    "fit by CG": (lambda *pair: ovk.fit(*pair, 1e-2, solver=ovk.CG()), 3, 1592),
-    "linear fit": (linear_fit, 3, 1660),
-    "sweep": (lambda *pair: ovk.sweep(*pair, LAMS), 4, 2532),
-    "learn": (lambda *pair: ovk.learn_output_kernel(*pair, 1e-2), 6, 2678),
-    "tune": (ovk.tune, 9, 8511),
-    "posterior": (variances, 16, 2518),
-    "estimator": (estimator, 9, 14959),
+    "fit": (lambda *pair: ovk.fit(*pair, 1e-2), 2, 705),
+    "fit by CG": (lambda *pair: ovk.fit(*pair, 1e-2, solver=ovk.CG()), 2, 1296),
+    "linear fit": (linear_fit, 2, 1141),
+    "sweep": (lambda *pair: ovk.sweep(*pair, LAMS), 3, 2057),
+    "learn": (lambda *pair: ovk.learn_output_kernel(*pair, 1e-2), 6, 2366),
+    "tune": (ovk.tune, 6, 5427),
+    "posterior": (variances, 4, 1634),
+    "estimator": (estimator, 9, 12370),
 }
 
 

@@ -20,9 +20,10 @@ Y = pd.DataFrame(TRUTH + rng.normal(size=(120, 2)) * [0.05, 100], columns=["heig
 
 
 def test_outputs_with_many_cycles_beside_slow_ones():
-    x = np.random.default_rng(1).uniform(0, 1, (200, 1))
+    own = np.random.default_rng(1)
+    x = own.uniform(0, 1, (200, 1))
     truth = np.c_[np.sin(3 * x), np.sin(90 * x), x**2]
-    fitted = OVKRidgeCV().fit(x[:150], truth[:150] + 0.1 * rng.normal(size=(150, 3)))
+    fitted = OVKRidgeCV().fit(x[:150], truth[:150] + 0.1 * own.normal(size=(150, 3)))
     assert "a term for each task" in fitted.summary_.splitlines()[0]
     assert r2_score(truth[150:], fitted.predict(x[150:]), multioutput="raw_values").min() > 0.95
 
