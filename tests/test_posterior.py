@@ -361,6 +361,16 @@ def test_float32_understates_nothing_when_the_spectrum_is_steep(layout, rank, ra
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::ovkjax.ConvergenceWarning")  # some are at float32's limit
+def test_exact_float32_variances_are_not_understated_whatever_the_draw():
+    new = make("complete", n=50, d=6, seed=1).X
+    for seed in range(6):
+        case = make("complete", n=900, m=1, d=6, seed=seed).but(lengthscale=8.0, lam=1e-5, new=new)
+        post = ovk.posterior(case.kernel(), case.data(np.float32), case.lam, solver=ovk.Direct())
+        assert excess(case, post, False).min() >= 0
+
+
+@pytest.mark.slow
 def test_a_lifted_float32_factor_overshoots_far_less():
     X = np.random.default_rng(0).random((600, 2))
     K, ones = np.asarray(rbf(X, X, 0.16)), jnp.ones(600, "float32")

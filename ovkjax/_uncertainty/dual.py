@@ -22,9 +22,9 @@ from .low_rank import InNoiseUnits, Projection
 from .query import Query, Support, Variances, prior_of
 
 # So that rounding understates no variance, each gains this many roundings of the prior, and the
-# noise this many of the Gram matrix's norm. Each is about twice the most error seen in float32.
+# noise this many of the Gram matrix's norm: more for eigenvectors than for a Cholesky factor.
 # The error may fall the other way, so each counts twice in the excess.
-_ROUNDINGS, _LIFT = 16, 0.5
+_ROUNDINGS, _EIGEN_LIFT, _LIFT = 16, 1, 0.5
 
 
 class KroneckerVariances(Variances):
@@ -57,7 +57,7 @@ class KroneckerVariances(Variances):
         if space is None:
             spectrum = Spectrum.of(system._replace(intercept=Intercept()))
             values, vectors = spectrum.values, spectrum.vectors
-            lift = _LIFT * epsilon(values) * values.max()
+            lift = _EIGEN_LIFT * epsilon(values) * values.max()
             values, excess = values + lift, 2 * lift / system.hardest
         else:
             values, rotation = lapack.psd_eigh(space.P)
