@@ -108,7 +108,7 @@ def test_programs_of_many_shapes_do_not_use_up_the_memory_mappings(batched, monk
     first, second = after_a_fit(2), after_a_fit(3)
     limit = second + 5 * (second - first)
     monkeypatch.setattr(programs, "_MOST_MAPPINGS", limit)
-    monkeypatch.setattr(programs, "_others", second)
+    monkeypatch.setattr(programs, "_most", (second + limit) // 2)
     for m in range(4, 14):
         assert after_a_fit(m) < limit
         assert compiled(partial(after_a_fit, m)) == [], "the newest program was dropped"

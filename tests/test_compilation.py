@@ -49,7 +49,7 @@ def test_learning_with_complete_outputs_touches_the_kernel_matrix_in_no_step():
 
     def loops(jaxpr):
         for equation in jaxpr.eqns:
-            if equation.primitive.name == "while" and "_step" in str(equation):
+            if equation.primitive.name == "while" and "_evaluate" in str(equation):
                 yield str(equation.params["body_jaxpr"])
             for inner in jax.extend.core.jaxprs_in_params(equation.params):
                 yield from loops(inner)

@@ -6,6 +6,7 @@ interpreter. Before that, the library drops its own programs, and no one else's.
 """
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache, wraps
 from pathlib import Path
 from typing import Any
@@ -20,14 +21,18 @@ from .checks import is_traced
 # 0.11 no longer has it.
 _CPU_OPTIONS = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
 _UNOPTIMIZED = _CPU_OPTIONS | {"xla_backend_optimization_level": 0}
-_MAPS, _MOST_MAPPINGS = Path("/proc/self/maps"), 65_530
+_MAPS, _MOST_MAPPINGS, _LEAST_ROOM = Path("/proc/self/maps"), 65_530, 256
 
 _programs: list[Any] = []
-_others = 0  # the mappings that were left when our programs were last dropped
+_most = _MOST_MAPPINGS // 2  # with more mappings than this, our programs are dropped
 # A program's result is traced if, and only if, another program is being traced.
 _nothing = jax.jit(lambda: False)
 with jax.ensure_compile_time_eval():
     _OUTERMOST = jax.extend.core.get_opaque_trace_state()
+
+
+class _CrowdedError(Exception):
+    """Ends a tracing, so that room is made outside it. JAX would forget the new program too."""
 
 
 def is_eager(*trees: Any) -> bool:
@@ -47,8 +52,8 @@ def program(
     def compiled(nested: bool, options: tuple[tuple[str, Any], ...]) -> Any:
         @wraps(function)
         def trace(*arguments: Any, **keywords: Any) -> Any:
-            if not nested:
-                _make_room()
+            if not nested and _mappings() > _most:
+                raise _CrowdedError
             return sharding.on_any_mesh(function, arguments, keywords)
 
         chosen = dict(options) or None
@@ -68,8 +73,12 @@ def program(
         if device.platform == "cpu" and not nested and is_eager(leaves):
             small = sum(getattr(leaf, "size", 1) for leaf in leaves) < optimize_from
             options = _UNOPTIMIZED if small else _CPU_OPTIONS
+        jitted = compiled(nested, tuple(options.items()))
         with devices.assume(device):
-            return compiled(nested, tuple(options.items()))(*arguments, **keywords)
+            with suppress(_CrowdedError):
+                return jitted(*arguments, **keywords)
+            _make_room()
+            return jitted(*arguments, **keywords)
 
     return call
 
@@ -90,10 +99,10 @@ def _mappings() -> int:
 
 
 def _make_room() -> None:
-    """Drop our programs once half of the room that others leave is taken. This comes before a new
-    one is compiled, so that the newest is always kept."""
-    global _others
-    if _mappings() > (_others + _MOST_MAPPINGS) / 2:
-        for jitted in _programs:
-            jitted.clear_cache()
-        _others = _mappings()
+    """Drop our programs. The next may take half of the room that others leave, and a little
+    even if they leave none, since some systems allow more."""
+    global _most
+    for jitted in _programs:
+        jitted.clear_cache()
+    others = _mappings()
+    _most = others + max((_MOST_MAPPINGS - others) // 2, _LEAST_ROOM)
