@@ -111,5 +111,7 @@ def _size(entries: DualSystem, features: FeatureMap, y: Array, V: Array) -> Any:
         rows -= rows.mean(0, keepdims=True)
     even = scales._replace(layout=Shared(m), shares=jnp.full((_ROWS, m), 1 / _ROWS, y.dtype))
     own = scales.of_targets(y, entries.groups() is None)
-    own = jnp.maximum(jnp.where(jnp.isinf(own), 0, own), even.spread(mm(rows, V))[0])
+    # Where the targets show no scale, the rows may be too few for the predictions to have a spread.
+    spread, magnitude = even.spread(mm(rows, V))
+    own = jnp.maximum(jnp.where(jnp.isinf(own), magnitude, own), spread)
     return lambda change: jnp.sqrt(jnp.mean(divide(mm(rows, change), own[None]) ** 2, 0).max())
