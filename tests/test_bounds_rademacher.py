@@ -66,6 +66,29 @@ def test_sharp_forms_match_dense(layout, k):
         assert_close(bound(case, q), dense_bound(case, q))
 
 
+@slow
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_one_vmap_sweeps_q(dtype):
+    case, proved, unproved = case_of("masked"), [1, 1.2, 4 / 3, 2], [0.5, 1.5, 2.5, np.nan]
+    kernel, data, qs = case.kernel(), case.data(), np.array(proved + unproved, dtype)
+    swept = jax.jit(jax.vmap(lambda q: bound(case, q)))(qs)
+    assert_close(swept[:4], np.array([dense_bound(case, q) for q in proved]), 1e-6)
+    assert np.isnan(swept[4:]).all()
+
+    def expected(q):
+        return bounds.expected_rademacher_schatten(np.full(8, 1 / 8), np.full(3, 24), R, q)
+
+    def estimated(q):
+        return bounds.estimate_rademacher(kernel, data, R, q=q, draws=4).value
+
+    for function, valid in (expected, proved), (estimated, [*proved, 1.5]):
+        swept = jax.vmap(function)(np.array([*valid, 2.5], dtype))
+        assert_close(swept[:-1], np.array([function(q) for q in valid]), 1e-6)
+        assert np.isnan(swept[-1])
+    with pytest.raises(NotImplementedError, match="q has no derivative"):
+        jax.grad(expected)(1.2)
+
+
 def test_printed_forms():
     case = case_of("complete")
     covariance = np.linalg.eigvalsh(rbf(case.X, case.X, 1.3)) / 24

@@ -141,7 +141,6 @@ SETTINGS = {
     "cv": (lambda v: ovk.sweep(PLAIN, DATA, [1.0], cv=v), 3),
     "refit": (lambda v: ovk.sweep(PLAIN, DATA, [1.0], refit=v), True),
     "max_steps": (lambda v: ovk.tune(PLAIN, DATA, 1.0, max_steps=v), 3),
-    "q": (lambda v: ovk.bounds.rademacher_schatten(PLAIN, DATA, 1.0, v), 1.0),
     "rank": (lambda v: ovk.bounds.rademacher_rank(PLAIN, DATA, 1.0, v), 1),
     "sharp": (lambda v: ovk.bounds.rademacher(PLAIN, DATA, 1.0, sharp=v), True),
 }

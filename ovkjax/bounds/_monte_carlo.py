@@ -17,7 +17,7 @@ from .._kernels.operator import Kernel
 from ._arguments import read_scalar
 from ._report import Estimate
 from ._sample import Sample, check_sample, complexity
-from ._schatten import power_norm, read_exponent
+from ._schatten import Exponent, power_norm, read_exponent
 from ._spectrum import eigenvalues, first_order
 
 
@@ -58,12 +58,12 @@ def estimate_rademacher(
     return _estimate(kernel, data, radius, t, rank, draws, checks.read_key(key))
 
 
-@partial(program, static_argnames=("t", "rank", "draws"))
+@partial(program, static_argnames=("rank", "draws"))
 def _estimate(
     kernel: Kernel,
     data: Dataset,
     radius: Array,
-    t: float | None,
+    t: Exponent | None,
     rank: int | None,
     draws: int,
     key: Array | None,
@@ -78,7 +78,9 @@ def _estimate(
             return jnp.sum(signs * sample.gram.matvec(signs))
         S = sample.gram.layout.scatter(signs)
         values = eigenvalues(mm(S.T, sample.K.matmul(S)))  # those of |W|²
-        return power_norm(values, t) if rank is None else jnp.sum(values[-rank:])
+        if t is not None:
+            return power_norm(values, t.value(values.dtype))
+        return jnp.sum(values[-(rank or m) :])
 
     numbers = sample.w.size if coupled else m * (len(data.X) + m)
     size = budget() // (8 * numbers * sample.w.dtype.itemsize)

@@ -9,13 +9,15 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jaxtyping import Float
 
 from .._base import checks
+from .._base.autodiff import forbid_derivative
 from .._base.linalg import epsilon, magnitude, sqrt
 from .._base.programs import program
-from .._base.pytree import Node
+from .._base.pytree import Node, static
 from .._data.dataset import Dataset
 from .._gram.matrix import KernelMatrix
 from .._kernels.operator import Kernel
@@ -45,19 +47,36 @@ class RankBound(Report):
         yield "q", self.q, "the Schatten exponent"
 
 
-def read_exponent(q: Any, *, proved: bool = True) -> float:
-    """t, from a concrete q."""
-    checks.fixed(q, "q")
-    if checks.read(q, "q").ndim or not 1 <= q <= 2:
-        raise ValueError(f"q must be a concrete number from 1 to 2; got {q!r}.")
-    if abs(q - 4 / 3) < 1e-7:
-        return 0.5
-    if proved and 4 / 3 < q < 2:
-        raise ValueError(
+class Exponent(Node):
+    """t. A concrete one is `known` while tracing, so that q = 4/3 and 2 can skip the spectrum."""
+
+    known: float | None = static(default=None)
+    traced: Float[Array, ""] | None = None
+
+    def value(self, dtype: Any) -> Float[Array, ""]:
+        return jnp.asarray(self.known if self.traced is None else self.traced, dtype)
+
+
+def read_exponent(q: Any, *, proved: bool = True) -> Exponent:
+    """A traced q for which a concrete one would be refused gives NaN."""
+    q = checks.concrete(checks.read(q, "q"))
+    if q.ndim:
+        raise ValueError(f"q must be one number from 1 to 2; got shape {q.shape}.")
+    xp = checks.namespace(q)
+    q = q if checks.is_traced(q) else np.float64(q)
+    t = xp.where(abs(q - 4 / 3) < 1e-7, 0.5, 2 - 2 / xp.maximum(q, 1))
+    conditions = [((q >= 1) & (q <= 2), f"q must be a number from 1 to 2; got {q}.")]
+    if proved:
+        message = (
             f"Theorem 2 (II) is proved for q from 1 to 4/3, and for q = 2; got {q}. "
             "The bound at q = 2 covers this class too."
         )
-    return 2 - 2 / float(q)
+        conditions.append(((t <= 0.5) | (t == 1), message))
+    checks.require(conditions)
+    if not checks.is_traced(q):
+        return Exponent(known=float(t))
+    t = forbid_derivative(t, "The Schatten q has no derivative.")
+    return Exponent(traced=checks.poison(t, conditions))
 
 
 def power_norm(values: Float[Array, " r"], t: Any) -> Float[Array, ""]:
@@ -65,7 +84,7 @@ def power_norm(values: Float[Array, " r"], t: Any) -> Float[Array, ""]:
     unit, flat = magnitude(values), jnp.where(t > 0, t, 1)
     total = jnp.sum((clip(values) / unit) ** (1 / flat))
     norm = jnp.where(total == 0, 0, unit * jnp.where(total == 0, 1, total) ** flat)
-    return jnp.where(t > 0, norm, jnp.max(values))
+    return jnp.where(t > 0, norm, jnp.max(values)) + 0 * t  # a t of NaN gives NaN
 
 
 class _Squared(ScalarKernel):
@@ -105,12 +124,12 @@ class Covariance(Node):
     spread: Float[Array, ""]
 
     @classmethod
-    def of(cls, sample: Sample, t: float | None, sharp: bool) -> "Covariance":
+    def of(cls, sample: Sample, t: Exponent | None, sharp: bool) -> "Covariance":
         """As much as the exponent t needs, or as all do."""
-        traces = sample.traces(sharp)
-        if t == 1:
+        traces, known = sample.traces(sharp), t and t.known
+        if known == 1:
             return cls(traces.sum(), traces, traces.sum())
-        spectrum = None if t == 0.5 else covariance_spectrum(sample)
+        spectrum = None if known == 0.5 else covariance_spectrum(sample)
         norm, spread = frobenius(sample)
         if not sharp:
             spread = jnp.sqrt(2 / len(traces)).astype(norm.dtype) * traces.sum()
@@ -121,7 +140,7 @@ class Covariance(Node):
         bound = rank ** (1 - t) * (power_norm(self.spectrum, t) + self.spread)
         return jnp.where(t == 1, self.trace, bound)
 
-    def bound(self, radius: Array, m: int, t: float | None, rank: int) -> RankBound:
+    def bound(self, radius: Array, m: int, t: Exponent | None, rank: int) -> RankBound:
         rank, dtype = min(rank, m), self.trace.dtype
         if t is None:
             # Its logarithm is convex in t, and at the best t it is level or at a fixed end.
@@ -130,7 +149,7 @@ class Covariance(Node):
             best = argmin(lambda t: fixed.squared(t, rank), 0 * half, half)
             best = jnp.where(fixed.squared(best, rank) < fixed.trace, best, 1)
         else:
-            best = jnp.asarray(t, dtype)
+            best = t.value(dtype)
         value = complexity(radius, m, self.squared(best, rank))
         return RankBound(value, checks.poison(2 / (2 - best), [checks.finite(value, "value")]))
 
@@ -185,9 +204,9 @@ def rademacher_rank(
     return _empirical(kernel, data, radius, t, checks.count(rank, "rank"), sharp)
 
 
-@partial(program, static_argnames=("t", "rank", "sharp"))
+@partial(program, static_argnames=("rank", "sharp"))
 def _empirical(
-    kernel: Kernel, data: Dataset, radius: Array, t: float | None, rank: int, sharp: bool
+    kernel: Kernel, data: Dataset, radius: Array, t: Exponent | None, rank: int, sharp: bool
 ) -> RankBound:
     covariance = Covariance.of(Sample.of(kernel, data, sharp), t, sharp)
     return covariance.bound(radius, data.num_tasks, t, rank)
@@ -249,9 +268,9 @@ def _population_conditions(spectrum: Any, sizes: Any) -> Iterator[checks.Conditi
     yield (sizes >= 1) & (sizes < float("inf")), "sizes must be finite, and at least 1."
 
 
-@partial(program, static_argnames=("t", "rank"))
+@partial(program, static_argnames="rank")
 def _expected(
-    spectrum: Array, sizes: Array, radius: Array, t: float | None, rank: int
+    spectrum: Array, sizes: Array, radius: Array, t: Exponent | None, rank: int
 ) -> RankBound:
     m = len(sizes)
     traces = checks.poison(1 / sizes / m / m, _population_conditions(spectrum, sizes))
