@@ -1,6 +1,6 @@
 import os
 from collections import Counter
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from unittest import mock
 
@@ -29,9 +29,22 @@ jax.config.update("jax_enable_x64", True)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--as-gpu", action="store_true", help="trace in the forms that a GPU takes")
+
+
+@pytest.fixture(autouse=True)
+def _forms(request):
+    wanted = request.config.getoption("--as-gpu")
+    with devices.assume(devices.gpu(devices.current().memory)) if wanted else nullcontext():
+        yield
+
+
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     """Thin each `grid(k)`, whose combinations repeat each other, to one slow case in k."""
+    if any("[" in argument for argument in config.args):  # cases that are named all run
+        return
     seen = Counter()
 
     def kept(item):

@@ -1,5 +1,6 @@
 """The forms that a GPU takes give the dense solve's answers. They run on any device."""
 
+import re
 from dataclasses import asdict
 
 import jax
@@ -61,3 +62,30 @@ def test_coupled_tasks_that_are_empty_or_tiny():
         part = case.but(w=np.where(np.isin(np.arange(9), kept), case.w, 0))
         model = ovk.fit(part.kernel(), part.data(), part.lam)
         assert_close(model.predict(part.new), part.predict())
+
+
+@pytest.mark.parametrize(("layout", "coupled"), [("masked", True), ("complete", False)])
+@pytest.mark.parametrize(("inner", "outer"), [(2, 7), (7, 2)])
+def test_nested_batches_run_in_chunks_that_fit_the_budget(layout, coupled, inner, outer, device):
+    case = make(layout, n=20)
+    case = case if coupled else case.but(B=np.eye(3))
+    output = None if coupled else ovk.OutputKernel.identity(3)
+    order = case.data()._weights.observed(3) if coupled else 20
+    scales, lams = np.linspace(0.7, 1.3, outer * inner).reshape(outer, inner), np.full(inner, 0.02)
+
+    def predict(scale, lam):
+        kernel = case.but(lengthscale=scale).kernel(output)
+        return ovk.fit(kernel, case.data(), lam).predict(case.new)
+
+    def largest_batch():
+        program = jax.jit(jax.vmap(jax.vmap(predict), (0, None))).lower(scales, lams)
+        found = re.findall(rf"<((?:\d+x)*){order}x{order}xf64", program.as_text())
+        return program, max(np.prod([int(n) for n in lead.split("x")[:-1]]) for lead in found)
+
+    assert largest_batch()[1] == inner * outer
+    device(budget=5 * 8 * (max(4 * order**2, 7 * 20**2) + 12 * 60) + 8)  # five members
+    program, members = largest_batch()
+    if coupled:  # otherwise the members' kernel matrices have that shape too
+        assert 1 < members <= 5
+    dense = [[case.but(lengthscale=s, lam=0.02).predict() for s in row] for row in scales]
+    assert_close(program.compile()(scales, lams), np.array(dense))

@@ -272,10 +272,21 @@ def test_the_policy_answers_for_a_device_that_is_not_there(problem, on_cpu, on_g
         assert policy.choose(problem, Options(), device).method.name == name
 
 
+def test_accelerators_are_told_apart():
+    def described(platform, stats):
+        return devices.describe(mock.Mock(platform=platform, memory_stats=lambda: stats))
+
+    assert described("gpu", {"bytes_limit": 2**36}) == devices.gpu(2**36)
+    assert described("gpu", None) == described("gpu", {}) == devices.gpu(2**34)
+    assert described("tpu", {"bytes_limit": 2**34}).fused_columns == 0
+    with pytest.raises(ValueError, match=r"cannot run on Apple's Metal.*JAX_PLATFORMS=cpu"):
+        described("METAL", None)
+
+
 def test_a_gpu_has_limits_of_its_own():
     large, gpu = sizes(30_000, purpose="inverse"), devices.gpu(60 * 2**30)
     assert policy.choose(large, Options(), devices.cpu(60 * 2**30)).method.name == "eigen"
-    with pytest.raises(ValueError, match="on a GPU stops at 26,732 rows"):
+    with pytest.raises(ValueError, match="on a GPU stops at 23,000 rows"):
         policy.choose(large, Options(), gpu)
     alone, eight = (policy.method_for(sizes(10**6, devices=k), Options(), gpu) for k in (1, 8))
     assert 4 * 10**6 * alone.rank <= gpu.budget / 4 < 4 * 10**6 * eight.rank

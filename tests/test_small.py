@@ -64,7 +64,7 @@ def test_gradients_in_a_batch_that_shares_eigenvectors():
     assert_close(*both, 1e-7)
 
 
-@pytest.mark.skipif(jax.default_backend() != "cpu", reason="a GPU factors a batch at once")
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="a GPU factors a batch in chunks")
 def test_a_batch_of_masked_problems_holds_one_dense_system():
     case = make("masked", n=20)
 

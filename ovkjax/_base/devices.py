@@ -5,7 +5,7 @@ A description is plain data, so programs can be traced for a device that is not 
 
 import math
 import numbers
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
@@ -18,13 +18,15 @@ from . import checks
 GIB = 2**30
 # The share of the memory that one array and its copies may claim before it is refused.
 _USABLE = 0.7
+# A card's memory, if its allocator does not tell. Few that are used for such work have less.
+_UNKNOWN_CARD = 16 * GIB
 
 
 @dataclass(frozen=True)
 class Device:
     """
     Attributes:
-        platform: "cpu" or "gpu". Any other accelerator is treated as a GPU.
+        platform: "cpu" or "gpu". A TPU takes a GPU's forms.
         memory: bytes on one device.
         budget: the most bytes for one stored matrix, or one batch of solves.
         tile: the side of a kernel tile.
@@ -37,6 +39,8 @@ class Device:
             for plain float32.
         symmetric: whether a tiled product computes half of K, and uses each tile twice.
         most_eigen: the largest matrix that its `eigh` takes.
+        most_batched: the largest order at which Cholesky factors are found faster together than
+            one at a time.
     """
 
     platform: str
@@ -49,11 +53,7 @@ class Device:
     products: str | None
     symmetric: bool
     most_eigen: int
-
-    def batches(self, order: int) -> bool:
-        """Whether matrices of this order are factored faster together than one at a time. On a
-        CPU they never are, since one alone stays in the cache."""
-        return self.platform != "cpu"
+    most_batched: int
 
 
 def cpu(memory: int) -> Device:
@@ -68,6 +68,7 @@ def cpu(memory: int) -> Device:
         products=None,
         symmetric=True,
         most_eigen=32_766,  # the workspace outgrows LAPACK's 32-bit integers
+        most_batched=0,  # one alone stays in the cache
     )
 
 
@@ -83,19 +84,26 @@ def gpu(memory: int) -> Device:
         fused_columns=4,  # each pair of columns computes the tile anew
         products=None,
         symmetric=False,  # a tile that is used twice must be stored
-        most_eigen=26_732,  # the same limit of the workspace, in cuSOLVER
+        most_eigen=23_000,  # cuSOLVER has been reported to fail from 23,100 rows in float32
+        most_batched=1024,  # cuSOLVER's batched routine is meant for small orders
     )
 
 
 @cache
 def describe(device: Any) -> Device:
     """Of one of `jax.devices()`."""
-    limit = (device.memory_stats() or {}).get("bytes_limit")
-    if limit is None:
+    if device.platform.lower() == "metal":
+        raise ValueError(
+            "ovkjax cannot run on Apple's Metal, which has no Cholesky factorisation. Use the CPU: "
+            'set JAX_PLATFORMS=cpu, or call jax.config.update("jax_platforms", "cpu") first.'
+        )
+    if device.platform == "cpu":
         import psutil
 
-        limit = psutil.virtual_memory().total
-    return (cpu if device.platform == "cpu" else gpu)(int(limit))
+        return cpu(psutil.virtual_memory().total)
+    card = gpu(int((device.memory_stats() or {}).get("bytes_limit", _UNKNOWN_CARD)))
+    # A fused product takes its columns as complex numbers, of which a TPU has only the narrow kind.
+    return replace(card, fused_columns=0) if device.platform == "tpu" else card
 
 
 # `with assume(device):` traces for that device. It is a part of the key of jit's cache.

@@ -75,6 +75,17 @@ def solves_at_once(sizes: Sizes, device: Device) -> int:
     return max(device.budget // (limits.VECTORS * sizes.rows * sizes.width * sizes.itemsize), 1)
 
 
+def members_at_once(method: Method, sizes: Sizes, device: Device) -> int:
+    """How many members of a caller's batch to solve together, if each has its own factor. Zero
+    means that not even a batch of one is worth forming."""
+    order = sizes.observed if isinstance(method, Dense) else sizes.rows
+    if order > device.most_batched:
+        return 0
+    # Each member has a kernel matrix too, and may decompose it for every task.
+    held = max(method.held(sizes), (4 + sizes.tasks) * sizes.rows**2)
+    return device.budget // ((held + limits.VECTORS * sizes.rows * sizes.width) * sizes.itemsize)
+
+
 def storage(options: Options, device: Device) -> int:
     """The bytes that a stored kernel matrix may take."""
     if options.method == "direct":

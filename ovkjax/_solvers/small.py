@@ -5,8 +5,8 @@ same two steps are iterative refinement.
 
 A call cannot know that it will be batched, so the route that the policy chose is for one solve. In
 a small solve the factorisation is a part of the step, whose batching rule does know. Many λ on one
-matrix switch to the method that shares a factor. Any other batch runs one member at a time on a
-CPU, so that only one dense system exists at once, and stays in the cache.
+matrix switch to the method that shares a factor. Any other batch, nested too, runs in chunks that
+fit the device's budget. On a CPU a chunk is one member, whose dense system then stays in the cache.
 """
 
 from collections.abc import Callable
@@ -20,7 +20,10 @@ from jax import Array, lax
 
 from .._base import devices, loops
 from .._base.pytree import select, with_leaves
+from .._base.tiles import map_blocks
+from . import policy
 from .route import Route
+from .sizes import Sizes
 from .system import DualSystem, Inverse, System
 from .trials import STALLED, Solved, Target, Trial
 
@@ -68,7 +71,8 @@ def solve_with(system: System, inverse: Inverse, route: Route, rhs: Array) -> So
 
 def solve(system: DualSystem, route: Route, rhs: Array) -> Solved:
     """For a method that is `small`."""
-    return _adaptive(_factor_and_solve, route)(system, rhs)
+    sizes = Sizes.of(system.gram, system.weights, system.intercept)
+    return _adaptive(_factor_and_solve, route, sizes, 1)(system, rhs)
 
 
 def _factor_and_solve(route: Route, system: DualSystem, rhs: Array) -> Solved:
@@ -85,8 +89,10 @@ def _factor_and_solve(route: Route, system: DualSystem, rhs: Array) -> Solved:
     return _refine(Target.of(system, route, rhs), route, apply, _RETRIES)
 
 
-def _adaptive(function: Callable[..., Any], route: Route) -> Any:
+def _adaptive(function: Callable[..., Any], route: Route, sizes: Sizes, members: int) -> Any:
+    """`function(route, ...)`, which solves so many members of the batches within it already."""
     single = jax.custom_batching.custom_vmap(partial(function, route))
+    room = policy.members_at_once(route.method, sizes, devices.current()) // members
 
     @single.def_vmap
     def rule(size: int, batched: Any, *arguments: Any) -> Any:
@@ -95,16 +101,23 @@ def _adaptive(function: Callable[..., Any], route: Route) -> Any:
             return jax.vmap(partial(function, route), axes)(*arguments)
 
         varies, shared = batched[0], route.method.for_lams(size)
+        known = isinstance(size, int)  # an exported batch may have any size
         if not any(jax.tree.leaves(varies)):  # only the right-hand side
-            result = _adaptive(together, route)(*arguments)
+            result = _adaptive(together, route, sizes, members)(*arguments)
         elif shared is not None and not _matrix_varies(varies):
-            result = _adaptive(together, replace(route, method=shared))(*arguments)
-        elif devices.current().platform == "cpu":
+            sharing = replace(route, method=shared)
+            result = _adaptive(together, sharing, sizes, members)(*arguments)
+        elif known and size <= room:
+            result = _adaptive(together, route, sizes, members * size)(*arguments)
+        else:
             flags = jax.tree.leaves(batched)
             own = {i: leaf for i, leaf in enumerate(jax.tree.leaves(arguments)) if flags[i]}
-            result = lax.map(lambda one: single(*with_leaves(arguments, one)), own)
-        else:
-            result = together(route, *arguments)
+
+            def member(one: Any) -> Any:
+                return single(*with_leaves(arguments, one))
+
+            chunked = known and room > 1
+            result = map_blocks(jax.vmap(member), own, room) if chunked else lax.map(member, own)
         return result, jax.tree.map(lambda _: True, result)
 
     return single

@@ -72,6 +72,18 @@ def test_a_fit_to_a_million_rows_fits_on_one_card():
     assert_stays_on_the_card(program)
 
 
+@pytest.mark.parametrize("n", [300, 1000])
+def test_a_grid_of_lam_on_half_missing_outputs_keeps_to_the_budget(n):
+    mask = np.random.default_rng(0).random((n, 4)) < 0.5
+    coupled = ovk.Separable(ovk.RBF(1.0), ovk.OutputKernel.mean_coupled(4, 1.0, 0.1))
+
+    def job(X, Y, lams):
+        data = ovk.dataset(X, Y, mask=mask)
+        return jax.vmap(lambda lam: ovk.fit(coupled, data, lam).coef)(lams)
+
+    assert compiled(job, (n, 3), (n, 4), (2000,)).total < H100.budget
+
+
 def sweep(X, Y):
     options = {"cv": 2, "refit": False, "solver": ovk.CG(rank=1024)}
     return ovk.sweep(kernel(3), ovk.dataset(X, Y), LAMS, **options).errors

@@ -249,5 +249,5 @@ def _mixed_order(sizes: Sizes, device: Device) -> int:
 def turns_for(order: int, sizes: Sizes, device: Device, reused: bool) -> Turns:
     """How the tasks' own factors share the memory. They are kept only if they are `reused`."""
     room = device.budget // (order**2 * sizes.itemsize)
-    together = min(max(room // 8, 1), sizes.tasks) if device.batches(order) else 1
+    together = min(max(room // 8, 1), sizes.tasks) if order <= device.most_batched else 1
     return Turns(kept=reused and sizes.tasks <= room, together=together)
