@@ -37,7 +37,10 @@ def test_a_float64_model_with_x64_off():
 
 def test_an_old_pickle_that_jax_has_rounded():
     with jax.enable_x64(False):
-        double, single = (fixtures.pickled.unpickle(n)[0] for n in ("per_task", "masked_float32"))
+        names = "per_task", "masked_float32"
+        double, single = (
+            fixtures.pickled.unpickle(n, fixtures.pickled.RELEASES[0])[0] for n in names
+        )
         single.predict(single.X)
         with pytest.warns(UserWarning, match="fitted in float64"):
             double.predict(double.X)

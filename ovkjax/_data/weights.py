@@ -70,10 +70,10 @@ class Weights(Node):
         return self._replace(entries=entries, counts=counts)
 
 
-def evenly(used: Bool[Array, " n"], count: int) -> Int[Array, " count"]:
-    """So many rows, spread evenly through those that are used."""
+def evenly(used: Bool[Array, " n"], count: int, offset: float = 0.5) -> Int[Array, " count"]:
+    """So many rows, spread evenly through those that are used. The first is `offset` steps in."""
     ranks = jnp.cumsum(used, dtype=jnp.int32)
-    shares = (np.arange(count, dtype=np.float32) + 0.5) / count
+    shares = (np.arange(count, dtype=np.float32) + offset) / count
     wanted = (shares * ranks[-1].astype(np.float32)).astype(jnp.int32)
     return jnp.searchsorted(
         ranks, wanted, side="right", method="compare_all" if len(used) <= _FEW_ROWS else "scan"

@@ -106,7 +106,7 @@ def stalled_near(info: Any, route: Route) -> Array:
 def _size(entries: DualSystem, features: FeatureMap, y: Array, V: Array) -> Any:
     """From a change in V to that in the worst task's predictions, on the task's own scale."""
     scales, m = Scales.of(entries), V.shape[1]
-    rows = features.at(evenly(jnp.any(scales.shares > 0, 1), _ROWS))
+    rows = features.at(evenly(jnp.any(scales.shares > 0, 1), _ROWS, offset=0))
     if entries.intercept.per_task:
         rows -= rows.mean(0, keepdims=True)
     even = scales._replace(layout=Shared(m), shares=jnp.full((_ROWS, m), 1 / _ROWS, y.dtype))
