@@ -59,12 +59,13 @@ def condition(case):
     return (1 + values[-1]) / (1 + max(values[0], 0))
 
 
-def holds(run, agrees, *setting, one_lam=False):
+def holds(run, agrees, *setting, one_lam=False, iterates=False):
     """`run` returns a status and a result. If the status is good, the result `agrees`.
 
     It must be good if the problem is easy: a stable solve leaves a relative residual of about the
     condition number times eps, and that is within what `converged` needs. With `one_lam`, `run`
-    gives the first task's λ to all.
+    gives the first task's λ to all. If it `iterates`, the entries' roundings add up over its
+    passes.
     """
     outcomes, easy, dtype = [], [], setting[3]
     accepted, share = (1e-3, 0.3) if dtype == np.float32 else (1e-6, 0.75)
@@ -75,7 +76,10 @@ def holds(run, agrees, *setting, one_lam=False):
         outcomes.append(bool(good))
         rounding = condition(case.but(lam=case.lam[0]) if one_lam else case) * np.finfo(dtype).eps
         easy.append(rounding <= accepted)
-        assert good or not easy[-1], f"Unconverged, though rounding explains only {rounding:.1e}"
+        rounding *= case.mask.sum() ** 0.5 if iterates else 1
+        assert good or rounding > accepted, (
+            f"Unconverged, though rounding explains only {rounding:.1e}"
+        )
         _, G, W, shift, _ = case.system()
         if good and np.sum(W * G.diagonal() / shift) < 1e11:  # or the reference is unsure
             # An intercept that only rows of zero weight would fix is not there.
@@ -151,7 +155,8 @@ def test_sweep(layout, k, dtype, solver, intercept, shape):
         masks = [(case.rows(train), case.rows(test)) for train, test in splits]
         errors_agree(*case.but(lam=case.lam[0]).held_out(masks, intercept), error, case, tol)
 
-    holds(run, agrees, layout, k, intercept, dtype, shape, one_lam=True)
+    setting = layout, k, intercept, dtype, shape
+    holds(run, agrees, *setting, one_lam=True, iterates=solver is not None)
 
 
 @settings_for([None], every=7)

@@ -17,7 +17,7 @@ from .._base.pytree import select
 from .quadrature import Quadrature
 from .route import Route
 from .system import Inverse, System
-from .trials import STALLED, Solved, Target, Trial
+from .trials import STALLED, Iterate, Solved, Target
 
 
 class Start(NamedTuple):
@@ -29,7 +29,7 @@ class Start(NamedTuple):
 
 
 class _Round(NamedTuple):
-    best: Trial
+    best: Iterate
     steps: Array
     quadrature: Quadrature | None
     first: Array

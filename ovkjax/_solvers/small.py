@@ -25,7 +25,7 @@ from . import policy
 from .route import Route
 from .sizes import Sizes
 from .system import DualSystem, Inverse, System
-from .trials import STALLED, Solved, Target, Trial
+from .trials import STALLED, Iterate, Solved, Target
 
 # The most refinements after an exact solve.
 _REFINEMENTS = 3
@@ -38,7 +38,7 @@ _FORGIVEN = 1
 
 
 class _Refinement(NamedTuple):
-    best: Trial
+    best: Iterate
     rounds: Array  # that gave a solution
     failures: Array
     again: Array

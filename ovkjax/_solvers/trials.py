@@ -19,7 +19,7 @@ from .system import DualSystem, System
 STALLED = 0.7
 
 
-class Trial(NamedTuple):
+class Iterate(NamedTuple):
     z: Array
     product: Array  # GLz
     residual: Array
@@ -76,11 +76,11 @@ class Target(Node):
         own, plain = yardstick.squares(r)
         return jnp.maximum(own.max(), plain.sum()), plain.sum()
 
-    def zero(self) -> Trial:
+    def zero(self) -> Iterate:
         zeros, one = jnp.zeros_like(self.rhs), jnp.ones((), self.rhs.dtype)
-        return Trial(zeros, zeros, self.rhs, one, one)
+        return Iterate(zeros, zeros, self.rhs, one, one)
 
-    def trial(self, z: Array, product: Array | None = None) -> Trial:
+    def trial(self, z: Array, product: Array | None = None) -> Iterate:
         system = self.system
         if product is None:
             product = system.product(system.lift(z))
@@ -91,9 +91,9 @@ class Target(Node):
         # A maximum may skip a NaN on some devices; a sum does not.
         finite = jnp.isfinite(overall + jnp.sum(judged))
         worst = jnp.where(finite, jnp.sqrt(jnp.max(judged)), jnp.nan)
-        return Trial(z, product, residual, worst, overall)
+        return Iterate(z, product, residual, worst, overall)
 
-    def solved(self, best: Trial, route: Route, steps: Any) -> Solved:
+    def solved(self, best: Iterate, route: Route, steps: Any) -> Solved:
         """The trial in the units of the right-hand side as it was given."""
         failed = jnp.isnan(best.worst)
         unit = jnp.where(failed, jnp.nan, self.spread(self.unit))
