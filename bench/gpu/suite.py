@@ -50,6 +50,8 @@ def run(emit: Emit, rehearse: bool) -> None:
         workers = 1 if rehearse else min(os.cpu_count() or 1, MOST_WORKERS)
         arguments += ["-n", str(workers), "--maxschedchunk", "1"]
     reporter = Reporter(emit)
-    status = pytest.main([*arguments, *(f"tests/{test}" for test in TESTS)], [reporter])
+    status = pytest.main(
+        ["-p", "no:benchmark", *arguments, *(f"tests/{test}" for test in TESTS)], [reporter]
+    )
     if status and not reporter.failures:
         sys.exit(status)
