@@ -16,7 +16,15 @@ from ._data.dataset import Dataset
 from ._data.splits import Folds, Splits, read_splits
 from ._kernels.custom import shaped
 from ._kernels.operator import Kernel
-from ._learning.output import Goal, learn, learn_on_all, pose_profile, read_goal, warn_if_unfinished
+from ._learning.output import (
+    Goal,
+    learn,
+    learn_on_all,
+    learning,
+    pose_profile,
+    read_goal,
+    warn_if_unfinished,
+)
 from ._loss import Loss
 from ._ridge.arguments import (
     Settings,
@@ -26,6 +34,7 @@ from ._ridge.arguments import (
     read_settings,
     warn_if_failed,
 )
+from ._ridge.batching import within_budget
 from ._ridge.criterion import check_exact, pose_exactly, serves_fit
 from ._ridge.fit import fit_checked
 from ._ridge.model import Model
@@ -129,12 +138,30 @@ def sweep(
         if goal is not None:
             raise ValueError('With a penalty, cv cannot be "loo": A would have seen every row.')
 
+    use: dict[str, Any] = {"purpose": "inverse" if splits is None else "ranking"}
+    use |= {"solves": len(lams), "columns": len(lams) * data.num_tasks}
+    if goal is not None:
+        use = learning(len(lams), data.num_tasks) | {"moving": "output"}
+    run = partial(_run, splits=splits, per_task=bool(per_task), refit=bool(refit))
+    return within_budget(run, kernel, data, settings, lams, goal, **use)
+
+
+def _run(
+    kernel: Kernel,
+    data: Dataset,
+    settings: Settings,
+    lams: Array,
+    goal: Goal | None,
+    splits: Splits | None,
+    per_task: bool,
+    refit: bool,
+) -> Path:
     rows = data
     if splits is None:
         rows = padded(kernel, data, settings, purpose="inverse", solves=len(lams))
     elif isinstance(splits, Folds) and goal is None:
         rows = padded(kernel, data, settings, folds=splits.count, solves=len(lams))
-    path = _sweep(kernel, rows, lams, splits, settings, goal, bool(per_task), bool(refit))
+    path = _sweep(kernel, rows, lams, splits, settings, goal, per_task, refit)
     if path.model is not None:
         path = path._replace(model=path.model._without_padding(data, rows))
     if refit and path.model is None and goal is None:
@@ -143,7 +170,7 @@ def sweep(
     if not checks.is_traced(path):
         _warn(path, settings, goal)
     if refit and goal is not None:
-        learned = learn_on_all(kernel, data, path.lam, settings, goal)
+        learned = learn_on_all(kernel, data, settings, path.lam, goal)
         warn_if_unfinished(learned, goal)
         path = path._replace(model=learned.model)
     if path.model is not None:

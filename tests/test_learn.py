@@ -231,7 +231,7 @@ def test_derivatives_in_feature_space(layout):
 
 
 @slow
-def test_derivatives_with_a_krylov_basis():
+def test_derivatives_with_a_subspace_of_rows():
     solver = ovk.CG(tol=1e-11, rank=6, basis=64)
     compare_with_differences(make("complete", n=64), ("lam", "lengthscale", "Y"), 3, solver=solver)
 

@@ -103,7 +103,8 @@ field       complete  -         500   2    sweep     default  cholesky
 field       complete  -         501   2    sweep     default  cg-joint
 field       per-task  -         2000  2    fit       default  cholesky
 
-# Feature space, with fewer features than rows: direct up to 1,000 features times tasks
+# Feature space, with fewer features than rows: direct up to 1,000 features times tasks, or 256 for
+# a grid
 linear:99   complete  coupled   100   3    fit       default  feature-cholesky
 linear:100  complete  coupled   100   3    fit       default  task-cholesky
 linear:100  per-task  coupled   100   3    fit       default  cholesky
@@ -111,8 +112,8 @@ linear:1600 complete  coupled   1600  3    fit       default  cg
 linear:20   complete  coupled   5000  50   fit       default  feature-cholesky
 linear:20   complete  coupled   5000  51   fit       default  feature-cg
 linear:20   complete  identity  5000  51   fit       default  feature-cg
-linear:20   third     coupled   5000  50   sweep     default  feature-cholesky
-linear:20   mostly    coupled   5000  51   sweep     default  feature-cg
+linear:16   third     coupled   5000  16   sweep     default  feature-cholesky
+linear:16   mostly    coupled   5000  17   sweep     default  feature-cg
 linear:20   per-task  coupled   5000  50   fit       default  feature-cholesky
 linear:20   per-task  coupled   5000  51   fit       default  feature-cg
 # Unless a covariance for each task would not fit in memory: 2 MB against 32 GB

@@ -1,5 +1,7 @@
 """The routes that share work between many λ, or many outputs, give the same answers."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -21,10 +23,10 @@ def errors(case, train, test, intercept):
 
 
 @pytest.mark.parametrize(("basis", "intercept"), [(256, True), (32, False)])
-def test_a_krylov_basis_solves_or_starts_every_lam(basis, intercept):
+def test_a_subspace_of_rows_solves_or_starts_every_lam(basis, intercept):
     train, test = np.arange(170), np.arange(170, 200)
     solver = ovk.CG(tol=1e-9, max_iter=2000, basis=basis, rank=8)  # the least λ takes about 1,000
-    # At the long lengthscale K has low numerical rank, and the Krylov space runs out.
+    # At the long lengthscale K has low numerical rank, and the space runs out.
     for lengthscale in (0.7, 30.0):
         case = make("complete", n=200).but(lengthscale=lengthscale)
         case.w[:3], case.Y[:, 2] = 0, case.Y[:, 0]
@@ -32,15 +34,13 @@ def test_a_krylov_basis_solves_or_starts_every_lam(basis, intercept):
         path = ovk.sweep(case.kernel(), case.data(), LAMS, **options)
         assert_close(path.task_errors, errors(case, train, test, intercept), 1e-6)
         assert (path.info.residual <= 1e-9).all()
-        assert (
-            path.info.iterations[0] == 0
-            if basis == 256
-            else lengthscale > 1 or path.info.iterations[0] > 0
-        )
+        # Every λ counts the shared passes. One that the space did not solve has taken more.
+        alone = np.ptp(path.info.iterations) > 0
+        assert not alone if basis == 256 else alone or lengthscale > 1
 
 
 @pytest.mark.parametrize("basis", [256, 32])
-def test_learning_in_a_krylov_basis_under_vmap(basis):
+def test_learning_in_a_subspace_of_rows_under_vmap(basis):
     case = make("complete", n=200).but(lengthscale=0.5)
 
     def learn(lam, solver):
@@ -49,7 +49,7 @@ def test_learning_in_a_krylov_basis_under_vmap(basis):
 
     grid = jax.jit(jax.vmap(lambda lam: learn(lam, ovk.CG(basis=basis))))
     lams = np.array([1e-4, 1e-3, 1e-2])
-    assert f"<3x{min(basis, 224)}x200x" not in grid.lower(lams).as_text()
+    assert set(re.findall(r"<((?:\d+x)*)1x\d\d+x200x", grid.lower(lams).as_text())) == {""}
     learned = grid(lams)
     assert learned.converged.all()
     assert_close(learned.objective, np.array([learn(x, None).objective for x in lams]), 2e-6)

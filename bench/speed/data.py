@@ -179,3 +179,12 @@ def readme() -> Data:
         return X, Y
 
     return Data(first=rows(100), fewer=rows(97))
+
+
+def linear_tasks() -> Data:
+    """Four seeds of 32 tasks with 30 rows each, whose weights span three of 20 directions."""
+    rng, task = np.random.default_rng(0), np.repeat(np.arange(32), 30)
+    X = rng.standard_normal((4, len(task), 20))
+    W = rng.standard_normal((4, 32, 3)) @ rng.standard_normal((4, 3, 20)) / 60**0.5
+    y = np.sum(X * W[:, task], 2) + 0.5 * rng.standard_normal(X.shape[:2])
+    return Data(X=X, Y=y, task=task, qs=np.array([1, 1.5, 1.9]), lams=np.logspace(-3, -1, 5))

@@ -94,6 +94,23 @@ def masked_fit(d: Any) -> Call:
     return call
 
 
+def learning_grid(d: Any, solver: Any = None) -> Call:
+    kernel = ovk.Separable(ovk.Linear(), ovk.OutputKernel.identity(32))
+
+    def one(X: Any, y: Any, q: Any, lam: Any) -> dict[str, Any]:
+        data, penalty = ovk.dataset(X, y, task=d.task), ovk.penalties.Schatten(q)
+        learned = ovk.learn_output_kernel(kernel, data, lam, penalty=penalty, solver=solver)
+        return {"objective": jnp.where(learned.converged, learned.objective, jnp.nan)}
+
+    over_lams = jax.vmap(one, (None, None, None, 0))
+    grid = jax.jit(jax.vmap(jax.vmap(over_lams, (None, None, 0, None)), (0, 0, None, None)))
+    return lambda: grid(d.X, d.Y, d.qs, d.lams)
+
+
+def learning_grid_by_cg(d: Any) -> Call:
+    return learning_grid(d, ovk.CG())
+
+
 def wide_sweep(d: Any) -> Call:
     kernel, data = independent(d), ovk.dataset(d.X, vars(d).pop("Y"))
 

@@ -87,6 +87,11 @@ WORKLOADS = {
     "fashion-masked": Workload(
         data.fashion, {"ovkjax": "ours.masked_fit", "GPyTorch": "peers.gpytorch_masked"}, residuals
     ),
+    "learning-grid": Workload(
+        data.linear_tasks,
+        {"ovkjax": "ours.learning_grid", "CG()": "ours.learning_grid_by_cg"},
+        same("objective", tol=2e-3),
+    ),
     "wide-sweep": Workload(
         data.wide,
         {"ovkjax": "ours.wide_sweep", "himalaya": "peers.himalaya_sweep"},

@@ -17,6 +17,9 @@ from jaxtyping import Float
 from . import batches
 from .linalg import divide, mm, symmetrize
 
+# Below this order, to decompose a matrix takes less time than to compile a choice of sizes for it.
+_WORTH_SIZES = 640
+
 
 def _serial(function: Callable[..., Any]) -> Callable[..., Any]:
     """For a function of a matrix, and perhaps of columns that it treats each on its own."""
@@ -100,6 +103,13 @@ def leading_eigh(matrix: Float[Array, "n n"], used: Array) -> tuple[Array, Array
 
     sizes, used = [-(-n // 2), -(-3 * n // 4), n], -batches.least(-used)
     return lax.switch(jnp.sum(used > jnp.asarray(sizes)), [partial(decompose, s) for s in sizes])
+
+
+def filled_eigh(matrices: Float[Array, "b n n"], used: Array) -> tuple[Array, Array]:
+    """`leading_eigh` of each, where that is worth compiling."""
+    if matrices.shape[1] < _WORTH_SIZES:
+        return psd_eigh(matrices)
+    return jax.vmap(leading_eigh, (0, None))(matrices, used)
 
 
 def _by(solver: Callable[..., Array], matrix: Array) -> Callable[[Any, Array], Array]:

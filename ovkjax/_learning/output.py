@@ -1,5 +1,6 @@
 """Learning the output kernel under a penalty."""
 
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -23,6 +24,7 @@ from .._optimize import loop
 from .._optimize.objective import Evaluation, Objective
 from .._optimize.optimum import ONCE, at_optimum
 from .._ridge.arguments import Settings, guarded, read_lam, read_settings
+from .._ridge.batching import within_budget
 from .._ridge.model import Model
 from .._ridge.newton import NewtonFit
 from .._ridge.padding import padded
@@ -114,7 +116,8 @@ def learn_output_kernel(
     settings = read_settings(kernel, data, solver, intercept, loss, key)
     goal = read_goal(kernel, data, settings, penalty or TraceInverse(), tol, optimizer, max_steps)
     lam = guarded(read_lam(lam, data, scalar=True), kernel, data)
-    learned = learn_on_all(kernel, data, lam, settings, goal, progress)
+    run, use = partial(learn_on_all, progress=progress), learning(1, data.num_tasks)
+    learned = within_budget(run, kernel, data, settings, lam, goal, moving="output", **use)
     warn_if_unfinished(learned, goal)
     return learned
 
@@ -122,12 +125,14 @@ def learn_output_kernel(
 def learn_on_all(
     kernel: Kernel,
     data: Dataset,
-    lam: Array,
     settings: Settings,
+    lam: Array,
     goal: Goal,
     progress: bool = False,
 ) -> Learned:
-    rows = padded(kernel._replace(output=_free(data)), data, settings, **_use(1, data.num_tasks))
+    rows = padded(
+        kernel._replace(output=_free(data)), data, settings, **learning(1, data.num_tasks)
+    )
     profile = pose_profile(kernel, rows, None, lam, settings, goal)
     learned = learn(kernel, rows, profile, lam, settings, goal, progress)
     return learned._replace(model=learned.model._without_padding(data, rows))
@@ -138,7 +143,7 @@ def _free(data: Dataset) -> OutputKernel:
     return OutputKernel._holding(np.eye(data.num_tasks, dtype=data.X.dtype))
 
 
-def _use(lams: int, m: int) -> dict[str, Any]:
+def learning(lams: int, m: int) -> dict[str, Any]:
     """How runs at so many λ use their problem."""
     return {"solves": _SOLVES * lams, "columns": _SOLVES * lams * max(m, _LEAST_COLUMNS)}
 
@@ -198,7 +203,7 @@ def pose_profile(
     if not settings.loss._is_squared:
         return MarginProfile(n, jnp.ones_like(n), NewtonFit(gram, data._weights, data.Y, settings))
     least = n * lams.min() / data.num_tasks  # no eigenvalue of B will exceed m
-    problem = settings.pose(gram, data._weights, least, **_use(lams.size, data.num_tasks))
+    problem = settings.pose(gram, data._weights, least, **learning(lams.size, data.num_tasks))
     return SquaredProfile.of(problem, data.Y, n, goal.schedule.tol / 100, least)
 
 

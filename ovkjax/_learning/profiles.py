@@ -72,13 +72,13 @@ class SquaredProfile(Profile):
         unit = magnitude(centered)
         inner, scaled, shift, least = lax.stop_gradient((problem, centered / unit, n, least))
         inner = inner.aiming_at(aim).with_basis(scaled, least[None])
-        if not problem.route.method.basis:
+        if not problem.route.method.subspace:
             return cls(n, unit, problem, y, *inner.reduced(scaled, shift))
         whole = inner._replace(gram=problem.gram, weights=problem.weights, route=problem.route)
         return cls(n, unit, whole, y, inner, scaled)
 
     def rough(self) -> "SquaredProfile | None":
-        if not self.inner.route.method.basis:
+        if not self.inner.route.method.subspace:
             return None
         inner, inner_y = self.inner.reduced(self.inner_y, self.n)
         return self._replace(inner=inner, inner_y=inner_y)
@@ -91,7 +91,7 @@ class SquaredProfile(Profile):
 
     def bracket(self, B: Array, shift: Array, start: Array | None) -> Bracket:
         problem, y = self.inner.with_output(TaskMatrix(B), shift), self.inner_y
-        solution = problem.solve(y, shift, None if problem.route.method.basis else start)
+        solution = problem.solve(y, shift, None if problem.route.method.subspace else start)
         values, weighted = _products(problem.gram, solution.coef, shift / self.n)
         W, misfit = problem.weights.dense(y.shape[1]), problem.on_entries(shift).center(y - values)
         upper = jnp.sum(W * misfit**2) / self.n + jnp.sum(B * weighted)

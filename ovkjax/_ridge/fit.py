@@ -23,6 +23,7 @@ from .arguments import (
     read_settings,
     warn_if_failed,
 )
+from .batching import within_budget
 from .model import Model
 from .newton import NewtonFit
 from .padding import padded, sizes_of
@@ -73,9 +74,15 @@ def fit(
     if start is not None:
         check_start(start, data)
     lam = guarded(read_lam(lam, data), kernel, data)
-    model = fit_checked(kernel, data, lam, settings, start=start)
+    model = within_budget(_fit_from, kernel, data, settings, lam, start)
     warn_if_failed(model.info, settings)
     return model
+
+
+def _fit_from(
+    kernel: Kernel, data: Dataset, settings: Settings, lam: Array, start: Model | None
+) -> Model:
+    return fit_checked(kernel, data, lam, settings, start=start)
 
 
 def fit_checked(

@@ -25,7 +25,6 @@ from .._solvers.cg import Start
 from .._solvers.exact.eigen import Spectrum
 from .._solvers.feature_system import FeatureSystem
 from .._solvers.intercept import Intercept
-from .._solvers.krylov import KrylovBasis, lanczos
 from .._solvers.precondition.neighbors import better
 from .._solvers.refine import refine, stalled_near
 from .._solvers.route import Route, SolveInfo, worst_of
@@ -117,7 +116,7 @@ class Problem(Node):
         return self
 
     def reduced(self, y: Float[Array, "n k"], shift: Array) -> tuple["Problem", Array]:
-        """The problem in K's eigenbasis, or its Krylov basis, where a solve never touches K.
+        """The problem in K's eigenbasis, or in its subspace, where a solve never touches K.
 
         Without either, it is the problem itself.
         """
@@ -143,20 +142,18 @@ class Problem(Node):
 
 
 class DualProblem(Problem):
-    basis: KrylovBasis | Subspace | None = None
+    basis: Subspace | None = None
 
     def with_basis(self, y: Array, shifts: Array) -> Self:
-        system, route = self.on_entries(shifts.min()), self.route
-        if route.method.subspace:
-            return self._replace(basis=grow(system, self.factor, route, y, shifts))
-        if most := route.method.basis:
-            return self._replace(basis=lanczos(system, y, route.aim / 2, most, self.key))
-        return self
+        if not self.route.method.subspace:
+            return self
+        system = self.on_entries(shifts.min())
+        return self._replace(basis=grow(system, self.factor, self.route, y, shifts))
 
     def reduced(self, y: Array, shift: Array) -> tuple[Problem, Array]:
         spectrum, weights = self.basis or self.factor, self.weights
         whole = weights.entries is None and not self.intercept.couples
-        if not isinstance(spectrum, Spectrum | KrylovBasis) or not whole:
+        if not isinstance(spectrum, Spectrum | Subspace) or not whole:
             return self, y
         y = spectrum.into(jnp.sqrt(weights.rows)[:, None] * self.on_entries(shift).center(y))
         values, live = spectrum.values, spectrum.live

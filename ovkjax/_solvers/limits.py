@@ -17,6 +17,8 @@ class Limits(NamedTuple):
     # Entries for one Cholesky factor, and for one at each λ of a grid or each step of a search.
     cholesky: int
     cholesky_each: int
+    # The same for normal equations, whose conjugate gradients make no pass over the rows.
+    normal_each: int
     # With K stored, more columns in a pass than this buy nothing, and wait for the slowest λ.
     columns: float
     # Columns whose product costs about what computing K does.
@@ -32,18 +34,13 @@ class Limits(NamedTuple):
 
 
 OF = {
-    "cpu": Limits(1500, 6, 2048, 1000, 32, 32, 2**21, 2000, 100_000, 4096),
-    "gpu": Limits(1024, 6, 4096, 2048, math.inf, 64, 2**25, 4096, 1_000_000, 8192),
+    "cpu": Limits(1500, 6, 2048, 1000, 256, 32, 32, 2**21, 2000, 100_000, 4096),
+    "gpu": Limits(1024, 6, 4096, 2048, 1024, math.inf, 64, 2**25, 4096, 1_000_000, 8192),
 }
 
 
 def of(device: Device) -> Limits:
     return OF[device.platform]
-
-
-def krylov_block(m: int) -> int:
-    """Y's columns and at least eight random ones: columns are cheap, and passes are dear."""
-    return -(-(m + 8) // 32) * 32
 
 
 # Work that takes about a tenth of a second on a CPU. A Cholesky factor of order n takes n³.
@@ -81,24 +78,25 @@ MANY_SOLVES = 8
 RANK_EIGEN = 1.1
 # The system that couples masked tasks may cost about this many passes to factor.
 COUPLING_PASSES = 4
-# A basis needs room for this many passes to be of use, and a subspace for half as many.
-LEAST_PASSES = 8
-# Beyond this order, the small factorisations of a preconditioner or a basis take over.
+# A subspace needs room for this many passes to be of use.
+LEAST_PASSES = 4
+# Beyond this order, the small factorisations of a preconditioner or a subspace take over.
 MOST_RANK = 2048
 # Ranks are multiples of this, the number of pivots that are drawn at a time.
 RANK_STEP = 32
-# A preconditioner or a basis may take this many bytes, even where K is allowed none.
+# A preconditioner or a subspace may take this many bytes, even where K is allowed none.
 LEAST_ROOM = 2**28
 # Where a low rank fails, blocks of at most this many rows are regressed on this many neighbours.
 # Half as many took five times the passes. Below these rows, passes are cheap enough without.
 BLOCK, NEIGHBORS, NEIGHBOR_ROWS = 160, 512, 8192
-# A preconditioned solve takes about this many products for each of its columns.
-PRODUCTS = 5
-# The most dimensions of a subspace, and the most that one pass adds. The solutions of a grid over
-# six decades take from twenty to a hundred, by how slowly the spectrum falls.
-SUBSPACE, WIDEST_PASS = 128, 8
-# A grid with no more columns than this takes them all in each pass, and so needs fewer passes.
-SUBSPACE_FROM = 64
+# The most dimensions of a subspace, or so many for each output that shares it. The solutions of a
+# grid over six decades take from twenty to a hundred, by how slowly the spectrum falls.
+SUBSPACE, SUBSPACE_A_COLUMN = 128, 64
+# The most λ that add to it in one pass.
+WIDEST_PASS = 8
+# A job with no more columns than this takes them all in each pass, and so needs fewer passes. With
+# K stored, a column costs several times more in a subspace than in a plain pass.
+SUBSPACE_FROM, STORED_SUBSPACE_FROM = 64, 800
 # About how many arrays of Y's size one solve holds.
 VECTORS = 12
 # Fewer columns than this make a slow product, however tall they are.

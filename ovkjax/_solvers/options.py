@@ -40,6 +40,10 @@ class Solver(Node):
         return Options()
 
     @property
+    def _centers(self) -> int:
+        return 0
+
+    @property
     def _on_entries(self) -> "Solver":
         """The solver to use where a system cannot be posed in feature space."""
         return self
@@ -83,10 +87,10 @@ class CG(Solver):
             accelerator's memory. It is capped at half of the device's.
         rank: the most for the preconditioner, which stops once it has explained enough of K. The
             default grows as √n. A few times the effective dimension is enough.
-        basis: the most vectors in the Krylov basis that `sweep` and `learn_output_kernel` share
-            between all λ and B when Y is complete, or 0 for no shared space of any kind. Each
-            solve starts from it, and iterates on if it was not enough. By default one is built
-            where it is likely to pay.
+        basis: the most vectors in the subspace that `sweep` and `learn_output_kernel` share
+            between all λ and B when Y is complete, or 0 for no subspace in any layout. Each solve
+            starts from it, and iterates on if it was not enough. By default one is built where it
+            is likely to pay.
         mesh: a `jax.sharding.Mesh`, over whose devices the kernel's rows are split.
     """
 
@@ -152,6 +156,10 @@ class Nystrom(Solver):
     @property
     def _options(self) -> Options:
         return Options("nystrom", **vars(self._iteration))
+
+    @property
+    def _centers(self) -> int:
+        return self._count
 
     @property
     def _on_entries(self) -> Solver:

@@ -7,7 +7,7 @@ from . import limits
 from .methods.base import Method
 from .methods.direct import Dense, Kronecker
 from .options import Options
-from .policy import method_for
+from .policy import lams_at_once, method_for, storage
 from .sizes import Sizes
 
 
@@ -16,6 +16,32 @@ def has_neighbors(rows: int, sizes: Callable[[], Sizes], options: Options, devic
     if rows < limits.NEIGHBOR_ROWS or options.method not in ("auto", "cg"):
         return False
     return method_for(sizes()._replace(local=True), options, device).neighbors > 0
+
+
+def members(
+    method: Method, sizes: Sizes, options: Options, device: Device, apart: bool, centers: int
+) -> int:
+    """How many members of a caller's batch a job may take at once. If they are `apart`, each has
+    a kernel matrix and a factor of its own."""
+    n, width, grid = sizes.rows, sizes.width, sizes.purpose in ("ranking", "inverse")
+    lams = min(sizes.solves, lams_at_once(method, sizes, device)) if grid else 1
+    numbers = lams * (limits.VECTORS * n * width + method.held(sizes))
+    numbers += limits.VECTORS * n * width * limits.PROBES * (sizes.purpose == "entries")
+    numbers += 4 * method.subspace * n * (1 if method.by_rows else width) * (apart or grid)
+    if sizes.purpose == "inverse":
+        numbers += limits.INVERSE_COST * method.held(sizes)
+    if apart and (features := centers or sizes.structure.features):
+        numbers += features * (5 * features * sizes.moments + 2 * (device.tile if centers else n))
+    elif apart and method.max_iter:
+        whole = sizes.structure.terms * n**2
+        stored = whole * (whole * sizes.itemsize <= storage(options, device))
+        length = n * width if method.name == "cg-joint" else n
+        factor = method.rank * (3 * length + 5 * method.rank * sizes.moments)
+        numbers += stored + 2 * min(n, device.tile) ** 2 + factor
+    elif apart:
+        copies = 6 + sizes.structure.terms + sizes.tasks * (method.name == "task-eigen")
+        numbers += copies * n**2 * (2 if sizes.purpose == "inverse" else 1)
+    return device.budget // (numbers * sizes.itemsize)
 
 
 def for_evidence(sizes: Sizes, options: Options, device: Device, separable: bool) -> str:

@@ -51,7 +51,7 @@ def choose(sizes: Sizes, options: Options, device: Device) -> Route:
         aim,
         tol,
         by_task=not sizes.uneven and sizes.purpose != "entries",
-        batch=_lams_at_once(method, sizes, device),
+        batch=lams_at_once(method, sizes, device),
         block=_tasks_at_once(method, sizes, device) if apart else 0,
         smoother=apart and 0 < 2 * sizes.held_out < sizes.tasks,
     )
@@ -93,7 +93,7 @@ def storage(options: Options, device: Device) -> int:
     return devices.budget(options.memory, device)
 
 
-def _lams_at_once(method: Method, sizes: Sizes, device: Device) -> int:
+def lams_at_once(method: Method, sizes: Sizes, device: Device) -> int:
     held, limit = method.held(sizes), limits.of(device)
     if held > limit.batched_factor:
         return 1
@@ -108,4 +108,4 @@ def _lams_at_once(method: Method, sizes: Sizes, device: Device) -> int:
 def _tasks_at_once(method: Method, sizes: Sizes, device: Device) -> int:
     """Four tiles' worth of columns, or zero for all. A shared space needs them all."""
     block = max(4 * device.tile**2 // sizes.rows, limits.LEAST_BLOCK)
-    return block if sizes.tasks > block and not (method.basis or method.subspace) else 0
+    return block if sizes.tasks > block and not method.subspace else 0

@@ -26,7 +26,8 @@ from .._loss import Loss
 from .._optimize import loop
 from .._optimize.optimum import at_optimum
 from .._ridge.arguments import Settings, guarded, read_lam, read_settings, warn_if_failed
-from .._ridge.criterion import HELD, Case, Criterion, Supplied, check_exact
+from .._ridge.batching import within_budget
+from .._ridge.criterion import HELD, Case, Criterion, ExactCriterion, Supplied, check_exact
 from .._ridge.model import Model
 from .._ridge.padding import padded, sizes_of
 from .._solvers import limits, plans
@@ -145,9 +146,15 @@ def tune(
         valid = checks.poison(jnp.ones((), dtype), [checks.positive(lam, "lam")])
         data = data._replace(Y=guarded(valid, kernel, data) * data.Y)
 
-    search = Search(criterion, Case(kernel, data, lam, settings), patience, names, penalty)
     label = "Tuning" if callable(objective) else f"Tuning by {objective}"
-    return find(search, kind, schedule, lam_given, label if progress else None)
+
+    def run(kernel: Kernel, data: Dataset, settings: Settings, lam: Array) -> Tuned:
+        search = Search(criterion, Case(kernel, data, lam, settings), patience, names, penalty)
+        return find(search, kind, schedule, lam_given, label if progress else None)
+
+    exact = isinstance(criterion, ExactCriterion)
+    purpose = "inverse" if exact else "entries" if kind == "cg" else "fit"
+    return within_budget(run, kernel, data, settings, lam, moving="all", purpose=purpose)
 
 
 def find(

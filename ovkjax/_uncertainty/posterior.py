@@ -19,7 +19,8 @@ from .._data.layouts import layout_of
 from .._kernels.closures import with_all_closures
 from .._kernels.custom import shaped
 from .._kernels.operator import Kernel
-from .._ridge.arguments import guarded, read_lam, read_settings, warn_if_failed
+from .._ridge.arguments import Settings, guarded, read_lam, read_settings, warn_if_failed
+from .._ridge.batching import within_budget
 from .._ridge.fit import fit_checked
 from .._ridge.holding import in_own_precision
 from .._ridge.model import Model
@@ -179,6 +180,18 @@ def posterior(
         checks.require([checks.positive(amplitude, "amplitude")])
         if jnp.ndim(amplitude):
             raise ValueError("amplitude is one number. The output kernel scales each task.")
+    sizes = sizes_of(kernel, data, settings)
+    exact = not plans.variances_method(sizes, settings.options, devices.current(data)).max_iter
+    purpose = "inverse" if exact else "entries"
+    result = within_budget(_posterior, kernel, data, settings, lam, amplitude, purpose=purpose)
+    centers = result.model.X if settings.options.method == "nystrom" else None
+    source = Source(with_all_closures(kernel, data.X), data, lam, settings, centers)
+    return result._replace(_source=_unshared(source))
+
+
+def _posterior(
+    kernel: Kernel, data: Dataset, settings: Settings, lam: Array, amplitude: Any
+) -> Posterior:
     model = fit_checked(kernel, data, lam, settings)
     warn_if_failed(model.info, settings)
     centers = model.X if settings.options.method == "nystrom" else None
@@ -203,7 +216,7 @@ def posterior(
         checks.require([(checks.concrete(count) > 0, message)])
     if is_eager(result.looseness) and not float(result.looseness) <= _TOO_LOOSE:
         _warn(float(result.looseness), exact=space is None)
-    return result._replace(model=model, _source=_unshared(source))
+    return result._replace(model=model)
 
 
 def _unshared(source: Source) -> Source:

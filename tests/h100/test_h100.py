@@ -84,6 +84,28 @@ def test_a_grid_of_lam_on_half_missing_outputs_keeps_to_the_budget(n):
     assert compiled(job, (n, 3), (n, 4), (2000,)).total < H100.budget
 
 
+CALLS = {
+    "fit": lambda k, data: ovk.fit(k, data, 1e-3, solver=ovk.CG()).coef,
+    "sweep": lambda k, data: ovk.sweep(k, data, LAMS, refit=False).errors,
+    "learn": lambda k, data: ovk.learn_output_kernel(k, data, 1e-3).objective,
+    "tune": lambda k, data: ovk.tune(k, data).objective,
+    "posterior": lambda k, data: ovk.posterior(k, data, 1e-3).amplitude,
+}
+
+
+@pytest.mark.parametrize("call", CALLS)
+def test_nested_batches_of_any_call_keep_to_the_budget(call):
+    """One kernel matrix for each member would take 32 GB."""
+
+    def job(X, Y, scales):
+        def one(X, Y, scale):
+            return CALLS[call](kernel(3, ovk.RBF(scale)), ovk.dataset(X, Y))
+
+        return jax.vmap(jax.vmap(one, (None, None, 0)), (0, 0, None))(X, Y, scales)
+
+    assert compiled(job, (100, 2000, 3), (100, 2000, 3), (20,)).total < H100.budget
+
+
 def sweep(X, Y):
     options = {"cv": 2, "refit": False, "solver": ovk.CG(rank=1024)}
     return ovk.sweep(kernel(3), ovk.dataset(X, Y), LAMS, **options).errors

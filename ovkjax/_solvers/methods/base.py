@@ -26,7 +26,8 @@ class Method:
     # Whether it needs each task's own second moment of the features.
     by_task = False
     # What the options of conjugate gradients are for every other method.
-    neighbors = basis = subspace = 0
+    rank = neighbors = subspace = 0
+    by_rows = False
 
     @property
     def in_features(self) -> bool:

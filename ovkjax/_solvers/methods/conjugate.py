@@ -27,9 +27,9 @@ class ConjugateGradients(Method):
         directions: how many of B's leading directions couple masked tasks in it.
         neighbors: how many each block of rows has, in a preconditioner that replaces that one
             where the kernel is short.
-        basis: the most vectors in a Krylov basis that all λ and B share, or zero for none.
-        subspace, pass_width: the most dimensions of a preconditioned subspace that all λ share,
-            or zero for none, and how many a pass adds.
+        subspace: the most dimensions of a space that all λ share, or zero for none.
+        pass_width: how many λ add to it in a pass.
+        by_rows: whether it is a space of n-vectors, which all outputs and every B share.
         by_task: whether each task has its own moments, of which Cholesky factors precondition the
             normal equations. One factor of them all does, unless there are `turns`.
         turns: for a factor of each task's normal equations.
@@ -39,9 +39,9 @@ class ConjugateGradients(Method):
     rank: int = 0
     directions: int = 0
     neighbors: int = 0
-    basis: int = 0
     subspace: int = 0
     pass_width: int = 0
+    by_rows: bool = False
     by_task: bool = False
     turns: Turns | None = None
 
@@ -109,26 +109,28 @@ class ConjugateGradients(Method):
         return replace(self, directions=directions, neighbors=limits.NEIGHBORS if local else 0)
 
     def _sharing(self, sizes: Sizes, options: Options, device: Device, room: int) -> Self:
-        """With Krylov's basis for many columns, or else a preconditioned subspace for a grid."""
-        n, m, block = sizes.rows, sizes.width, limits.krylov_block(sizes.width)
-        if sizes.complete and not sizes.intercept.couples and block <= n and sizes.columns > m:
-            if options.basis is not None:
-                return replace(self, basis=min(options.basis, n + block))
-            size = min(limits.MOST_RANK, n // 2, 2 * room // n)
-            if size >= limits.LEAST_PASSES * block and limits.PRODUCTS * sizes.columns > 2 * size:
-                return replace(self, basis=size)
-        wide_grid = sizes.purpose == "ranking" and sizes.solves * m > limits.SUBSPACE_FROM
-        # With K stored, keeping the subspace costs more than the columns that it saves. With
-        # `directions`, each λ's preconditioner has a factorisation, too dear to repeat in each
-        # pass.
-        if not wide_grid or options.basis == 0 or sizes.structure.stored or self.directions:
+        """With a subspace, where a job has enough columns to solve for."""
+        n, m, limit, stored = sizes.rows, sizes.width, limits.of(device), sizes.structure.stored
+        by_rows = sizes.complete and not sizes.intercept.couples
+        if sizes.columns <= sizes.tasks or options.basis == 0:
             return self
-        free = max(limits.of(device).free_columns // m, 2)
-        width = min(free, limits.WIDEST_PASS, sizes.solves // 4)
-        size = min(limits.SUBSPACE, n // 2, room // (n * m), width * (self.max_iter // 2))
-        if width and size >= limits.LEAST_PASSES // 2 * width:
-            return replace(self, subspace=size, pass_width=width)
-        return self
+        # A space of entries serves one B. With K stored, keeping it costs more than the columns
+        # that it saves. With `directions`, each λ's preconditioner has a factorisation, too dear
+        # to repeat in each pass.
+        if not by_rows and (sizes.purpose != "ranking" or stored or self.directions):
+            return self
+        vectors = m if by_rows else 1  # that each λ adds to a space
+        width = max(min(limit.free_columns // m, limits.WIDEST_PASS, sizes.solves // 4), 1)
+        most = min(width * vectors * (self.max_iter // 2), n * m // vectors + width * vectors)
+        sharing = replace(self, pass_width=width, by_rows=by_rows)
+        if by_rows and options.basis is not None:
+            return replace(sharing, subspace=min(options.basis, most))
+        wanted = max(limits.SUBSPACE_A_COLUMN * vectors, limits.SUBSPACE) * (2 if stored else 1)
+        size = min(wanted, limits.MOST_RANK, n // 2, room * vectors // (n * m), most)
+        few = limits.STORED_SUBSPACE_FROM if stored else limits.SUBSPACE_FROM
+        many = sizes.columns * m // sizes.tasks > few
+        useful = size >= limits.LEAST_PASSES * width * vectors
+        return replace(sharing, subspace=size) if many and useful else self
 
     def work(self, sizes: Sizes) -> float:
         length = sizes.structure.features if self.in_features else sizes.rows

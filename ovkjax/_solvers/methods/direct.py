@@ -205,8 +205,12 @@ class NormalEquations(DirectMethod):
         return sizes.solves * (factors + moments) + _toll(self.name, sizes)
 
     def beats_iterating(self, sizes: Sizes, device: Device) -> bool:
-        most = _mixed_order(sizes, device) if self.turns else limits.of(device).cholesky_each
-        return self._order(sizes) <= most
+        if self.turns:
+            return self._order(sizes) <= _mixed_order(sizes, device)
+        # One term's preconditioner is found once, and serves every λ and B. Each would factor anew.
+        limit = limits.of(device)
+        reused = sizes.solves > 1 and sizes.structure.terms == 1 and not sizes.uneven
+        return self._order(sizes) <= (limit.normal_each if reused else limit.cholesky_each)
 
     def held(self, sizes: Sizes) -> int:
         order = self._order(sizes)

@@ -12,8 +12,9 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Bool, Float, Int
 
-from ..._base import batches, lapack, loops
+from ..._base import batches, devices, lapack, loops
 from ..._base.linalg import einsum, mm
+from ..._base.tiles import map_batched, strip_height, sum_blocks
 from ..._kernels.task_matrix import Basis
 from ..limits import BLOCK
 from ..system import DualSystem, Inverse
@@ -59,7 +60,8 @@ class Neighbors(Inverse):
             L = lapack.factor(matrix + identity).T
             return lapack.solve_upper(L, identity[:, -size:]).T, L[-size:, -size:]
 
-        U, lower = lax.map(lambda index: jax.vmap(whiten)(matrices(index)), members)
+        together = _blocks_at_once(8 * k * members.shape[1] ** 2)
+        U, lower = map_batched(lambda index: jax.vmap(whiten)(matrices(index)), members, together)
         return cls(members, U, lower, low.basis if turned else Basis(None))
 
     def __call__(self, r: Array) -> Array:
@@ -68,11 +70,20 @@ class Neighbors(Inverse):
         return self.basis.back(self._summed(einsum("gkbs,gkb->gsk", self.U, white), R)[:-1])
 
     def _summed(self, parts: Float[Array, "blocks s k"], like: Array) -> Array:
-        """A block at a time, since its members are distinct, so that a GPU adds in one order."""
+        """A block's members are distinct. So a GPU, which takes many blocks at once, spreads each
+        over rows of its own and sums those, and always adds in one order."""
+        together = _blocks_at_once(like.size)
 
         def add(total: Array, block: tuple[Array, Array]) -> Array:
             return total.at[block[0]].add(block[1])
 
+        def spread(index: Array, parts: Array) -> Array:
+            return jax.vmap(lambda i, part: jnp.zeros_like(like).at[i].set(part))(index, parts).sum(
+                0
+            )
+
+        if together > 1:
+            return sum_blocks(spread, self.members, parts, together)
         return loops.fold(add, jnp.zeros_like(like), (self.members, parts))
 
     def log_determinant(self) -> Float[Array, ""]:
@@ -111,18 +122,25 @@ def _members(points: Float[Array, "n d"], live: Array, count: int) -> tuple[Arra
     blocks = order.reshape((2,) * levels + (size,)).transpose(*range(levels)[::-1], levels)
     blocks, live = blocks.reshape(-1, size), jnp.pad(live, (0, len(points) - n))
 
-    def nearest(earlier: Bool[Array, " n"], block: Array) -> tuple[Array, Array]:
+    turn = jnp.argsort(blocks.ravel()) // size  # each row's block
+
+    def nearest(item: tuple[Array, Array]) -> Array:
+        block, own = item
         offsets, real = points - points[block[0]][None], live[block]
         squares = jnp.sum(offsets**2, 1)
-        apart = jnp.where(real, squares[block], jnp.inf)[:, None] - 2 * mm(
-            offsets[block], offsets.T
-        )
-        closeness = jnp.where(earlier, -(apart.min(0) + squares), -jnp.inf).astype(jnp.float32)
-        top, index = lax.top_k(closeness, min(count, len(points)))
-        members = jnp.where(jnp.isfinite(top), index, n), jnp.where(real, block, n)
-        return earlier.at[block].set(real), jnp.concatenate(members)
+        across = mm(offsets[block], offsets.T)
+        apart = jnp.where(real, squares[block], jnp.inf)[:, None] - 2 * across
+        closeness = jnp.where(live & (turn < own), -(apart.min(0) + squares), -jnp.inf)
+        top, index = lax.top_k(closeness.astype(jnp.float32), min(count, len(points)))
+        return jnp.concatenate([jnp.where(jnp.isfinite(top), index, n), jnp.where(real, block, n)])
 
-    return loops.scan(nearest, jnp.zeros_like(live), blocks)[1], size
+    items = blocks, jnp.arange(len(blocks), dtype=turn.dtype)
+    return map_batched(nearest, items, _blocks_at_once(points.size + size * len(points))), size
+
+
+def _blocks_at_once(numbers: int) -> int:
+    """If each holds so many. A CPU keeps one in its cache, and a GPU needs many to be busy."""
+    return strip_height(numbers) if devices.current().most_batched else 1
 
 
 class Better(Inverse):

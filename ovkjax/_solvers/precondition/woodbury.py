@@ -21,9 +21,6 @@ from ..._kernels.task_matrix import Basis, TaskMatrix
 from ..system import DualSystem, Factor, Inverse
 from .pivoted import LOWER_RANK, inner_products, pivoted_cholesky
 
-# Below this rank, to decompose a matrix takes less time than to compile a choice of sizes for it.
-_WORTH_SIZES = 640
-
 
 class Eigen(Node):
     """Eigendecompositions of small matrices: one for all columns, or one for each."""
@@ -201,9 +198,6 @@ def _capacitance(
     inner: Array, total: Array, filled: Array, left: Array
 ) -> tuple[Eigen, Array, Array]:
     """Woodbury's formula cancels: keep the floor above the rounding of the largest term."""
-    if inner.shape[1] < _WORTH_SIZES:
-        values, vectors = lapack.psd_eigh(inner)
-    else:
-        values, vectors = jax.vmap(lapack.leading_eigh, (0, None))(inner, filled)
+    values, vectors = lapack.filled_eigh(inner, filled)
     largest = values[:, -1] + jnp.maximum(total - values.sum(1), 0)
     return Eigen(values, vectors), left + 10 * epsilon(inner) * largest, left
