@@ -20,7 +20,7 @@ from ovkjax._base import devices
 OPTIONS = {
     "tile": ((2048, 4096, 8192, 16384), [(3, 4), (21, 64)]),
     "fused_columns": ((0, 4, 8), [(3, 4), (3, 8)]),
-    "differences": ((6, 32, 128), [(21, 4), (100, 4)]),
+    "differences": ((6, 32), [(8, 4), (12, 4), (21, 4)]),
     "products": ((None, "BF16_BF16_F32_X6", "TF32_TF32_F32_X3"), [(21, 64)]),
     "symmetric": ((False, True), [(3, 4), (21, 64)]),
 }

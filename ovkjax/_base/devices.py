@@ -73,19 +73,19 @@ def cpu(memory: int) -> Device:
 
 
 def gpu(memory: int) -> Device:
-    """From what XLA compiles for an H100. `python bench/gpu` times the alternatives."""
+    """From an H100 and an H200. `python bench/gpu` times the alternatives."""
     return Device(
         "gpu",
         memory,
         budget=memory // 8,
         tile=8192,  # enough work to hide a kernel's launch
         alignment=128,  # or XLA pads the operands of each product
-        differences=32,  # about where they cost what a tile's trips to memory do
+        differences=8,  # on an H200 each costs a seventh of what a product does
         fused_columns=4,  # each pair of columns computes the tile anew
         products=None,
         symmetric=False,  # a tile that is used twice must be stored
         most_eigen=23_000,  # cuSOLVER has been reported to fail from 23,100 rows in float32
-        most_batched=1024,  # cuSOLVER's batched routine is meant for small orders
+        most_batched=1024,  # beyond, a batch must have dozens of members to gain
     )
 
 

@@ -89,9 +89,10 @@ LEAST_ROOM = 2**28
 # Where a low rank fails, blocks of at most this many rows are regressed on this many neighbours.
 # Half as many took five times the passes. Below these rows, passes are cheap enough without.
 BLOCK, NEIGHBORS, NEIGHBOR_ROWS = 160, 512, 8192
-# The most dimensions of a subspace, or so many for each output that shares it. The solutions of a
-# grid over six decades take from twenty to a hundred, by how slowly the spectrum falls.
-SUBSPACE, SUBSPACE_A_COLUMN = 128, 64
+# The most dimensions of a subspace, and how many more for each further output that shares it. The
+# solutions of a grid over six decades take from twenty to a hundred, by how slowly the spectrum
+# falls.
+SUBSPACE, SUBSPACE_A_VECTOR = 128, 32
 # The most λ that add to it in one pass.
 WIDEST_PASS = 8
 # A job with no more columns than this takes them all in each pass, and so needs fewer passes. With

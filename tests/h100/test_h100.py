@@ -43,7 +43,7 @@ def test_a_narrow_product_keeps_no_tile(d, m, k):
     assert program.count("conditional") == 0
 
 
-@pytest.mark.parametrize(("d", "k"), [(21, None), (100, ovk.Matern(1.0, nu=0.5))])
+@pytest.mark.parametrize(("d", "k"), [(8, None), (100, ovk.Matern(1.0, nu=0.5))])
 def test_a_wide_product_keeps_one_aligned_tile(d, k):
     program = compiled(product(k), (200_000, d), (200_000, 64))
     assert program.scratch < TILE + 3 * 4 * 200_000 * (d + 64)

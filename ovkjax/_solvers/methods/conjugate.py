@@ -125,7 +125,7 @@ class ConjugateGradients(Method):
         sharing = replace(self, pass_width=width, by_rows=by_rows)
         if by_rows and options.basis is not None:
             return replace(sharing, subspace=min(options.basis, most))
-        wanted = max(limits.SUBSPACE_A_COLUMN * vectors, limits.SUBSPACE) * (2 if stored else 1)
+        wanted = limits.SUBSPACE + limits.SUBSPACE_A_VECTOR * (vectors - 1)
         size = min(wanted, limits.MOST_RANK, n // 2, room * vectors // (n * m), most)
         few = limits.STORED_SUBSPACE_FROM if stored else limits.SUBSPACE_FROM
         many = sizes.columns * m // sizes.tasks > few
