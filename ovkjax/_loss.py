@@ -11,6 +11,7 @@ from jax.scipy.special import entr
 
 from ._base import checks
 from ._data.dataset import Dataset
+from ._data.layouts import Layout
 from ._kernels.base import Parametric
 from ._solvers.intercept import Intercept
 
@@ -21,8 +22,11 @@ class Margin:
     kinked = False
     # The targets, if the loss is a function of the residuals.
     targets: Array | None = None
-    # The change in t over which α changes by 1.
+    # Then also each task's median, for each entry.
+    middle: Any = None
+    # For each entry, the change in t over which α changes by 1, and the usual size of α.
     reach: Any = 1
+    unit: Any = 1
 
     def is_convex(self, t: Array) -> Array | bool:
         return True
@@ -48,7 +52,7 @@ class Loss(Parametric):
     def _value(self, y: Array, f: Array) -> Array:
         raise NotImplementedError
 
-    def _on(self, y: Array, used: Array) -> Margin:
+    def _on(self, y: Array, used: Array, layout: Layout) -> Margin:
         """The loss as a function of the predictions for these targets."""
         raise NotImplementedError
 
@@ -75,7 +79,7 @@ class OnLabels(Loss, Margin):
     def dual(self, alpha: Array) -> Array:
         raise NotImplementedError
 
-    def _on(self, y: Array, used: Array) -> Margin:
+    def _on(self, y: Array, used: Array, layout: Layout) -> Margin:
         return self
 
     def _check(self, data: Dataset, intercept: Intercept) -> None:

@@ -34,9 +34,9 @@ from ._ridge.arguments import (
     read_settings,
     warn_if_failed,
 )
-from ._ridge.batching import within_budget
 from ._ridge.criterion import check_exact, pose_exactly, serves_fit
 from ._ridge.fit import fit_checked
+from ._ridge.job import run_job
 from ._ridge.model import Model
 from ._ridge.padding import padded
 from ._solvers.options import Solver
@@ -143,7 +143,7 @@ def sweep(
     if goal is not None:
         use = learning(len(lams), data.num_tasks) | {"moving": "output"}
     run = partial(_run, splits=splits, per_task=bool(per_task), refit=bool(refit))
-    return within_budget(run, kernel, data, settings, lams, goal, **use)
+    return run_job(run, kernel, data, settings, lams, goal, **use)
 
 
 def _run(

@@ -16,6 +16,7 @@ from ._base import checks
 from ._base.linalg import full_precision
 from ._base.pytree import parameter, static
 from ._data.dataset import Dataset
+from ._data.layouts import Layout
 from ._kernels.base import Parameter, check_scalar
 from ._kernels.custom import check_function
 from ._kernels.supplied import explaining
@@ -33,8 +34,16 @@ class _Clipped(Margin):
 
     targets: Array
 
-    def __init__(self, y: Array, low: Array, high: Array, reach: Array, kinked: bool) -> None:
-        self.targets, self.low, self.high, self.reach, self.kinked = y, low, high, reach, kinked
+    def __init__(
+        self, y: Array, used: Array, layout: Layout, low: Array, high: Array, kinked: bool
+    ) -> None:
+        self.targets, self.low, self.high, self.kinked = y, low, high, kinked
+        self.middle, spread = _middle_and_spread(lax.stop_gradient(y), used, layout)
+        if kinked:
+            self.reach = spread
+        else:
+            self.unit = jnp.minimum(2 * spread, lax.stop_gradient(high))
+            self.reach = jnp.maximum(spread / self.unit, 1)
 
     def slopes(self, t: Array, anchor: Array, stiffness: Array) -> tuple[Array, Array]:
         gain = stiffness / self.reach if self.kinked else 2
@@ -43,11 +52,15 @@ class _Clipped(Margin):
         return jnp.clip(alpha, self.low, self.high), jnp.where(inside, gain, 0).astype(t.dtype)
 
 
-def _spread(y: Array, used: Array) -> Array:
-    """The mean distance of the targets from their mean, or one."""
-    y = lax.stop_gradient(y)
-    spread = jnp.mean(jnp.abs(y - jnp.mean(y, where=used)), where=used)
-    return jnp.where(spread > 0, spread, 1)
+def _middle_and_spread(y: Array, used: Array, layout: Layout) -> tuple[Array, Array]:
+    """Each task's median, and that of the distances from it that are not zero, so that neither a
+    wild target nor another task's units set its scale. A task that shows none takes the least."""
+    middle = jnp.broadcast_to(layout.spread(layout.median(y, used)), y.shape)
+    spread = layout.median(jnp.abs(y - middle), used & (y != middle))
+    least = jnp.min(spread, where=spread > 0, initial=jnp.inf)
+    return middle, layout.spread(
+        jnp.where(spread > 0, spread, jnp.where(least < jnp.inf, least, 1))
+    )
 
 
 class Huber(Loss):
@@ -72,10 +85,9 @@ class Huber(Loss):
         size, delta = jnp.abs(y - f), self.delta.astype(f.dtype)
         return jnp.where(size <= delta, (y - f) ** 2, delta * (2 * size - delta))
 
-    def _on(self, y: Array, used: Array) -> Margin:
+    def _on(self, y: Array, used: Array, layout: Layout) -> Margin:
         most = 2 * self.delta.astype(y.dtype)
-        reach = jnp.maximum(_spread(y, used) / lax.stop_gradient(most), 1)
-        return _Clipped(y, -most, most, reach, kinked=False)
+        return _Clipped(y, used, layout, -most, most, kinked=False)
 
 
 class Quantile(Loss):
@@ -106,9 +118,9 @@ class Quantile(Loss):
         tau = self.tau.astype(f.dtype)
         return jnp.maximum(tau * (y - f), (tau - 1) * (y - f))
 
-    def _on(self, y: Array, used: Array) -> Margin:
+    def _on(self, y: Array, used: Array, layout: Layout) -> Margin:
         tau = self.tau.astype(y.dtype)
-        return _Clipped(y, tau - 1, tau, _spread(y, used), kinked=True)
+        return _Clipped(y, used, layout, tau - 1, tau, kinked=True)
 
 
 class Custom(Loss):
@@ -149,7 +161,7 @@ class Custom(Loss):
     def _value(self, y: Array, f: Array) -> Array:
         return self._derivative(0, y, f)
 
-    def _on(self, y: Array, used: Array) -> Margin:
+    def _on(self, y: Array, used: Array, layout: Layout) -> Margin:
         return _Smooth(self, jnp.where(used, y, y.ravel()[jnp.argmax(used)]), used)
 
     def _check(self, data: Dataset, intercept: Intercept) -> None:

@@ -21,7 +21,7 @@ from ._evidence.probes import ProbedEvidence
 from ._kernels.custom import shaped
 from ._kernels.operator import Kernel
 from ._loss import Loss
-from ._ridge.arguments import Settings, guarded, read_lam, read_settings, warn_if_failed
+from ._ridge.arguments import Settings, guarded, localized, read_lam, read_settings, warn_if_failed
 from ._ridge.criterion import Case, Criterion
 from ._solvers.options import Solver
 from ._validation.scores import Holdout, LeaveOneOut
@@ -106,6 +106,7 @@ def _value(
     criterion: Criterion, kernel: Kernel, data: Dataset, lam: Any, settings: Settings
 ) -> Array:
     lam = guarded(read_lam(lam, data), kernel, data)
+    data, settings, _ = localized(kernel, data, settings)
     value, info = _evaluate(criterion, Case(kernel, data, lam, settings))
     warn_if_failed(info, settings)
     if not checks.is_traced(value, info) and info.converged and not np.isfinite(value):

@@ -5,6 +5,7 @@ import os
 import sys
 import warnings
 from collections.abc import Callable, Iterable
+from contextvars import ContextVar
 from functools import reduce
 from types import ModuleType
 from typing import Any
@@ -27,12 +28,17 @@ class ConvergenceWarning(UserWarning):
     """A solve or an optimisation ended short of its tolerance."""
 
 
+# What it is raised as. The estimators set a subclass, which scikit-learn's filters catch too.
+convergence_category = ContextVar[type[Warning]]("convergence_category", default=ConvergenceWarning)
+
+
 def warn(message: str, category: type[Warning] = UserWarning) -> None:
     """Warn from the line that called into the library."""
     package = os.path.dirname(os.path.dirname(__file__)) + os.sep
     frame, level = sys._getframe(), 1
     while frame.f_back and frame.f_code.co_filename.startswith(package):
         frame, level = frame.f_back, level + 1
+    category = convergence_category.get() if category is ConvergenceWarning else category
     warnings.warn(message, category, stacklevel=level)
 
 

@@ -14,6 +14,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from . import checks
+from .memory import usable
 
 GIB = 2**30
 # The share of the memory that one array and its copies may claim before it is refused.
@@ -56,6 +57,7 @@ class Device:
     most_batched: int
 
 
+@cache
 def cpu(memory: int) -> Device:
     return Device(
         "cpu",
@@ -89,18 +91,18 @@ def gpu(memory: int) -> Device:
     )
 
 
-@cache
 def describe(device: Any) -> Device:
     """Of one of `jax.devices()`."""
+    return cpu(usable()) if device.platform == "cpu" else _of_card(device)
+
+
+@cache
+def _of_card(device: Any) -> Device:
     if device.platform.lower() == "metal":
         raise ValueError(
             "ovkjax cannot run on Apple's Metal, which has no Cholesky factorisation. Use the CPU: "
             'set JAX_PLATFORMS=cpu, or call jax.config.update("jax_platforms", "cpu") first.'
         )
-    if device.platform == "cpu":
-        import psutil
-
-        return cpu(psutil.virtual_memory().total)
     card = gpu(int((device.memory_stats() or {}).get("bytes_limit", _UNKNOWN_CARD)))
     # A fused product takes its columns as complex numbers, of which a TPU has only the narrow kind.
     return replace(card, fused_columns=0) if device.platform == "tpu" else card

@@ -73,18 +73,18 @@ def eigenvalues(matrix: Float[Array, "n n"]) -> Float[Array, " n"]:
 
 @eigenvalues.defjvp
 def _eigenvalues_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
-    values, vectors = _eigenpairs(primals[0])
+    values, vectors = eigenpairs(primals[0])
     return values, jnp.sum(vectors * mm(tangents[0], vectors), 0)
 
 
 @jax.custom_jvp
-def _eigenpairs(matrix: Array) -> tuple[Array, Array]:
+def eigenpairs(matrix: Array) -> tuple[Array, Array]:
     return eigh(matrix)
 
 
-@_eigenpairs.defjvp
+@eigenpairs.defjvp
 def _eigenpairs_jvp(primals: Any, tangents: Any) -> Any:
-    values, vectors = result = _eigenpairs(primals[0])
+    values, vectors = result = eigenpairs(primals[0])
     change = mm(vectors.T, mm(symmetrize(tangents[0]), vectors))
     turn = divide(change, values[None] - values[:, None])
     return result, (jnp.diagonal(change), mm(vectors, turn))

@@ -9,6 +9,8 @@ from jax import Array
 
 from .._base import checks
 from .clocks import refused
+from .names import Names, column_names, order_of
+from .origin import centered, is_narrowed, rest_of
 
 # The share of their range by which a cast may move targets: the tolerance of a float32 solve.
 _BLUR = 1e-3
@@ -35,20 +37,40 @@ def convert(array: Any, dtype: np.dtype, name: str) -> Any:
     return converted
 
 
-def read_inputs(X: Any, dtype: np.dtype, name: str = "X") -> Any:
-    """Finite inputs of shape (n, d) in the given precision."""
+def read_named(value: Any, wanted: Names, name: str) -> Any:
+    """An array. A frame's columns are put in the `wanted` order, and any other is left as it is."""
+    order = order_of(column_names(value), wanted, name)
+    array = checks.read(value, name)
+    return array if order is None else array[:, order]
+
+
+def read_rows(X: Any, dtype: np.dtype, name: str = "X") -> tuple[Any, Any]:
+    """Finite inputs of shape (n, d): as they were given, and in this precision."""
     X = checks.read(X, name)
     if X.ndim not in (1, 2) or 0 in X.shape[1:]:
         raise ValueError(f"{name} must have shape (n, d) or (n,); got {X.shape}.")
     X = X[:, None] if X.ndim == 1 else X
     converted = convert(X, dtype, name)
     checks.require([checks.finite(converted, name)])
-    if not checks.is_traced(converted) and X.dtype.itemsize >= dtype.itemsize and X.dtype != dtype:
-        _check_rounding(X, converted, name)
-    return converted
+    return X, converted
 
 
-def _check_rounding(X: Any, rounded: Any, name: str) -> None:
+def read_inputs(X: Any, dtype: np.dtype, name: str = "X") -> Any:
+    return from_origin(*read_rows(X, dtype, name), None, name)
+
+
+def from_origin(given: Any, rounded: Any, origin: Any, name: str = "X") -> Any:
+    """The inputs, measured from the origin if there is one. It warns if rounding blurs them."""
+    narrowed = is_narrowed(given, rounded)
+    if origin is not None:
+        rounded = centered(rounded, rest_of(given, rounded) if narrowed else None, origin)
+    if narrowed and not checks.is_traced(rounded):
+        exact = given if origin is None else np.asarray(given, float) - np.asarray(origin)[None]
+        check_rounding(exact, rounded, name)
+    return rounded
+
+
+def check_rounding(X: Any, rounded: Any, name: str) -> None:
     """Warn when a column sits so far from zero that rounding blurs or merges its values."""
     if len(X) < 2:
         return
@@ -61,7 +83,7 @@ def _check_rounding(X: Any, rounded: Any, name: str) -> None:
             checks.warn(
                 f"Casting {name} to {rounded.dtype} merged or moved points: column {j} lies "
                 f"near {high[j]:.3g} but spans only {high[j] - low[j]:.3g}, which is beyond that "
-                "precision. Centre the inputs first, or use float64 with jax_enable_x64."
+                "precision. Centre it first, or use float64 with jax_enable_x64."
             )
             return
 

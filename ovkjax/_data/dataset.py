@@ -18,17 +18,21 @@ from .._base.padding import resized
 from .._base.programs import program
 from .._base.pytree import Node, assemble, static, take
 from .._base.segments import lookup
-from .._base.sharding import colocated, replicated
+from .._base.sharding import colocated, put_beside, replicated
 from .arrays import (
     check_targets,
     convert,
+    from_origin,
     precision,
-    read_inputs,
+    read_named,
+    read_rows,
     read_task,
     task_condition,
     to_device,
 )
 from .layouts import Layout, layout_of
+from .names import Names, column_names, order_of
+from .origin import centered, needs_rest, rest_of
 from .weights import Counts, Weights, evenly
 
 
@@ -59,6 +63,11 @@ class Dataset(Node):
     _shape: tuple[int, ...] | None = static(default=None)
     # q, if each task has several targets. Task t's are then the outputs from tq on.
     _targets: int = static(default=0)
+    # What rounding left of X, if some column is far from zero.
+    _rest: Float[Array, "n d"] | None = None
+    # The columns of X and of Y, if they came as frames.
+    _input_names: Names = static(default=None)
+    _output_names: Names = static(default=None)
 
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
         raise TypeError("Make a Dataset with ovk.dataset(X, Y), in lower case.")
@@ -99,14 +108,33 @@ class Dataset(Node):
             (self.X, self.Y, self.mask, self.task, self.weights), index
         )
         rows = self._replace(X=X, Y=Y, mask=mask, task=task, weights=weights * copies)
-        return rows._replace(_scales=take(self._scales, index))
+        return rows._replace(_scales=take(self._scales, index), _rest=take(self._rest, index))
 
     def _padded(self, rows: int, observed: bool = True) -> "Dataset":
         """With copies of the last row that have no weight. A mask shows them as `observed`."""
-        X, task, scales = resized((self.X, self.task, self._scales), rows, "edge")
+        X, task, scales, rest = resized((self.X, self.task, self._scales, self._rest), rows, "edge")
         Y, weights = resized((self.Y, self.weights), rows)
         mask = resized(self.mask, rows, constant_values=observed)
-        return self._replace(X=X, Y=Y, mask=mask, task=task, weights=weights, _scales=scales)
+        padded = self._replace(X=X, Y=Y, mask=mask, task=task, weights=weights)
+        return padded._replace(_scales=scales, _rest=rest)
+
+    def _from(self, origin: Any) -> "Dataset":
+        """As programs take it: with X measured from the origin, if there is one, and no names."""
+        X = self.X if origin is None else put_beside(centered(self.X, self._rest, origin), self.X)
+        return self._replace(X=X, _rest=None, _input_names=None, _output_names=None)
+
+    def _ordered(self, inputs: Names, outputs: Names, name: str) -> "Dataset":
+        """With named columns in these orders."""
+        data = self._replace(_input_names=inputs, _output_names=outputs)
+        if (order := order_of(self._input_names, inputs, f"The X of {name}")) is not None:
+            X, rest = take((self.X, self._rest), (..., order))
+            data = data._replace(X=X, _rest=rest)
+        if (order := order_of(self._output_names, outputs, f"The Y of {name}")) is not None:
+            order = (np.arange(0, self.num_tasks, len(order))[:, None] + order[None]).ravel()
+            tables = self.Y, self.mask, self._scales, self._task_weights
+            Y, mask, scales, weights = take(tables, (..., order))
+            data = data._replace(Y=Y, mask=mask, _scales=scales, _task_weights=weights)
+        return data
 
     def _evenly(self, count: int) -> Int[Array, " count"]:
         """Rows spread evenly through those that have an entry of some weight."""
@@ -141,6 +169,7 @@ def dataset(
 
     Args:
         X: inputs, (n, d) or (n,). For `Features` they may have any shape, such as (n, 28, 28).
+            A frame's column names are kept, and later frames are matched by them.
         Y: targets, (n, m) or (n,). NaN means "not observed". A traced Y cannot be inspected, so
             it is taken as complete unless `mask` is given.
         task: each row's task in 0..m-1, (n,), when tasks have their own inputs. Y is then (n,), or
@@ -170,10 +199,15 @@ def dataset(
 
 def _read(X: Any, Y: Any, task: Any, mask: Any, num_tasks: int | None, weights: Any) -> Dataset:
     checks.fixed(num_tasks, "num_tasks")
+    names = {"_input_names": column_names(X), "_output_names": column_names(Y)}
+    if column_names(mask):
+        mask = read_named(mask, column_names(Y), "mask")
+    if column_names(weights) and np.shape(weights) == np.shape(Y):
+        weights = read_named(weights, column_names(Y), "weights")
     X, Y = checks.read(X, "X"), checks.read(Y, "Y")
     dtype = precision(X, Y)
     shape = X.shape[1:] if X.ndim > 2 else None
-    X = read_inputs(X.reshape(len(X), math.prod(shape)) if shape else X, dtype)
+    X, rest = _read_inputs(X.reshape(len(X), math.prod(shape)) if shape else X, dtype)
     n = len(X)
     if n == 0:
         raise ValueError("X has no rows.")
@@ -201,8 +235,17 @@ def _read(X: Any, Y: Any, task: Any, mask: Any, num_tasks: int | None, weights: 
     X, Y, mask, task, weights, scales = jax.tree.map(to_device, (X, Y, mask, task, weights, scales))
     public = {"X": X, "Y": Y, "mask": mask, "task": task, "weights": weights, "num_tasks": m}
     private = {"_task_weights": None, "_counts": counts, "_flat": flat, "_scales": scales}
-    data = assemble(Dataset, public | private | {"_shape": shape, "_targets": targets})
+    private |= {"_shape": shape, "_targets": targets, "_rest": jax.tree.map(to_device, rest)}
+    data = assemble(Dataset, public | private | names)
     return _balance(data) if balanced and data.layout != "complete" else data
+
+
+def _read_inputs(X: Any, dtype: np.dtype) -> tuple[Any, Any]:
+    """The rounded inputs, and their rest if it is worth keeping."""
+    given, X = read_rows(X, dtype)
+    if needs_rest(given, X):
+        return X, rest_of(given, X)
+    return from_origin(given, X, None), None
 
 
 def _read_targets(Y: Any, mask: Any, dtype: np.dtype) -> tuple[Any, Any]:

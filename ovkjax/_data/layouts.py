@@ -5,6 +5,7 @@ inputs, and 1 when each row belongs to one task.
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -54,6 +55,20 @@ class Layout(Node, ABC):
 
     @abstractmethod
     def largest(self, entries: Float[Array, "n k"]) -> Float[Array, " m"]: ...
+
+    def ranked(
+        self, entries: Float[Array, "n k"], seen: Array, rank: Callable[[Array], Array]
+    ) -> tuple[Float[Array, " m"], Int[Array, " m"]]:
+        """Each task's `rank(count)`-th smallest of the entries seen, from 1, and that count."""
+        task = jnp.where(seen.ravel(), self.locate(jnp.arange(entries.size))[1], self.count)
+        ordered = entries.ravel()[jnp.lexsort((entries.ravel(), task))]
+        counts = jnp.bincount(task, length=self.count + 1)[: self.count]
+        return ordered[jnp.cumsum(counts) - counts + rank(counts) - 1], counts
+
+    def median(self, entries: Float[Array, "n k"], seen: Array) -> Float[Array, " m"]:
+        """The lower one. It is zero for a task that has none seen."""
+        middle, counts = self.ranked(entries, seen, lambda counts: (counts + 1) // 2)
+        return jnp.where(counts > 0, middle, 0)
 
     @abstractmethod
     def scatter(self, entries: Float[Array, "n k"]) -> Float[Array, "n m"]:

@@ -35,10 +35,13 @@ def stack(datasets: Sequence[Dataset]) -> Dataset:
                     f"Data set {i} differs from the first in {what}: {own}, not {wanted}."
                 )
     n, m = max(len(d.X) for d in members), max(d.num_tasks for d in members)
-    masked, scaled, weighed = (
+    masked, scaled, weighed, far = (
         any(getattr(d, name) is not None for d in members)
-        for name in ("mask", "_scales", "_task_weights")
+        for name in ("mask", "_scales", "_task_weights", "_rest")
     )
+    inputs = next((d._input_names for d in members if d._input_names), None)
+    outputs = next((d._output_names for d in members if d._output_names), None)
+    members = [d._ordered(inputs, outputs, f"data set {i}") for i, d in enumerate(members)]
 
     flat = all(d._flat for d in members)
 
@@ -52,6 +55,7 @@ def stack(datasets: Sequence[Dataset]) -> Dataset:
             num_tasks=m,
             _scales=filled(data._scales, scaled, data.Y.shape, data.Y.dtype),
             _task_weights=resized(tasks, m, constant_values=1),
+            _rest=jnp.zeros_like(data.X) if far and data._rest is None else data._rest,
             _counts=None,
             _flat=flat,
         )._padded(n)

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jaxtyping import Bool, Float
 
@@ -14,8 +15,10 @@ from .._base.devices import budget, current, read_memory, require_room
 from .._base.programs import program
 from .._base.pytree import Node, cast
 from .._base.sharding import WHOLE, Shards
+from .._data.arrays import check_rounding
 from .._data.dataset import Dataset
 from .._data.layouts import Layout, PerTask
+from .._data.origin import origin_of
 from .._kernels.blocks import BlockKernel
 from .._kernels.closures import with_closures
 from .._kernels.custom import input_shape, shaped
@@ -81,6 +84,22 @@ def check_pair(kernel: Any, data: Any) -> None:
         checks.require(sample_conditions(kernel, data.X))
 
 
+def origin_for(kernel: Kernel, data: Dataset) -> Any:
+    """From where to measure inputs that are far from zero, or None. It warns of those that the
+    kernel needs as they are, if rounding has blurred them."""
+    if data._rest is None:
+        return None
+    anchored = kernel._anchored(data.X.shape[1])
+    if anchored.any() and not checks.is_traced(data.X, data._rest):
+        rounded = np.asarray(data.X)
+        check_rounding(rounded + np.asarray(data._rest, float) * anchored[None], rounded, "X")
+    return None if anchored.all() else origin_of(data.X, ~anchored)
+
+
+def centered_for(kernel: Kernel, data: Dataset) -> Dataset:
+    return data._from(origin_for(kernel, data))
+
+
 def pair_conditions(kernel: Kernel, data: Dataset) -> Iterator[checks.Condition]:
     yield from kernel._conditions()
     yield from data._conditions()
@@ -133,7 +152,7 @@ def gram(kernel: Kernel, data: Dataset, *, memory: int | None = None) -> GramOpe
     kernel = shaped(kernel, data)
     check_pair(kernel, data)
     memory = budget(read_memory(memory), current(data))
-    return _operator(kernel, data, memory, Shards.of(data.X))
+    return _operator(kernel, centered_for(kernel, data), memory, Shards.of(data.X))
 
 
 @partial(program, static_argnames="memory")

@@ -65,6 +65,11 @@ class FeatureMap(Node):
         """If ‖V‖² overstates the function's squared norm, half the gradient of the difference."""
         return None
 
+    def missed(self, C: Array, Z: Array, index: Array) -> list[tuple[Array, Array]]:
+        """If rounding has cost it features, for each term: (K - ΦΦᵀ)C at these rows, and the mean
+        diagonal of that matrix. Z is ΦᵀC."""
+        return []
+
     def moments(self, weights: Weights, need_mean: bool, key: Array, apart: bool) -> Moments:
         """A map that only estimates the covariance does so for each task if `apart`."""
         raise NotImplementedError

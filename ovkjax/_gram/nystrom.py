@@ -20,9 +20,10 @@ from .._base.devices import require_room
 from .._base.linalg import divide, epsilon, mm
 from .._base.pytree import take
 from .._base.sharding import Shards
-from .._base.tiles import strip_height, sum_blocks, tile_size
+from .._base.tiles import map_blocks, strip_height, sum_blocks, tile_size
 from .._data.layouts import Layout
 from .._data.weights import Weights
+from .._kernels.distance import squared_distance
 from .._kernels.dot import Linear
 from .._kernels.scalar import Rows, ScalarKernel
 from .build import separable
@@ -34,6 +35,11 @@ from .operators import Gram, SeparableGram, Structure, SumGram
 _SAMPLE = 8
 # Tiles are summed in runs of this many, since whitening amplifies the rounding of a long sum.
 _RUN = 32
+# A center is lost to rounding if the earlier ones leave it less than so many lifts.
+_LOST = 4
+# Centers come from so many times as many rows. One is passed over if its distance to the nearest
+# earlier one is below this share of what half as many centers could keep to.
+_CANDIDATES, _CLOSE = 4, 0.1
 
 
 def sample_rows(
@@ -42,6 +48,28 @@ def sample_rows(
     """Distinct rows, uniformly. Those of zero weight come last, and do not affect the draw."""
     count = min(count, len(weights))
     return shards.everywhere(lambda draws: lax.top_k(draws, count)[1], _draws(weights, key))
+
+
+def draw_centers(
+    X: Float[Array, "n d"], weights: Float[Array, " n"], count: int, shards: Shards, key: Array
+) -> Int[Array, " count"]:
+    """Rows drawn uniformly. One that lies very close to an earlier one gives way to a later draw,
+    since the two would act as one. The kernel has no part in it, so a search keeps its centers."""
+    drawn = sample_rows(weights, _CANDIDATES * count, shards, key)
+    if len(drawn) <= count:
+        return drawn
+    points, real, turn = lax.stop_gradient(X[drawn]), weights[drawn] > 0, jnp.arange(len(drawn))
+    scale = divide(1, jnp.std(points, 0, keepdims=True, where=real[:, None]))
+
+    def nearest(rows: tuple[Array, Array]) -> Array:
+        squares = squared_distance(rows[0], points, scale)
+        return jnp.min(jnp.where(turn[None] < rows[1][:, None], squares, jnp.inf), 1)
+
+    gaps = jnp.where(
+        real, map_blocks(nearest, (points, turn), max(strip_height(4 * len(drawn)), 1)), -1
+    )
+    wide = lax.top_k(gaps, -(-count // 2) + (count == 1))[0][-1]
+    return drawn[lax.top_k(jnp.minimum(gaps, _CLOSE**2 * jnp.maximum(wide, 0)), count)[1]]
 
 
 def _draws(weights: Float[Array, " n"], key: Array) -> Float[Array, " n"]:
@@ -119,6 +147,11 @@ class Streamed(FeatureMap):
     def excess(self, V: Array) -> Array:
         lifts = jnp.repeat(jnp.stack([part.lift for part in self._maps]), len(self.support))
         return lifts[:, None] * self._by_term(lapack.solve_lower, self.on_centers(V))
+
+    def missed(self, C: Array, Z: Array, index: Array) -> list[tuple[Array, Array]]:
+        ends = list(range(len(self.support), self.size, len(self.support)))
+        parts = zip(self._maps, jnp.split(self.at(index), ends, 1), jnp.split(Z, ends), strict=True)
+        return [part.beyond(C, F, own, index) for part, F, own in parts]
 
     def represent(self, C: Array, Z: Array, V: Array) -> tuple[Array, Array]:
         return self.on_centers(Z), self.on_centers(V)
@@ -214,6 +247,25 @@ class NystromFeatures(Streamed):
     def expand(self, V: Array) -> Array:
         K = KernelMatrix(self.K.kernel, self.centers)
         return self.layout.gather(K.cross(self.K.rows, self.on_centers(V)))
+
+    def beyond(self, C: Array, F: Array, Z: Array, index: Array) -> tuple[Array, Array]:
+        """One term's `missed`, given its features F at those rows."""
+        kernel, rows = self.K.kernel, take(self.K.rows, index)
+
+        def tile(shared: Any, own: tuple[Rows, Layout], C: Array) -> Array:
+            return own[1].contract(shared[0]._block(own[0], shared[1]), C)
+
+        def tiles(shared: Any, own: Any, C: Array) -> Array:
+            return sum_blocks(partial(tile, shared), own, C, strip_height(4 * len(index)))
+
+        whole = self.K.shards.sum(tiles, (kernel, rows), (self.K.rows, self.layout), C)
+        left = jnp.maximum(jnp.mean(kernel._diagonal(rows) - jnp.sum(F * F, 1)), self.lift)
+        # A pivot that is all lift is a center that adds nothing, which is no loss if it is a
+        # repeat.
+        order = jnp.lexsort(self.points.T)
+        repeats = jnp.sum(jnp.all(self.points[order[1:]] == self.points[order[:-1]], 1))
+        lost = jnp.sum(jnp.diagonal(self.cholesky) ** 2 < _LOST * self.lift) > repeats
+        return jnp.where(lost, whole - mm(F, Z), 0), left
 
     def values(self) -> Float[Array, "n p"]:
         """Φ itself."""

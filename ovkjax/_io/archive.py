@@ -3,6 +3,7 @@
 import contextlib
 import io
 import json
+import math
 import os
 import shutil
 import uuid
@@ -15,8 +16,11 @@ import numpy as np
 
 from . import streams
 
-FORMAT, VERSION = "ovkjax", 2
+FORMAT, VERSION = "ovkjax", 3
 _HEADER = "header.json"
+# `save` compresses nothing. An archive that was packed again may inflate to so many times its size,
+# and so many bytes more.
+_INFLATION, _SMALL = 20, 2**22
 
 File = str | os.PathLike[str] | IO[bytes]
 Arrays = dict[str, np.ndarray]
@@ -103,7 +107,7 @@ def _replacing(path: Any) -> Iterator[IO[bytes]]:
             os.remove(draft)
 
 
-def read(file: File) -> tuple[dict[str, Any], Arrays]:
+def read(file: File) -> tuple[dict[str, Any], "Members"]:
     """A stream's next archive, or a path's only one."""
     source: Any = file
     if not _is_path(file, "read"):
@@ -121,7 +125,7 @@ def read(file: File) -> tuple[dict[str, Any], Arrays]:
     return _read(file, content)
 
 
-def _read(file: File, stream: IO[bytes]) -> tuple[dict[str, Any], Arrays]:
+def _read(file: File, stream: IO[bytes]) -> tuple[dict[str, Any], "Members"]:
     stream.seek(0)
     start = stream.read(30 + len(_HEADER))
     ours = start[30:] == _HEADER.encode()  # where ZIP puts the first member's name
@@ -136,8 +140,9 @@ def _read(file: File, stream: IO[bytes]) -> tuple[dict[str, Any], Arrays]:
         raise ValueError(f"{foreign}{hint}.")
     with _reading(file):
         archive = zipfile.ZipFile(stream)
-        names = archive.namelist()
-        header = json.loads(archive.read(_HEADER)) if ours or _HEADER in names else None
+        members = Members(archive, stream.seek(0, io.SEEK_END))
+        named = ours or _HEADER in archive.namelist()
+        header = json.loads(members.content(_HEADER)) if named else None
     if not isinstance(header, dict) or header.get("format") != FORMAT:
         raise ValueError(f"{foreign}: it is a ZIP archive with no ovkjax header.")
     version = header.get("version")
@@ -145,13 +150,44 @@ def _read(file: File, stream: IO[bytes]) -> tuple[dict[str, Any], Arrays]:
         raise damaged(file, f"its format version is {version!r}")
     if version > VERSION:
         raise newer(file, f"its format is version {version}, and this one reads up to {VERSION}")
-    with _reading(file):
-        # A checksum is verified only when a member is read to its end.
-        return header, {
-            name: np.lib.format.read_array(io.BytesIO(archive.read(name)), allow_pickle=False)
-            for name in names
-            if name != _HEADER
-        }
+    return header, members
+
+
+class Members:
+    """The arrays of an archive. Each is read when it is first asked for, and only then."""
+
+    def __init__(self, archive: zipfile.ZipFile, size: int) -> None:
+        self.archive, self.room = archive, _INFLATION * size + _SMALL
+        self.arrays: Arrays = {}
+
+    def content(self, name: str) -> bytes:
+        info = self.archive.getinfo(name)
+        self.room -= info.file_size
+        if self.room < 0 or info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+            raise ValueError(
+                f"{name} is compressed, and claims {info.file_size:,} bytes. If you trust it, "
+                "store the archive's members uncompressed"
+            )
+        with self.archive.open(info) as member:
+            return member.read(info.file_size + 1)  # the end is where the checksum is verified
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        if name not in self.arrays:
+            try:
+                self.arrays[name] = _array(self.content(name))
+            except _DAMAGE as error:
+                raise ValueError(error) from error
+        return self.arrays[name]
+
+
+def _array(content: bytes) -> np.ndarray:
+    """NumPy would allocate whatever the header declares."""
+    stream, npy = io.BytesIO(content), np.lib.format
+    first = npy.read_magic(stream) == (1, 0)
+    shape, _, dtype = (npy.read_array_header_1_0 if first else npy.read_array_header_2_0)(stream)
+    if not dtype.hasobject and math.prod(shape) * dtype.itemsize != len(content) - stream.tell():
+        raise ValueError(f"an array of shape {shape} has {len(content) - stream.tell():,} bytes")
+    return npy.read_array(io.BytesIO(content), allow_pickle=False)
 
 
 @contextlib.contextmanager

@@ -11,7 +11,7 @@ from .._base.pytree import Node
 from .._kernels.forms import Form
 from .._kernels.output import OutputKernel
 from . import functions
-from .archive import Arrays
+from .archive import Arrays, Members
 from .pickles import upgrade
 from .registry import NODES, TAGS, Entry, estimators
 from .values import KINDS
@@ -123,7 +123,7 @@ class Encoder:
 class Decoder:
     """`holders` are the parts of the template that hold a user's function."""
 
-    def __init__(self, arrays: Arrays, holders: list[Any]) -> None:
+    def __init__(self, arrays: Members, holders: list[Any]) -> None:
         self.arrays, self.holders = arrays, holders
 
     def decode(self, value: Any) -> Any:

@@ -92,7 +92,14 @@ def load(file: archive.File, *, template: Any = None) -> Any:
         ) from None
     except KeyError as error:
         raise archive.damaged(file, f"it lacks {error}") from error
-    except (AttributeError, IndexError, TypeError, ValueError) as error:
+    except (
+        AttributeError,
+        IndexError,
+        MemoryError,
+        RecursionError,
+        TypeError,
+        ValueError,
+    ) as error:
         raise archive.damaged(file, error) from error
     if isinstance(content, Node):  # an estimator keeps NumPy arrays, and sets the precision itself
         content = jax.tree.map(lambda leaf: _to_device(leaf, file), content)
@@ -133,6 +140,8 @@ def _is_whole(model: Any) -> bool:
         all(np.shape(leaf)[: len(batch)] == batch for leaf in jax.tree.leaves(model))
         and len(rows) == len(batch) + 1
         and np.shape(model.coef) == entries
+        and (model._rest is None) == (model._origin is None)
+        and (model._rest is None or np.shape(model._rest) == np.shape(model.X))
         and (model.task is None or np.shape(model.task) == rows)
     )
 

@@ -59,11 +59,13 @@ _MOVED: dict[str, Any] = {
     "_learning.tune.Tuned": Tuned,
     "_selection.sweep.Path": Path,
 }
+_PLAIN_INPUTS: dict[str, Any] = {"_rest": None, "_input_names": None, "_output_names": None}
 # The fields that an old object lacks, and the values that it means by that.
 _ADDED: dict[type, dict[str, Any]] = {
-    Dataset: {"_scales": None, "_shape": None, "_targets": 0},
+    Dataset: {"_scales": None, "_shape": None, "_targets": 0} | _PLAIN_INPUTS,
     Features: {"shape": None},
-    Model: {"_targets": 0},
+    Model: {"_targets": 0, "_origin": None} | _PLAIN_INPUTS,
+    Nystrom: {"_names": None},
     Posterior: {"_source": None},
     TaskMatrix: {"is_identity": False},
 }

@@ -53,10 +53,14 @@ def _same(*names: str) -> dict[str, str]:
     return {name: name for name in names}
 
 
-# What files hold. The optional keys came with version 2.
+_OF_INPUTS = "rest", "origin", "input_names", "output_names"
+# What files hold. The optional keys came after version 1.
 NODES = {
     "model": _entry(
-        Model, ("float64", "times_in_seconds", "targets"), X="inputs", _flat="vector_output"
+        Model,
+        ("float64", "times_in_seconds", "targets", *_OF_INPUTS),
+        X="inputs",
+        _flat="vector_output",
     ),
     "posterior": _entry(Posterior, _source=None),
     "band": _entry(Band),
@@ -101,7 +105,7 @@ NODES = {
     "penalty.rank": _entry(penalties.Rank, d="rank"),
     "solver.direct": _entry(options.Direct),
     "solver.cg": _entry(options.CG),
-    "solver.nystrom": _entry(options.Nystrom, _points="centers", _iteration="cg"),
+    "solver.nystrom": _entry(options.Nystrom, ("names",), _points="centers", _iteration="cg"),
 }
 TAGS = {entry.cls: tag for tag, entry in NODES.items()}
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jaxtyping import Float, Int
 
@@ -93,6 +94,9 @@ class ScaledBlocks(BlockKernel):
 
     def _num_tasks(self, num_inputs: int) -> int:
         return self.base._num_tasks(num_inputs)
+
+    def _anchored(self, d: int) -> np.ndarray:
+        return self.base._anchored(d)
 
     def _blocks(self, a: Array, b: Array) -> Array:
         return self.scale * self.base._blocks(a, b)

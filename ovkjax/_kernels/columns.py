@@ -75,6 +75,11 @@ class Columns(ScalarKernel):
     def _input_conditions(self, X: Array) -> Iterator[checks.Condition]:
         return self.base._input_conditions(self._select(checks.namespace(X).asarray(X)))
 
+    def _anchored(self, d: int) -> np.ndarray:
+        anchored, index = np.zeros(d, bool), self._index(d)
+        anchored[index] = self.base._anchored(len(anchored[index]))
+        return anchored
+
     def _embed(self, X: Array) -> Rows:
         return self.base._embed(self._select(X))
 

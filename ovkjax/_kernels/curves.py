@@ -2,24 +2,20 @@
 
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jaxtyping import Bool, Float
+from jaxtyping import Float
 
 from .._base import checks
-from .._base.linalg import divide
 
 
 def read_grid(grid: Any) -> Any:
-    """Distinct positions of shape (m, p), unrounded."""
+    """Positions of shape (m, p), unrounded."""
     grid = checks.read_floats(grid, "grid")
     if grid.ndim not in (1, 2) or grid.size == 0:
         raise ValueError(f"grid must have shape (m,) or (m, p); got {grid.shape}.")
     grid = grid.reshape(len(grid), -1)
     checks.require([checks.finite(grid, "grid")])
-    if not checks.is_traced(grid) and len(np.unique(grid, axis=0)) < len(grid):
-        raise ValueError("grid repeats a position. Give repeated measurements a row each.")
     return grid
 
 
@@ -42,30 +38,10 @@ def quadrature(grid: Any) -> Float[Array, " m"]:
             f"grid must be two or more positions on a line; got shape {grid.shape}. For a "
             "rectangular grid, multiply the axes' weights: np.outer(w1, w2).ravel()."
         )
+    if not checks.is_traced(grid) and len(np.unique(grid)) < len(grid):
+        raise ValueError("grid repeats a position. Give repeated measurements a row each.")
     xp = checks.namespace(grid)
     order = xp.argsort(grid[:, 0])
     gaps = xp.diff(grid[order, 0])
     weights = (xp.pad(gaps, (0, 1)) + xp.pad(gaps, (1, 0)))[xp.argsort(order)] / 2
     return checks.poison(weights, [(gaps > 0, "")]) if checks.is_traced(grid) else weights
-
-
-def interpolate(
-    values: Float[Array, " m"],
-    grid: Float[Array, "m p"],
-    known: Bool[Array, " m"],
-    at: Float[Array, "g p"],
-) -> Float[Array, " g"]:
-    """Linear between the known neighbours on a line, and elsewhere the nearest known value."""
-    offsets = at[:, None] - grid[None]
-
-    def nearest(among: Array) -> Array:
-        return jnp.argmin(jnp.where(among, jnp.sum(offsets**2, 2), jnp.inf), 1)
-
-    closest = values[nearest(known[None])]
-    if grid.shape[1] > 1:
-        return closest
-    below, above = known[None] & (offsets[..., 0] >= 0), known[None] & (offsets[..., 0] < 0)
-    low, high = nearest(below), nearest(above)
-    share = divide(at[:, 0] - grid[low, 0], grid[high, 0] - grid[low, 0])
-    between = values[low] + share * (values[high] - values[low])
-    return jnp.where(below.any(1) & above.any(1), between, closest)

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jaxtyping import Float
 
@@ -28,6 +29,9 @@ class Field(BlockKernel):
     def _check_structure(self) -> None:
         check_scalar_kernel(self.input, "input")
         self.input._check_hessian()
+
+    def _anchored(self, d: int) -> np.ndarray:
+        return self.input._anchored(d)
 
     def _scaled(self, scale: Any) -> Kernel:
         return type(self)(scale * self.input)

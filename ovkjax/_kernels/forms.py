@@ -182,6 +182,9 @@ class Sampled(Form):
     def towards(self, grid: Float[Array, "g p"]) -> Float[Array, "m g"]:
         return self.kernel._block(self.kernel._embed(self.grid), self.kernel._embed(grid))
 
+    def own(self, grid: Float[Array, "g p"]) -> Float[Array, " g"]:
+        return self.kernel._diagonal(self.kernel._embed(grid))
+
     def values(self) -> Array:
         return symmetrize(self.towards(self.grid))
 

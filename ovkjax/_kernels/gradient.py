@@ -4,6 +4,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jaxtyping import Float
 
@@ -38,6 +39,9 @@ class WithGradient(BlockKernel):
     def _check_structure(self) -> None:
         check_scalar_kernel(self.input, "input")
         _check_smooth(self.input)
+
+    def _anchored(self, d: int) -> np.ndarray:
+        return self.input._anchored(d)
 
     def _scaled(self, scale: Any) -> Kernel:
         return WithGradient(scale * self.input)

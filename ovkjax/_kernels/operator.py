@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax
+import numpy as np
 from jax import Array
 from jaxtyping import Float
 
@@ -73,6 +74,10 @@ class Kernel(Parametric):
         """How many features one term has, or zero if they are not finitely many."""
         return 0
 
+    def _anchored(self, d: int) -> np.ndarray:
+        """For each of d inputs, whether its origin may matter to the kernel."""
+        return np.ones(d, bool)
+
     def _is_diagonal(self) -> Any:
         """Whether the tasks are independent. Traced, if it depends on traced values."""
         return False
@@ -109,6 +114,9 @@ class Separable(Kernel):
         features = jax.eval_shape(lambda k, X: k._features(k._embed(X)), self.input, rows)
         return 0 if features is None else features.shape[1]
 
+    def _anchored(self, d: int) -> np.ndarray:
+        return self.input._anchored(d)
+
     def _scaled(self, scale: Any) -> Kernel:
         return Separable(self.input * scale, self.output)
 
@@ -141,6 +149,9 @@ class KernelSum(Kernel):
     @property
     def terms(self) -> tuple[Kernel, ...]:
         return self._terms
+
+    def _anchored(self, d: int) -> np.ndarray:
+        return np.logical_or.reduce([term._anchored(d) for term in self.terms])
 
     def _scaled(self, scale: Any) -> Kernel:
         return KernelSum(tuple(term._scaled(scale) for term in self.terms))

@@ -105,8 +105,8 @@ class OutputKernel(Parametric):
     def from_kernel(cls, kernel: ScalarKernel, grid: Any) -> "OutputKernel":
         """Bₛₜ = kernel(grid[s], grid[t]), for outputs that are samples of a function.
 
-        `grid` holds distinct positions, (m,) or (m, p), at any spacing. `tune` moves the scalar
-        kernel's parameters, and `Model.predict` takes other positions as `grid=`.
+        `grid` holds positions, (m,) or (m, p), at any spacing, or each task's features. `tune`
+        moves the scalar kernel's parameters, and `predict` and `variance` take others as `grid=`.
         """
         return cls._of(Sampled(kernel, grid))
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jaxtyping import Float
 
@@ -13,7 +14,9 @@ from .._base.devices import require_room
 from .._base.printing import brief
 from .._base.programs import program
 from .._base.pytree import cast, parameter
-from .._data.arrays import precision, read_inputs
+from .._data.arrays import from_origin, precision, read_named, read_rows
+from .._data.names import column_names
+from .._data.origin import needs_rest, origin_of
 from .base import Parameter, Parametric, check_scalar
 from .jet import Jet, Vectors
 from .supplied import pairwise
@@ -36,12 +39,16 @@ class ScalarKernel(Parametric):
 
     def __call__(self, X: Any, Z: Any = None) -> Float[Array, "n p"]:
         """k(X[i], Z[j]) for all i and j. Z is X by default."""
-        X = checks.read(X, "X")
-        Z = X if Z is None else checks.read(Z, "Z")
+        X, Z = checks.read(X, "X"), None if Z is None else read_named(Z, column_names(X), "Z")
+        Z = X if Z is None else Z
         dtype = precision(X, Z)
-        X, Z = read_inputs(X, dtype), read_inputs(Z, dtype, "Z")
-        if X.shape[1] != Z.shape[1]:
-            raise ValueError(f"X has {X.shape[1]} columns, but Z has {Z.shape[1]}.")
+        first, second = read_rows(X, dtype), read_rows(Z, dtype, "Z")
+        d, other = first[1].shape[1], second[1].shape[1]
+        if d != other:
+            raise ValueError(f"X has {d} columns, but Z has {other}.")
+        far = [pair[1] for pair in (first, second) if needs_rest(*pair)]
+        origin = origin_of(far[0], ~self._anchored(d)) if far else None
+        X, Z = from_origin(*first, origin), from_origin(*second, origin, "Z")
         checks.require([*self._input_conditions(X), *self._input_conditions(Z)])
         remedy = "Take it a block at a time, or multiply by it with ovk.gram."
         require_room("The kernel matrix", (len(X), len(Z)), dtype, 2, remedy)
@@ -65,6 +72,10 @@ class ScalarKernel(Parametric):
     def _input_conditions(self, X: Float[Array, "n d"]) -> Iterator[checks.Condition]:
         """What the inputs must satisfy, beyond being finite."""
         yield from ()
+
+    def _anchored(self, d: int) -> np.ndarray:
+        """For each of d inputs, whether its origin may matter to the kernel."""
+        return np.ones(d, bool)
 
     def _embed(self, X: Float[Array, "n d"]) -> Rows:
         """The work that is done once a row, and not once a tile."""
@@ -141,6 +152,9 @@ class _Pair(ScalarKernel):
         yield from self.left._input_conditions(X)
         yield from self.right._input_conditions(X)
 
+    def _anchored(self, d: int) -> np.ndarray:
+        return self.left._anchored(d) | self.right._anchored(d)
+
     def _embed(self, X: Array) -> Rows:
         return self.left._embed(X), self.right._embed(X)
 
@@ -194,6 +208,9 @@ class Scaled(ScalarKernel):
 
     def _input_conditions(self, X: Array) -> Iterator[checks.Condition]:
         return self.base._input_conditions(X)
+
+    def _anchored(self, d: int) -> np.ndarray:
+        return self.base._anchored(d)
 
     def _embed(self, X: Array) -> Rows:
         return self.base._embed(X)

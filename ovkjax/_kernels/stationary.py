@@ -4,6 +4,7 @@ import math
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jaxtyping import Float
 
@@ -25,6 +26,9 @@ class Radial(ScalarKernel):
     def _smooth(self) -> bool:
         """Whether the kernel has a finite slope in r² at zero, and so forgives rounding there."""
         return True
+
+    def _anchored(self, d: int) -> np.ndarray:
+        return np.full(d, self._supplied)
 
     def _profile(self, r2: Array) -> Array:
         raise NotImplementedError
@@ -175,6 +179,9 @@ class Periodic(ScalarKernel):
             raise ValueError("Periodic needs period=. Its first argument is the lengthscale.")
         check_per_input(self.lengthscale, "lengthscale")
         check_per_input(self.period, "period")
+
+    def _anchored(self, d: int) -> np.ndarray:
+        return np.full(d, self._supplied)
 
     def _embed(self, X: Array) -> Rows:
         # This is the RBF kernel of points on circles. The remainder is exact, far from zero too.

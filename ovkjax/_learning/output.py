@@ -24,7 +24,7 @@ from .._optimize import loop
 from .._optimize.objective import Evaluation, Objective
 from .._optimize.optimum import ONCE, at_optimum
 from .._ridge.arguments import Settings, guarded, read_lam, read_settings
-from .._ridge.batching import within_budget
+from .._ridge.job import run_job
 from .._ridge.model import Model
 from .._ridge.newton import NewtonFit
 from .._ridge.padding import padded
@@ -117,7 +117,7 @@ def learn_output_kernel(
     goal = read_goal(kernel, data, settings, penalty or TraceInverse(), tol, optimizer, max_steps)
     lam = guarded(read_lam(lam, data, scalar=True), kernel, data)
     run, use = partial(learn_on_all, progress=progress), learning(1, data.num_tasks)
-    learned = within_budget(run, kernel, data, settings, lam, goal, moving="output", **use)
+    learned = run_job(run, kernel, data, settings, lam, goal, moving="output", **use)
     warn_if_unfinished(learned, goal)
     return learned
 

@@ -13,7 +13,7 @@ from .._base.pytree import Node
 from .._base.sharding import Shards
 from .._data.dataset import Dataset
 from .._data.weights import Weights
-from .._gram.build import check_pair, pair_conditions
+from .._gram.build import check_pair, origin_for, pair_conditions
 from .._gram.operators import Gram
 from .._kernels.operator import Kernel
 from .._loss import Loss, read_loss
@@ -69,6 +69,12 @@ def read_settings(
     solver._check(kernel, data)
     shards = Shards.of(data.X, mesh=solver._options.mesh)
     return Settings(solver, intercept, loss, checks.read_key(key), shards)
+
+
+def localized(kernel: Kernel, data: Dataset, settings: Settings) -> tuple[Dataset, Settings, Any]:
+    """The data and the settings as programs take them, and the origin of their inputs, or None."""
+    origin = origin_for(kernel, data)
+    return data._from(origin), settings._replace(solver=settings.solver._for(data, origin)), origin
 
 
 def read_lams(lams: Any, data: Dataset, name: str) -> Any:

@@ -3,21 +3,22 @@
 from typing import Any
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jaxtyping import Float
 
 from .._base import checks
 from .._base.devices import require_room
 from .._base.linalg import mm
 from .._base.programs import program
+from .._base.pytree import cast
 from .._base.tiles import map_blocks, tile_size
 from .._data.arrays import read_inputs
 from .._data.dataset import Dataset
 from .._data.layouts import layout_of
 from .._gram.blocks import BlockGram
-from .._kernels.curves import interpolate
 from .._kernels.fields import CurlFree
 from .._kernels.forms import Sampled
+from .._kernels.levels import levels_at
 from .._kernels.operator import Kernel
 from .expansion import Expansion
 
@@ -36,16 +37,23 @@ def potential(f: Expansion, intercept: Array, X: Float[Array, "p d"]) -> Float[A
 
 
 def fill_intercept(kernel: Kernel, data: Dataset, intercept: Array) -> Float[Array, " m"]:
-    """On a grid, a position with no observation takes its intercept from its neighbours."""
+    """On a grid, a position with no observation takes its intercept from those like it."""
     forms = [term._sampled for term in kernel.terms if term._sampled is not None]
     if not forms or data.layout == "complete":
         return intercept
-    grid = jnp.asarray(forms[0].grid, intercept.dtype)
+    forms = cast(
+        [form for form in forms if form.grid.shape == forms[0].grid.shape], intercept.dtype
+    )
     known = data._layout.total(data._entry_weights) > 0
-    return jnp.where(known, intercept, interpolate(intercept, grid, known, grid))
+
+    def filled() -> Array:
+        levels = levels_at(forms, intercept, known, forms[0].grid)
+        return jnp.where(known, intercept, mm(levels.weights, intercept))
+
+    return lax.cond(known.all(), lambda: intercept, filled)
 
 
-def _forms(kernel: Kernel) -> list[Sampled]:
+def sampled_forms(kernel: Kernel) -> list[Sampled]:
     forms = [term._sampled for term in kernel.terms if term._sampled is not None]
     if len(forms) < len(kernel.terms):
         raise ValueError(
@@ -62,8 +70,8 @@ def _grid_conditions(forms: list[Sampled], grid: Any) -> list[checks.Condition]:
     return conditions + [c for form in forms for c in form.kernel._input_conditions(grid)]
 
 
-def predict_on_grid(f: Expansion, intercept: Array, X: Array, grid: Any) -> Float[Array, "p g"]:
-    forms, grid = _forms(f.kernel), read_inputs(grid, f.X.dtype, "grid")
+def read_positions(f: Expansion, X: Array, grid: Any) -> Float[Array, "g q"]:
+    forms, grid = sampled_forms(f.kernel), read_inputs(grid, f.X.dtype, "grid")
     if len(grid) == 0 or grid.shape[1] != forms[0].grid.shape[1]:
         raise ValueError(
             f"grid must hold positions with {forms[0].grid.shape[1]} coordinates each, like the "
@@ -72,14 +80,14 @@ def predict_on_grid(f: Expansion, intercept: Array, X: Array, grid: Any) -> Floa
     checks.require(_grid_conditions(forms, grid))
     shape = max(len(X), f.m), len(grid)
     require_room("The prediction", shape, X.dtype, 2, "Predict fewer rows or positions at a time.")
-    return _on_grid(f, intercept, X, grid)
+    return grid
 
 
 @program
-def _on_grid(f: Expansion, intercept: Array, X: Array, grid: Array) -> Array:
+def on_grid(f: Expansion, intercept: Array, X: Array, grid: Array) -> Array:
     """Σᵢₛ k(x, xᵢ)·cᵢₛ·κ(tₛ, t): the expansion is a function of t already, and needs no B⁻¹."""
-    forms = _forms(f.kernel)
-    level = interpolate(intercept, forms[0].grid, jnp.ones(f.m, bool), grid)
+    forms = sampled_forms(f.kernel)
+    level = mm(levels_at(forms, intercept, jnp.ones(f.m, bool), grid).weights, intercept)
     level = jnp.where(jnp.all(jnp.isfinite(grid), 1), level, jnp.nan)
     level = checks.poison(level, _grid_conditions(forms, grid))
     parts = [

@@ -11,6 +11,8 @@ from .._base.autodiff import known_value
 from .._base.programs import program
 from .._base.pytree import Node, static
 from .._data.dataset import Dataset
+from .._data.names import Names
+from .._data.origin import uncentered
 from .._gram.build import build
 from .._gram.semidefinite import whole_conditions
 from .._kernels.operator import Kernel
@@ -80,11 +82,18 @@ class Criterion(Node):
 
 class Supplied(Criterion):
     function: Callable[[Kernel, Dataset, Array], Any] = static()
+    # The function gets the data as they were given: with these names, and from zero.
+    names: tuple[Names, Names] = static()
+    origin: Any
     supplied = True
 
     def examine(self, case: Case) -> Examined:
+        data = case.data._replace(_input_names=self.names[0], _output_names=self.names[1])
+        if self.origin is not None:
+            X, rest = uncentered(data.X, self.origin)
+            data = data._replace(X=X, _rest=rest)
         with explaining("The objective"):
-            value = jnp.asarray(self.function(case.kernel, case.data, case.lam), case.lam.dtype)
+            value = jnp.asarray(self.function(case.kernel, data, case.lam), case.lam.dtype)
         if value.ndim:
             raise ValueError(f"objective must return a scalar; got shape {value.shape}.")
         return Examined(value, SolveInfo(jnp.isfinite(value), jnp.zeros_like(value), jnp.int32(0)))

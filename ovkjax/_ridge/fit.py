@@ -23,7 +23,7 @@ from .arguments import (
     read_settings,
     warn_if_failed,
 )
-from .batching import within_budget
+from .job import run_job
 from .model import Model
 from .newton import NewtonFit
 from .padding import padded, sizes_of
@@ -73,8 +73,9 @@ def fit(
     settings = read_settings(kernel, data, solver, intercept, loss, key)
     if start is not None:
         check_start(start, data)
+        start = start._local
     lam = guarded(read_lam(lam, data), kernel, data)
-    model = within_budget(_fit_from, kernel, data, settings, lam, start)
+    model = run_job(_fit_from, kernel, data, settings, lam, start)
     warn_if_failed(model.info, settings)
     return model
 

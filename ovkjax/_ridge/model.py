@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float, Int
@@ -15,10 +16,12 @@ from .._base.programs import is_eager, program
 from .._base.pytree import Node, cast, static
 from .._base.sharding import WHOLE, Shards
 from .._base.tiles import map_blocks, tile_size
-from .._data.arrays import read_inputs, read_task
+from .._data.arrays import from_origin, read_named, read_rows, read_task, to_device
 from .._data.clocks import as_counts
 from .._data.dataset import Dataset
 from .._data.layouts import layout_of
+from .._data.names import Names
+from .._data.origin import centered, uncentered
 from .._kernels.custom import input_shape
 from .._kernels.operator import Kernel, Separable
 from .._solvers.route import SolveInfo
@@ -66,6 +69,12 @@ class Model(Node):
     _times_in_seconds: bool = static(default=True)
     # q, if each task has several targets, as in `Dataset`.
     _targets: int = static(default=0)
+    # If some inputs are far from zero: what rounding left of X, and from where they are measured.
+    _rest: Float[Array, "n d"] | None = None
+    _origin: Float[Array, " d"] | None = None
+    # The columns of X and of Y, if they came as frames.
+    _input_names: Names = static(default=None)
+    _output_names: Names = static(default=None)
 
     @classmethod
     def _of(
@@ -93,9 +102,30 @@ class Model(Node):
             _float64=data.X.dtype.itemsize == 8,
         )
 
+    def _placed(self, data: Dataset, origin: Any) -> "Model":
+        """As a fit to these data, given the fit to `data._from(origin)`."""
+        named = self._replace(_input_names=data._input_names, _output_names=data._output_names)
+        if origin is None:
+            return named
+        X, rest = (data.X, data._rest) if self._expansion.on_rows else uncentered(self.X, origin)
+        X, rest, origin = jax.tree.map(to_device, (X, rest, origin))
+        return named._replace(X=X, _rest=rest, _origin=origin)
+
+    @property
+    def _local(self) -> "Model":
+        """As programs take it, for inputs from `_read`."""
+        X = self.X if self._origin is None else centered(self.X, self._rest, self._origin)
+        return self._replace(X=X, _rest=None, _origin=None, _input_names=None, _output_names=None)
+
+    def _aligned(self, data: Dataset, name: str) -> Dataset:
+        """Other data, as `_local` takes them."""
+        data = data._ordered(self._input_names, self._output_names, name)
+        self._read(data.X)
+        return data._from(self._origin)
+
     @property
     def _expansion(self) -> Expansion:
-        common = self.kernel, self.X, self.task, self.coef, self.intercept.shape[-1]
+        common = self.kernel, self._local.X, self.task, self.coef, self.intercept.shape[-1]
         if self._feature_weights is not None:
             return OnFeatures(*common, self._feature_weights)
         if self._center_weights is not None:
@@ -107,11 +137,12 @@ class Model(Node):
         """f at new inputs, a tile at a time.
 
         Args:
-            X: inputs, (p, d).
+            X: inputs, (p, d). If it is a frame and the model was fitted to one, its columns are
+                matched by name.
             task: a task id for each row, (p,), or one id for all.
             grid: g positions at which to evaluate outputs that are functions, in place of those
                 given to `OutputKernel.from_kernel`. An intercept is interpolated linearly between
-                positions on a line, and is otherwise that of the nearest.
+                positions on a line, and otherwise comes from those that are alike under the kernel.
 
         Returns:
             Every task's value, (p, m). With `task`, or if Y was fitted as one vector, (p,).
@@ -119,16 +150,13 @@ class Model(Node):
         """
         X = self._read(X)
         if grid is not None:
-            if task is not None:
-                raise ValueError("Pass task= or grid=, not both: each chooses the outputs.")
-            if forms := [term._sampled for term in self.kernel.terms if term._sampled]:
-                grid = self._numbers(grid, "grid", forms[0].grid)
-            return continuum.predict_on_grid(self._expansion, self.intercept, X, grid)
+            grid = self._read_grid(grid, X, task)
+            return continuum.on_grid(self._expansion, self.intercept, X, grid)
         task = self._read_task(task, len(X))
         if self._targets and task is not None:
-            return self._of_task(self.predict(X), task)
+            return self._of_task(self._local.predict(X), task)
         shards = Shards.of(X, task, self.X, self.coef)
-        return self._on_padded(lambda *given: _predict(*given, shards), self, X, task)
+        return self._on_padded(lambda *given: _predict(*given, shards), self._local, X, task)
 
     def _on_padded(
         self, function: Callable[..., Array], holder: Any, X: Any, task: Any, held: int = 0
@@ -193,6 +221,13 @@ class Model(Node):
     def _numbers(self, value: Any, name: str, trained_on: Array) -> Any:
         return value if self._times_in_seconds else checks.read(value, name, as_counts(trained_on))
 
+    def _read_grid(self, grid: Any, X: Array, task: Any) -> Any:
+        if task is not None:
+            raise ValueError("Pass task= or grid=, not both: each chooses the outputs.")
+        if forms := [term._sampled for term in self.kernel.terms if term._sampled]:
+            grid = self._numbers(grid, "grid", forms[0].grid)
+        return continuum.read_positions(self._expansion, X, grid)
+
     def _read_task(self, task: Any, rows: int) -> Any:
         if task is None:
             return None
@@ -207,22 +242,27 @@ class Model(Node):
         return jnp.where(task[:, None] < 0, jnp.nan, chosen)
 
     def _read(self, X: Any) -> Any:
+        """New inputs, checked, and measured from the model's origin."""
+        X = from_origin(*self._read_rows(X), self._origin)
+        checks.require(self.kernel._input_conditions(X))
+        return X
+
+    def _read_rows(self, X: Any) -> tuple[Any, Any]:
         if self.intercept.ndim != 1:
             raise ValueError(
                 "This is a batch of models. Call it under jax.vmap, as in jax.vmap(lambda m: "
                 "m.predict(X))(batch), or take one by jax.tree.map(lambda a: a[0], batch)."
             )
-        X = self._numbers(X, "X", self.X)
-        if (shape := input_shape(self.kernel)) and (X := checks.read(X, "X")).shape[1:] == shape:
+        X = read_named(self._numbers(X, "X", self.X), self._input_names, "X")
+        if (shape := input_shape(self.kernel)) and X.shape[1:] == shape:
             X = X.reshape(len(X), self.X.shape[1])
-        X = read_inputs(X, self.X.dtype)
+        given, X = read_rows(X, self.X.dtype)
         if X.shape[1] != self.X.shape[1]:
             hint = " Pass a single point as X[None]." if X.shape == (self.X.shape[1], 1) else ""
             raise ValueError(
                 f"X has {X.shape[1]} columns, but the model was fitted on {self.X.shape[1]}.{hint}"
             )
-        checks.require(self.kernel._input_conditions(X))
-        return X
+        return given, X
 
     def _at(self, data: Dataset, shards: Shards = WHOLE) -> Float[Array, "n k"]:
         """f at the entries of another data set."""

@@ -48,7 +48,7 @@ class NewtonFit(Node):
 
     @property
     def margin(self) -> Margin:
-        return self.settings.loss._on(self.y, self._used)
+        return self.settings.loss._on(self.y, self._used, self.gram.layout)
 
     @property
     def sign(self) -> Float[Array, "n k"]:
@@ -128,18 +128,24 @@ class NewtonFit(Node):
 
     def _minimize(self, shift: Array, start: Solution | None) -> Solution:
         y, route, capacity, margin = self.sign, self.route, self.capacity(shift), self.margin
-        one, features = jnp.ones((), y.dtype), self._features()
+        one, features, layout = jnp.ones((), y.dtype), self._features(), self.gram.layout
+        # Independent tasks take their own step lengths, or the loudest would set them all.
+        apart = self.gram.structure.independent and not self.settings.intercept.couples
         # Where the loss is straight, a curvature too small to matter keeps the step defined.
         floor = 1e-2 / jnp.maximum(jnp.sum(capacity * self.gram.diagonal()), margin.reach)
 
         def norm(v: Array) -> Array:
-            return jnp.sqrt(jnp.sum(capacity * v**2))
+            return jnp.sqrt(jnp.sum(capacity * (v / margin.unit) ** 2))
 
         def step(state: _Iterate) -> _Iterate:
             now, best, anchor, stiffness, steps, drift = state
             t = self.margins(now)
             alpha, curvature = margin.slopes(t, anchor, stiffness)
-            scale = capacity * self._floored(curvature, floor, shift)
+            scale = capacity * (
+                jnp.maximum(curvature, floor)
+                if margin.kinked
+                else self._floored(curvature, floor, shift)
+            )
             problem = self._newton_problem(scale, shift)
             if features is None:  # else a step's error would stay between V and the coefficients
                 problem = problem.aiming_at(1e-4)
@@ -147,15 +153,15 @@ class NewtonFit(Node):
             dt = self.margins(move)
 
             def slope(length: Array) -> Array:
-                alpha = margin.slopes(t + length * dt, anchor, stiffness)[0]
-                return jnp.sum(dt * (y * (now.coef + length * move.coef) - capacity * alpha))
+                step = layout.spread(length)
+                alpha = margin.slopes(t + step * dt, anchor, stiffness)[0]
+                slopes = dt * (y * (now.coef + step * move.coef) - capacity * alpha)
+                return layout.total(slopes) if apart else jnp.sum(slopes)
 
-            length = _line_search(slope, one)
-            coef, intercept, V = jax.tree.map(
-                lambda a, b: a + length * b,
-                (now.coef, now.intercept, now.primal),
-                (move.coef, move.intercept, move.primal),
-            )
+            length = _line_search(slope, jnp.ones(layout.count if apart else (), y.dtype))
+            coef = now.coef + layout.spread(length) * move.coef
+            intercept = now.intercept + length * move.intercept
+            V = None if now.primal is None else now.primal + length.reshape(1, -1) * move.primal
             values = self.gram.matvec(coef) if features is None else features.expand(V)
             now = Solution(coef, intercept, values, V, now.info)
 
@@ -164,8 +170,8 @@ class NewtonFit(Node):
             residual = divide(norm(own - optimal), jnp.maximum(norm(own), norm(optimal)))
             if route.in_features and route.max_iter:  # that error is unseen by the residual
                 error = jnp.where(move.info.converged, 0, move.info.residual)
-                drift += length * error * norm(dt)
-                residual = jnp.maximum(residual, drift / norm(jnp.ones_like(t)))
+                drift += error * norm(layout.spread(length) * dt / margin.reach)
+                residual = jnp.maximum(residual, drift / jnp.sqrt(jnp.sum(capacity)))
             now = now._replace(
                 info=SolveInfo(residual <= route.tol, residual, steps + 1, route.code)
             )
@@ -184,7 +190,7 @@ class NewtonFit(Node):
 
         now = zero = self.zero()
         if margin.targets is not None:
-            now = now._replace(intercept=self._levels(margin.targets, shift))
+            now = now._replace(intercept=self._levels(margin.middle, shift))
         if start is not None:
             values, V = self._expanded(start.coef)
             now = Solution(start.coef, start.intercept, values, V, zero.info)
@@ -201,11 +207,9 @@ class NewtonFit(Node):
     def _floored(self, curvature: Array, floor: Array, shift: Array) -> Array:
         """No penalty holds an intercept, so beside one the floor must be below the mean curvature,
         which is tiny if a class has next to no weight."""
-        if not self.margin.kinked:
-            mean = self.gram.layout.spread(self._levels(curvature, shift))
-            lower = jnp.clip(mean / 10, floor * epsilon(mean) ** 0.5, floor)
-            floor = jnp.where(mean > 0, lower, floor)
-        return jnp.maximum(curvature, floor)
+        mean = self.gram.layout.spread(self._levels(curvature, shift))
+        lower = jnp.clip(mean / 10, floor * epsilon(mean) ** 0.5, floor)
+        return jnp.maximum(curvature, jnp.where(mean > 0, lower, floor))
 
     def _fill_empty(self, intercept: Array) -> Array:
         present = self.gram.layout.total(self.weights.dense(self.gram.layout.width)) > 0
@@ -237,8 +241,9 @@ def _solve_jvp(primals: Any, tangents: Any) -> tuple[Solution, Solution]:
     alpha, t = own.alpha(solution.coef, shift), own.margins(solution)
     capacity, unit = own.capacity(shift), 1 / jnp.max(own.gram.diagonal())
     eps = epsilon(t)
-    stiffness, kinked = jnp.max(jnp.abs(alpha)), own.margin.kinked
-    curvature = own.margin.slopes(t, alpha, stiffness)[1]
+    margin = own.margin
+    stiffness, kinked = jnp.max(jnp.abs(alpha)), margin.kinked
+    curvature = margin.slopes(t, alpha, stiffness)[1]
     scale = capacity * curvature
     if kinked:  # Entries on the kink stay on it. Such weights would ruin a solve in feature space.
         scale = jnp.where(scale > 0, unit / eps**0.7, 0)

@@ -42,7 +42,7 @@ def _describe(kernel: Kernel, data: Dataset, intercept: Intercept) -> _Known:
 
 def sizes_of(kernel: Kernel, data: Dataset, settings: Settings) -> Sizes:
     """The problem as the policy sees it, without computing anything."""
-    sizes = _describe.eval_shape(kernel, data, settings.intercept).sizes
+    sizes = _describe.eval_shape(kernel, data._from(None), settings.intercept).sizes
     return sizes._replace(devices=settings.shards.count)
 
 

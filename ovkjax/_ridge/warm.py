@@ -8,6 +8,7 @@ from jax import Array
 from .._base import checks, lapack
 from .._base.padding import resized
 from .._data.dataset import Dataset
+from .._data.names import order_of
 from .._gram.nystrom import NystromFeatures
 from .model import Model
 from .problem import FeatureProblem, Problem
@@ -21,6 +22,8 @@ def check_start(start: Any, data: Dataset) -> None:
             f"start has {start.X.shape[1]} inputs and {len(start.intercept)} tasks, but data has "
             f"{data.X.shape[1]} and {data.num_tasks}. Only rows and tasks may be added."
         )
+    if order_of(data._input_names, start._input_names, "X") is not None:
+        raise ValueError(f"X must have its columns in the order of start's, {start._input_names}.")
     if not start._expansion.on_rows:
         return
     n, rule = len(start.X), "The rows of start must be the first rows of data"

@@ -13,9 +13,11 @@ from .._base.devices import read_memory
 from .._base.printing import describe
 from .._base.pytree import Node, static
 from .._base.sharding import Shards, read_mesh
+from .._data.arrays import from_origin
 from .._data.dataset import Dataset
+from .._data.names import Names, column_names, order_of
 from .._gram.build import build
-from .._gram.nystrom import on_points, sample_rows
+from .._gram.nystrom import draw_centers, on_points
 from .._gram.operators import Gram
 from .._kernels.operator import Kernel
 
@@ -46,6 +48,10 @@ class Solver(Node):
     @property
     def _on_entries(self) -> "Solver":
         """The solver to use where a system cannot be posed in feature space."""
+        return self
+
+    def _for(self, data: Dataset, origin: Any) -> "Solver":
+        """With any inputs of its own in the data's order, and measured from this origin."""
         return self
 
     def _check(self, kernel: Kernel, data: Dataset) -> None:
@@ -125,14 +131,15 @@ class Nystrom(Solver):
     its own on the same centers.
 
     Args:
-        centers: M, to draw that many training rows uniformly with the call's `key`, or the
-            centers themselves, (M, d). The model's `X` holds them.
+        centers: M, to draw that many training rows with the call's `key`, uniformly but none
+            very close to another, or the centers themselves, (M, d). The model's `X` holds them.
         tol, max_iter, mesh: as in `CG`. The residual is that of the normal equations.
     """
 
     _points: Any
     _count: int = static()
     _iteration: CG
+    _names: Names = static(default=None)
 
     def __init__(
         self, centers: Any, tol: float | None = None, max_iter: int = 300, mesh: Mesh | None = None
@@ -148,6 +155,7 @@ class Nystrom(Solver):
             checks.require([checks.finite(points, "centers")])
             points, count = points.reshape(len(points), -1), len(points)
         vars(self).update(_points=points, _count=count, _iteration=CG(tol, max_iter, mesh=mesh))
+        vars(self)["_names"] = column_names(centers)
 
     def __repr__(self) -> str:
         centers = self._count if self._points is None else self._points
@@ -165,6 +173,14 @@ class Nystrom(Solver):
     def _on_entries(self) -> Solver:
         return Solver()
 
+    def _for(self, data: Dataset, origin: Any) -> "Nystrom":
+        points = self._points
+        if (order := order_of(self._names, data._input_names, "centers")) is not None:
+            points = points[:, order]
+        if points is not None and origin is not None:
+            points = from_origin(points, points.astype(data.X.dtype), origin, "centers")
+        return self._replace(_points=points, _names=None)
+
     def _check(self, kernel: Kernel, data: Dataset) -> None:
         if not kernel._all_separable:
             raise ValueError("Nystrom takes Separable kernels and their sums. Use solver=ovk.CG().")
@@ -173,12 +189,12 @@ class Nystrom(Solver):
                 raise ValueError(
                     f"centers has {self._points.shape[1]} columns, but X has {data.X.shape[1]}."
                 )
-            checks.require(kernel._input_conditions(self._points))
+            checks.require(kernel._input_conditions(self._for(data, None)._points))
 
     def _gram(self, kernel: Kernel, data: Dataset, memory: int, shards: Shards, key: Array) -> Gram:
         if self._points is None:
             used, first = data._entry_weights.sum(1), jax.random.split(key)[0]
-            points = data.X[sample_rows(used, self._count, shards, first)]
+            points = data.X[draw_centers(data.X, used, self._count, shards, first)]
         else:
             points = jnp.asarray(self._points, data.X.dtype)
         return on_points(super()._gram(kernel, data, 0, shards, key), points)

@@ -35,6 +35,8 @@ _ESTIMATE, _STALL = 2, 3
 # How far the lift of Nyström's centers may move the predictions, in any precision. It only smooths
 # them, as leaving out the closest centers would.
 _BIAS = 3e-3
+# How far a further center may move them, where some were lost to rounding.
+_MISSED = 1e-2
 
 
 def refine(
@@ -54,7 +56,14 @@ def refine(
     inputs = lax.stop_gradient((system, entries, features, inverse, y, V, pull))
     system, entries, features, inverse, y, V, pull = inputs
     mean = system.moments.mean if system.intercept.per_task else None
-    tol, size = max(route.tol, limits.TOLERANCES[y.itemsize][1]), _size(entries, features, y, V)
+    tol = max(route.tol, limits.TOLERANCES[y.itemsize][1])
+    index = evenly(jnp.any(entries.root > 0, 1), _ROWS, offset=0)
+    rows = features.at(index)
+    of_values = _size(entries, y, mm(rows, V))
+
+    def size(change: Array) -> Array:
+        return of_values(mm(rows, change))
+
     rough = replace(policy.loosened(route, _AIM), by_task=False)
     # A solve that was asked for less is not corrected to more: that would cost several solves.
     enough = max(tol / 3, _ESTIMATE * route.aim)
@@ -91,6 +100,7 @@ def refine(
     accurate = error <= _ESTIMATE * tol
     if (excess := features.excess(V)) is not None:
         accurate &= estimate(excess) <= max(_BIAS, _STALL * tol)
+        accurate &= of_values(_beyond(system, entries, features, y, V, index)) <= _MISSED
     return V, accurate
 
 
@@ -103,15 +113,39 @@ def stalled_near(info: Any, route: Route) -> Array:
     return (info.residual <= _STALL * tol) & (info.iterations < route.max_iter)
 
 
-def _size(entries: DualSystem, features: FeatureMap, y: Array, V: Array) -> Any:
-    """From a change in V to that in the worst task's predictions, on the task's own scale."""
-    scales, m = Scales.of(entries), V.shape[1]
-    rows = features.at(evenly(jnp.any(scales.shares > 0, 1), _ROWS, offset=0))
-    if entries.intercept.per_task:
-        rows -= rows.mean(0, keepdims=True)
+def _beyond(
+    system: FeatureSystem,
+    entries: DualSystem,
+    features: FeatureMap,
+    y: Array,
+    V: Array,
+    index: Array,
+) -> Float[Array, "a m"]:
+    """About how far one more center would move the fit at these rows, if some act as fewer.
+
+    Nothing tells what the lost ones would add. But if the rest leave this much, it may be as much.
+    """
+    C = entries.weigh(y - features.expand(V))
+    mass = jnp.broadcast_to(entries.layout.total(entries.scale), V.shape[1:])
+    change = jnp.zeros((len(index), V.shape[1]), V.dtype)
+    terms = features.missed(C, features.contract(C), index)
+    for (pull, left), B in zip(terms, system.output.parts, strict=True):
+        d = jnp.sqrt(jnp.where(mass > 0, mass, mass.max()))
+        b, basis = B.eigh(d)
+        change += basis.back(basis.into(pull / d[None]) * (b / (1 + b * left))[None]) / d[None]
+    return change
+
+
+def _size(entries: DualSystem, y: Array, fitted: Float[Array, "a m"]) -> Callable[[Array], Array]:
+    """From a change in the values at some rows to the worst task's, on the task's own scale."""
+    scales, m = Scales.of(entries), fitted.shape[1]
+
+    def centered(values: Array) -> Array:
+        return values - values.mean(0, keepdims=True) if entries.intercept.per_task else values
+
     even = scales._replace(layout=Shared(m), shares=jnp.full((_ROWS, m), 1 / _ROWS, y.dtype))
     own = scales.of_targets(y, entries.groups() is None)
     # Where the targets show no scale, the rows may be too few for the predictions to have a spread.
-    spread, magnitude = even.spread(mm(rows, V))
+    spread, magnitude = even.spread(centered(fitted))
     own = jnp.maximum(jnp.where(jnp.isinf(own), magnitude, own), spread)
-    return lambda change: jnp.sqrt(jnp.mean(divide(mm(rows, change), own[None]) ** 2, 0).max())
+    return lambda change: jnp.sqrt(jnp.mean(divide(centered(change), own[None]) ** 2, 0).max())

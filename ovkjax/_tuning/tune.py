@@ -18,6 +18,7 @@ from .._data.splits import read_splits
 from .._evidence.bound import Bound
 from .._evidence.exact import Evidence
 from .._evidence.probes import ProbedEvidence
+from .._gram.build import origin_for
 from .._kernels.custom import shaped
 from .._kernels.operator import Kernel
 from .._kernels.output import OutputKernel
@@ -26,8 +27,8 @@ from .._loss import Loss
 from .._optimize import loop
 from .._optimize.optimum import at_optimum
 from .._ridge.arguments import Settings, guarded, read_lam, read_settings, warn_if_failed
-from .._ridge.batching import within_budget
 from .._ridge.criterion import HELD, Case, Criterion, ExactCriterion, Supplied, check_exact
+from .._ridge.job import run_job
 from .._ridge.model import Model
 from .._ridge.padding import padded, sizes_of
 from .._solvers import limits, plans
@@ -154,7 +155,7 @@ def tune(
 
     exact = isinstance(criterion, ExactCriterion)
     purpose = "inverse" if exact else "entries" if kind == "cg" else "fit"
-    return within_budget(run, kernel, data, settings, lam, moving="all", purpose=purpose)
+    return run_job(run, kernel, data, settings, lam, moving="all", purpose=purpose)
 
 
 def find(
@@ -231,7 +232,8 @@ def _read_criterion(
     if cv is not None:
         raise ValueError(f'cv applies only to objective="holdout", not to "{objective}".')
     if callable(objective):
-        return "direct", Supplied(objective), settings
+        names = data._input_names, data._output_names
+        return "direct", Supplied(objective, names, origin_for(kernel, data)), settings
     if objective == "loo" or not settings.loss._is_squared:
         check_exact(settings, f'objective="{objective}"')
         return "direct", LeaveOneOut(), settings

@@ -16,6 +16,7 @@ from .._data.dataset import Dataset
 from .._data.layouts import Layout
 from .._ridge.model import Model
 from .posterior import Posterior
+from .reuse import was_fitted
 
 
 class Band(Node):
@@ -58,7 +59,7 @@ def conformal(model: Model | Posterior, held_out: Dataset, coverage: Any = 0.9) 
 
     Args:
         model: A fitted model, or a posterior.
-        held_out: Rows that were not fitted, in any layout.
+        held_out: Rows that were not fitted, in any layout. An eager call refuses any that were.
         coverage: Between 0 and 1.
 
     Example:
@@ -78,9 +79,15 @@ def conformal(model: Model | Posterior, held_out: Dataset, coverage: Any = 0.9) 
     coverage, m = read_coverage(coverage), model_of(model).intercept.shape[-1]
     if held_out.num_tasks > m or (held_out.task is None and held_out.num_tasks < m):
         raise ValueError(f"held_out has {held_out.num_tasks} tasks, but the model has {m}.")
-    mean, unit = _center_and_unit(model, held_out.X, held_out.task)
-    held_out = held_out._replace(num_tasks=m)
-    errors = jnp.abs(held_out.Y - mean.reshape(held_out.Y.shape))
+    held_out = model_of(model)._aligned(held_out, "held_out")._replace(num_tasks=m)
+    mean, unit = _center_and_unit(model._local, held_out.X, held_out.task)
+    residuals = held_out.Y - mean.reshape(held_out.Y.shape)
+    if is_eager(model, held_out) and was_fitted(model_of(model)._local, held_out, residuals):
+        raise ValueError(
+            "held_out has rows that the model was fitted to. Their errors are too small, so the "
+            "band would be too narrow. Set some rows aside before the fit, and pass only those."
+        )
+    errors = jnp.abs(residuals)
     scores = jnp.where(errors == 0, 0, errors / unit.reshape(errors.shape))
     weights = held_out._weights._replace(tasks=None).dense(errors.shape[1])
     radius = radii(scores, jnp.broadcast_to(weights > 0, errors.shape), held_out._layout, coverage)
@@ -116,15 +123,15 @@ def quantiles(
     scores: Array, seen: Array, layout: Layout, coverage: Array
 ) -> tuple[Float[Array, " m"], Int[Array, " m"], Bool[Array, " m"]]:
     """Each task's radius, its count of scores, and whether those are too few."""
-    m = layout.count
-    task = jnp.where(seen.ravel(), layout.locate(jnp.arange(scores.size))[1], m)
-    ordered = scores.ravel()[jnp.lexsort((scores.ravel(), task))]
-    counts = jnp.bincount(task, length=m + 1)[:m]
-    # 10 × 0.9 must be 9, however 0.9 was rounded.
-    wanted = (counts + 1) * coverage
-    rank = jnp.ceil(wanted * (1 - 2 * jnp.finfo(wanted.dtype).eps)).astype(counts.dtype)
-    short = rank > counts
-    radius = jnp.where(short, jnp.inf, ordered[jnp.cumsum(counts) - counts + rank - 1])
+
+    def rank(counts: Array) -> Array:
+        # 10 × 0.9 must be 9, however 0.9 was rounded.
+        wanted = (counts + 1) * coverage
+        return jnp.ceil(wanted * (1 - 2 * jnp.finfo(wanted.dtype).eps)).astype(counts.dtype)
+
+    radius, counts = layout.ranked(scores, seen, rank)
+    short = rank(counts) > counts
+    radius = jnp.where(short, jnp.inf, radius)
     return jnp.where((coverage > 0) & (coverage < 1), radius, jnp.nan), counts, short
 
 

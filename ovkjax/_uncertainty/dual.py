@@ -4,14 +4,15 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jaxtyping import Float, Int
 
 from .._base import lapack
-from .._base.linalg import divide, epsilon, mm
+from .._base.linalg import divide, einsum, epsilon, mm
 from .._base.padding import resized
+from .._base.pytree import take
 from .._base.sharding import put_beside
-from .._data.layouts import Shared
+from .._data.layouts import PerTask, Shared, layout_of
 from .._gram.build import build, separable
 from .._kernels.task_matrix import TaskMatrix
 from .._solvers.exact.dense import DenseGram
@@ -19,7 +20,7 @@ from .._solvers.exact.eigen import Spectrum
 from .._solvers.intercept import Intercept
 from .._solvers.system import DualSystem
 from .low_rank import InNoiseUnits, Projection
-from .query import Query, Support, Variances, prior_of
+from .query import Independent, Positions, Query, Support, Variances, prior_at, prior_of
 
 # So that rounding understates no variance, each gains this many roundings of the prior, and the
 # noise this many of the Gram matrix's norm: more for eigenvectors than for a Cholesky factor.
@@ -73,16 +74,50 @@ class KroneckerVariances(Variances):
         return KroneckerVariances(directions, values, constant, b, basis.vectors, d, error), excess
 
     def between(self, support: Support, query: Query) -> Array:
+        prior, u = self._coordinates(support, query)
+        return query.mixed(self._directions(query, prior, u, self.b), self.Q, self.d)
+
+    def _coordinates(self, support: Support, query: Query) -> tuple[Array, Float[Array, "k r"]]:
+        """The input kernel's prior, and k(X, x) in the coordinates of `values`."""
         K = build(support.kernel, support.X, Shared(len(self.b))).parts()[0]
-        rows, b = K.kernel._embed(query.X), self.b[None]
-        u, T = K.cross(rows, self.directions), 1 / (1 + self.values[:, None] * b)
+        rows = K.kernel._embed(query.X)
         prior = K.kernel._block(rows, rows) if query.whole else K.kernel._diagonal(rows)
-        c = prior[..., None] - query.pairs(u, T * b)
-        c *= jnp.broadcast_to(self.b, c.shape)
-        if self.constant is not None:
-            seen = self.constant[:, None] * T
-            c += query.products((1 - b * mm(u, seen)) / jnp.sqrt(mm(self.constant, seen))[None])
-        return query.mixed(c, self.Q, self.d)
+        return prior, K.cross(rows, self.directions)
+
+    def _gains(self, b: Float[Array, " j"]) -> Float[Array, "r j"]:
+        return 1 / (1 + self.values[:, None] * b[None])
+
+    def _directions(self, query: Query, prior: Array, u: Array, b: Float[Array, " j"]) -> Array:
+        """The covariance along each of B's directions that have these eigenvalues."""
+        T = self._gains(b)
+        c = prior[..., None] - query.pairs(u, T * b[None])
+        c *= jnp.broadcast_to(b, c.shape)
+        if self.constant is None:
+            return c
+        seen = self.constant[:, None] * T
+        unexplained = 1 - b[None] * mm(u, seen)
+        return c + query.products(unexplained / jnp.sqrt(mm(self.constant, seen))[None])
+
+    def independent(self, support: Support, X: Array) -> Independent:
+        query = Query(X, Shared(len(self.b)), whole=True)
+        prior, u = self._coordinates(support, query)
+        return Independent(
+            lambda j: self._directions(query, prior, u, self.b[j, None])[..., 0], self.Q, self.d
+        )
+
+    def at_positions(self, support: Support, X: Array, at: Positions) -> Array:
+        assert self.Q is not None
+        u, T = self._coordinates(support, Query(X, Shared(len(self.b))))[1], self._gains(self.b)
+        a = mm(self.Q.T, self.d[:, None] * at.cross[0])
+        c = prior_at(support.kernel, X, at) - mm(mm(u * u, T), a * a)
+        if self.constant is None:
+            return c
+        # Each direction's intercept adds (w - a·h)² over its precision.
+        seen = self.constant[:, None] * T
+        h, precision = mm(u, seen), mm(self.constant, seen)[:, None]
+        w = mm(self.Q.T, at.weights / self.d[:, None])
+        level = jnp.sum(w * w / precision, 0, keepdims=True) - 2 * mm(h, w * a / precision)
+        return c + level + mm(h * h, a * a / precision)
 
     def resized(self, rows: int, width: int) -> Variances:
         return self._replace(directions=resized(self.directions, rows))
@@ -148,6 +183,38 @@ class JointVariances(Variances):
         own = (tasks[:, None] == query.spread(tasks).ravel()[None]).astype(u.dtype)
         v = lapack.solve_lower(self.level_cholesky, own - mm(self.levels.T, u))
         return c + query.inner(v.T.reshape(*query.shape, -1)) + query.levels(self.unseen)
+
+    def independent(self, support: Support, X: Array) -> Independent | None:
+        m = support.kernel._num_tasks(X.shape[1])
+        if not build(support.kernel, X, Shared(m)).structure.independent:
+            return None
+
+        def covariance(j: Array) -> Array:
+            query = Query(X, PerTask(m, jnp.full(len(X), j)), whole=True)
+            return self.between(support, query)[:, 0, :, 0]
+
+        return Independent(covariance, None, jnp.ones(m, X.dtype))
+
+    def at_positions(self, support: Support, X: Array, at: Positions) -> Array:
+        layout = layout_of(support.task, len(at.weights))
+        rows, tasks = layout.locate(self.index)
+        inputs = (term.parts()[0] for term in build(support.kernel, support.X, layout).summands())
+        blocks = [K.kernel._block(take(K.rows, rows), K.kernel._embed(X)) for K in inputs]
+
+        def explained(position: tuple[Array, Array]) -> Float[Array, " k"]:
+            cross, weights = position
+            g = einsum("je,jek->ek", cross[:, tasks], jnp.stack(blocks))
+            u = self._whiten(self.root[:, None] * g)
+            if self.levels is None or self.level_cholesky is None:
+                return jnp.sum(u * u, 0)
+            v = lapack.solve_lower(self.level_cholesky, weights[:, None] - mm(self.levels.T, u))
+            return jnp.sum(u * u, 0) - jnp.sum(v * v, 0)
+
+        each = lax.map(explained, (jnp.stack(at.cross).transpose(2, 0, 1), at.weights.T))
+        return prior_at(support.kernel, X, at) - each.T
+
+    def unknown(self) -> Array | bool:
+        return False if self.unseen is None else jnp.isinf(self.unseen)
 
     def resized(self, rows: int, width: int) -> Variances:
         # An entry of the padding has a root of zero, so any other may stand in for it.

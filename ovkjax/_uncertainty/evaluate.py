@@ -91,11 +91,16 @@ def _covariance_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
     if moving_leaves(tangents[0]):
         slope = tangent_of(lambda pair: solved(*pair), (source, query), tangents[::2])
     else:
-        guard = forbid_derivative(
+        held = guarded_by(
+            held,
             source,
             "A variance's derivative in X has no derivative in the kernel, the data or λ. "
             "Differentiate in X last, or in all of them at once.",
         )
-        held = lax.optimization_barrier((held, guard))[0]  # or the guard is dropped as unused
         slope = tangent_of(partial(_held, *held), query, tangents[2])
     return covariance(*primals), slope
+
+
+def guarded_by(held: Any, source: Source | None, message: str) -> Any:
+    """`held`, which raises if what it was made from is differentiated."""
+    return lax.optimization_barrier((held, forbid_derivative(source, message)))[0]

@@ -9,33 +9,40 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Float
 
-from .._base import checks, devices, lapack
+from .._base import checks, devices
+from .._base.autodiff import known_value
 from .._base.devices import require_room
-from .._base.linalg import divide, epsilon, mm, sqrt
+from .._base.linalg import mm, sqrt
 from .._base.programs import is_eager, program, tiny
 from .._base.pytree import Node, take
+from .._base.tiles import map_blocks, tile_size
 from .._data.dataset import Dataset
 from .._data.layouts import layout_of
 from .._kernels.closures import with_all_closures
 from .._kernels.custom import shaped
+from .._kernels.levels import levels_at
 from .._kernels.operator import Kernel
 from .._ridge.arguments import Settings, guarded, read_lam, read_settings, warn_if_failed
-from .._ridge.batching import within_budget
+from .._ridge.continuum import sampled_forms
 from .._ridge.fit import fit_checked
 from .._ridge.holding import in_own_precision
+from .._ridge.job import run_job
 from .._ridge.model import Model
 from .._ridge.padding import padded, sizes_of
 from .._solvers import plans
 from .._solvers.exact.inverse import noise_of
 from .._solvers.intercept import Intercept
 from .._solvers.options import Solver
-from .evaluate import covariance, margin, projection_for, variances_of
+from . import draws
+from .evaluate import covariance, guarded_by, margin, projection_for, variances_of
 from .low_rank import Projection
-from .query import Query, Support, Variances
+from .query import Positions, Query, Support, Variances, prior_at
 from .solved import Source
 
 _TOO_LOOSE = 0.05
 _CHECKED_ROWS = 32
+# The matrices that a square root holds, with the eigendecomposition's workspace.
+_ROOT_COPIES = 7
 
 
 class Posterior(Node):
@@ -60,31 +67,45 @@ class Posterior(Node):
     _source: Source | None = None
 
     @in_own_precision
-    def variance(self, X: Any, task: Any = None, *, noise: bool = False) -> Float[Array, "k *m"]:
-        """The variance of the function at `X`, shaped like `model.predict(X, task)`.
+    def variance(
+        self, X: Any, task: Any = None, *, noise: bool = False, grid: Any = None
+    ) -> Float[Array, "k *m"]:
+        """The variance of the function at `X`, shaped like `model.predict(X, task, grid=grid)`.
 
         With `noise`, that of a new observation of weight 1. A task that was never observed has an
-        infinite variance if it has an intercept of its own.
+        infinite variance if it has an intercept of its own. On a `grid`, the noise and the
+        intercept come from the known outputs that are alike, and the only derivatives are in `X`
+        and `grid`.
         """
         X = self.model._read(X)
+        if grid is not None:
+            return _on_grid(self._local, X, self.model._read_grid(grid, X, task), bool(noise))
         task = self.model._read_task(task, len(X))
         whole_rows = bool(self.model._targets) and task is not None
         asked = None if whole_rows else task
         held = sum(leaf.size for leaf in jax.tree.leaves(self._variances))
-        values = self.model._on_padded(partial(_variance, noise=bool(noise)), self, X, asked, held)
+        values = self.model._on_padded(
+            partial(_variance, noise=bool(noise)), self._local, X, asked, held
+        )
         return self.model._of_task(values, task) if whole_rows else values
 
     @in_own_precision
     def covariance(self, X: Any) -> Float[Array, "k m k m"]:
         """The function's covariance between every point of `X` and every output."""
-        return _covariance(self, self._read_few(X))
+        return _covariance(self._local, self.model._read(X))
 
     @in_own_precision
     def sample(self, X: Any, key: Array, num: int = 1) -> Float[Array, "num k m"]:
-        """`num` joint draws of the function at `X`. They are differentiable in `X`."""
+        """`num` joint draws of the function at `X`. They are differentiable in `X`.
+
+        With independent tasks, or a separable kernel and no gaps, it factors one k × k matrix at a
+        time. Otherwise, and for a derivative, it factors the whole covariance.
+        """
         if key is None:
             raise TypeError("sample needs a key, such as jax.random.key(0).")
-        return _sample(self, self._read_few(X), checks.read_key(key), checks.count(num, "num"))
+        return _sample(
+            self._local, self.model._read(X), checks.read_key(key), checks.count(num, "num")
+        )
 
     def _padded(self, rows: int) -> "Posterior":
         """For an eager call, which takes no derivative."""
@@ -99,11 +120,10 @@ class Posterior(Node):
         )
         return self._replace(model=model, _variances=variances, _level=level)
 
-    def _read_few(self, X: Any) -> Any:
-        X = self.model._read(X)
-        remedy = "Ask for fewer points at a time, or for their variances."
-        require_room("The covariance", (len(X), len(self._noise)) * 2, X.dtype, 4, remedy)
-        return X
+    @property
+    def _local(self) -> "Posterior":
+        """As programs take it. All but its model are measured from the origin already."""
+        return self._replace(model=self.model._local)
 
     @property
     def _support(self) -> Support:
@@ -116,9 +136,13 @@ class Posterior(Node):
         c = covariance(self._source, (self._variances, self._support), query)
         if self._level is None:
             return c
+        return c + query.inner(self._of_level(query.X, query.task).reshape(*query.shape, 1))
+
+    def _of_level(self, X: Array, task: Array | None = None, grid: Array | None = None) -> Array:
+        """How the function moves with one deviation of a shared intercept."""
+        assert self._level is not None
         ones, precision = self._level
-        unexplained = 1 - ones.predict(query.X, query.task).reshape(query.shape)
-        return c + query.inner(unexplained[:, :, None]) / precision
+        return (1 - ones.predict(X, task, grid=grid)) / jnp.sqrt(precision)
 
 
 def posterior(
@@ -183,10 +207,20 @@ def posterior(
     sizes = sizes_of(kernel, data, settings)
     exact = not plans.variances_method(sizes, settings.options, devices.current(data)).max_iter
     purpose = "inverse" if exact else "entries"
-    result = within_budget(_posterior, kernel, data, settings, lam, amplitude, purpose=purpose)
-    centers = result.model.X if settings.options.method == "nystrom" else None
-    source = Source(with_all_closures(kernel, data.X), data, lam, settings, centers)
-    return result._replace(_source=_unshared(source))
+    result = run_job(_posterior, kernel, data, settings, lam, amplitude, purpose=purpose)
+    origin = result.model._origin
+    data, settings = (
+        data._from(origin),
+        settings._replace(solver=settings.solver._for(data, origin)),
+    )
+    return result._replace(
+        _source=_unshared(_source(result.model._local, kernel, data, settings, lam))
+    )
+
+
+def _source(model: Model, kernel: Kernel, data: Dataset, settings: Settings, lam: Array) -> Source:
+    centers = model.X if settings.options.method == "nystrom" else None
+    return Source(with_all_closures(kernel, data.X), data, lam, settings, centers)
 
 
 def _posterior(
@@ -194,8 +228,7 @@ def _posterior(
 ) -> Posterior:
     model = fit_checked(kernel, data, lam, settings)
     warn_if_failed(model.info, settings)
-    centers = model.X if settings.options.method == "nystrom" else None
-    source = Source(with_all_closures(kernel, data.X), data, lam, settings, centers)
+    source = _source(model, kernel, data, settings, lam)
     ones = None
     if settings.intercept.couples:
         flat = _of_ones(source)
@@ -296,8 +329,39 @@ def _amplified(post: Posterior, values: Array) -> Array:
     return jnp.where(unknown, jnp.inf, post.amplitude * jnp.where(unknown, 0, values))
 
 
+@partial(program, static_argnames="noise")
+def _on_grid(post: Posterior, X: Array, grid: Array, noise: bool) -> Float[Array, "k g"]:
+    message = "A variance on a grid has no derivative in the kernel, the data or λ."
+    variances, support = guarded_by((post._variances, post._support), post._source, message)
+    forms, m = sampled_forms(support.kernel), len(post._noise)
+    known = jnp.broadcast_to(~jnp.asarray(variances.unknown()), (m,))
+    levels = levels_at(forms, post.model.intercept, known, grid)
+    cross, own = zip(*((form.towards(grid), form.own(grid)) for form in forms), strict=True)
+    at = Positions(cross, own, levels.weights.T)
+
+    def block(X: Array) -> Array:
+        spare = variances.rounding() * prior_at(support.kernel, X, at)
+        return jnp.maximum(variances.at_positions(support, X, at), 0) + spare
+
+    if not len(X):
+        return jnp.zeros((0, len(grid)), X.dtype)
+    values = map_blocks(block, X, max(tile_size() // m, 1))
+    if post._level is not None:
+        values += post._of_level(X, grid=grid) ** 2
+    if noise:
+        shares = jnp.maximum(levels_at(forms, post._noise, known, grid).weights, 0)
+        values += (mm(shares, post._noise) / shares.sum(1))[None]
+    return layout_of(None, m).marked(X, post.amplitude * values + levels.doubt[None])
+
+
+def _require_whole(post: Posterior, X: Array, copies: int) -> None:
+    remedy = "Ask for fewer points at a time, or for their variances."
+    require_room("The covariance", (len(X), len(post._noise)) * 2, X.dtype, copies, remedy)
+
+
 @program
 def _covariance(post: Posterior, X: Array) -> Float[Array, "k m k m"]:
+    _require_whole(post, X, 4)
     query = Query(X, layout_of(None, len(post._noise)), whole=True)
     if not len(X):
         return jnp.zeros(2 * query.shape, X.dtype)
@@ -307,17 +371,32 @@ def _covariance(post: Posterior, X: Array) -> Float[Array, "k m k m"]:
 @partial(program, static_argnames="num")
 def _sample(post: Posterior, X: Array, key: Array, num: int) -> Float[Array, "num k m"]:
     k, m = len(X), len(post._noise)
-    require_room("The samples", (num, k, m), X.dtype, 3, "Draw fewer at a time.")
+    require_room("The samples", (num, k, m), X.dtype, 4, "Draw fewer at a time.")
     if not k:
         return jnp.zeros((num, k, m), X.dtype)
-    c = _covariance(post, X).reshape(k * m, k * m)
-    unknown, c = jnp.isinf(jnp.diagonal(c)), jnp.where(jnp.isinf(c), 0, c)
-    deviations, identity = sqrt(jnp.diagonal(c)), jnp.eye(k * m, dtype=c.dtype)
-    correlation = divide(divide(c, deviations[:, None]), deviations[None])
-    # Close points make the matrix singular, and rounding then makes it indefinite.
-    values = lapack.eigvalsh(lax.stop_gradient(correlation))
-    lift = 2 * jnp.maximum(-values[0], 0) + 8 * epsilon(c) * jnp.maximum(values[-1], 1)
-    factor = deviations[:, None] * lapack.cholesky(correlation + lift * identity)
-    draws = mm(jax.random.normal(key, (num, k * m), c.dtype), factor.T) / jnp.sqrt(1 + lift)
-    draws = jnp.where(unknown[None], jnp.nan, draws)
-    return post.model.predict(X).reshape(1, k, m) + draws.reshape(num, k, m)
+    keys, plain = jax.random.split(key), post._replace(_level=None)
+    inputs = plain, X, jax.random.normal(keys[0], (num, k, m), X.dtype)
+    held, at, z = lax.stop_gradient(inputs)
+    variances = held._unit(Query(at, layout_of(None, m)))
+    if (parts := held._variances.independent(held._support, at)) is None:
+        noise = _from_whole(inputs)
+    else:
+        require_room("The covariance", (k, k), X.dtype, _ROOT_COPIES, "Ask for fewer points.")
+        noise = known_value(_from_whole, inputs, draws.from_parts(parts, variances, z))
+    if post._level is not None:
+        noise += jax.random.normal(keys[1], (num, 1, 1), X.dtype) * post._of_level(X).reshape(
+            1, k, m
+        )
+    noise = jnp.where(jnp.isinf(variances)[None], jnp.nan, sqrt(post.amplitude) * noise)
+    return post.model.predict(X).reshape(1, k, m) + noise
+
+
+def _from_whole(inputs: tuple[Posterior, Array, Array]) -> Float[Array, "num k m"]:
+    post, X, z = inputs
+    _require_whole(post, X, _ROOT_COPIES)
+    query = Query(X, layout_of(None, len(post._noise)), whole=True)
+    c = post._unit(query).reshape(z[0].size, -1)
+    # The margin for rounding would be white noise.
+    spare = lax.stop_gradient(margin(post._variances, post._support, query)).ravel()
+    parts = post._variances.independent(post._support, X)
+    return draws.from_whole(c - jnp.diag(spare), parts, jnp.diagonal(c).reshape(z.shape[1:]), z)

@@ -7,16 +7,17 @@ from jaxtyping import Float
 
 from .._base import lapack
 from .._base.devices import require_room
-from .._base.linalg import einsum, epsilon, mm
+from .._base.linalg import divide, einsum, epsilon, mm
 from .._data.layouts import Shared
 from .._evidence.whitened import Whitened
 from .._gram.build import build, separable
 from .._gram.matrix import KernelMatrix
 from .._gram.nystrom import Streamed
+from .._gram.operators import Gram
 from .._kernels.dot import Linear
 from .._solvers.exact.normal import Coupled, factored
 from .._solvers.system import DualSystem
-from .query import Query, Support, Variances, prior_of
+from .query import Independent, Positions, Query, Support, Variances, prior_at, prior_of
 
 
 class FeatureVariances(Variances):
@@ -35,8 +36,7 @@ class FeatureVariances(Variances):
     levels: Float[Array, " m"]
 
     def between(self, support: Support, query: Query) -> Array:
-        terms = build(support.kernel, support.X, Shared(len(self.d))).summands()
-        features = [self._features(i, term.parts()[0], query.X) for i, term in enumerate(terms)]
+        terms, features = self._terms(support, query.X)
         c = self._fitted(jnp.hstack(features), query) + query.levels(self.levels)
         if not self.centers:
             return c
@@ -45,6 +45,61 @@ class FeatureVariances(Variances):
             K = KernelMatrix(Linear(), Linear()._embed(F))
             missing -= query.prior(separable(query.layout, K, term.parts()[1], 0))
         return c + missing
+
+    def _terms(self, support: Support, X: Array) -> tuple[tuple[Gram, ...], list[Array]]:
+        """Each term's operator, and its features at X."""
+        terms = build(support.kernel, support.X, Shared(len(self.d))).summands()
+        return terms, [self._features(i, term.parts()[0], X) for i, term in enumerate(terms)]
+
+    @property
+    def _is_coupled(self) -> bool:
+        return self.spread.shape[2] > self.spread.shape[1]
+
+    def independent(self, support: Support, X: Array) -> Independent | None:
+        if self._is_coupled:
+            return None
+        (terms, features), missing = self._terms(support, X), []
+        for term, own in zip(terms, features, strict=True) if self.centers else ():
+            K, B = term.parts()
+            rows, B = K.kernel._embed(X), B.scaled(self.d)
+            b = B.values if self.Q is None else jnp.sum(self.Q * B.apply(self.Q.T).T, 0)
+            missing.append((b, K.kernel._block(rows, rows) - mm(own, own.T)))
+
+        def covariance(j: Array) -> Array:
+            F = jnp.hstack(features) - self.mean[j % len(self.mean)][None]
+            u = mm(F, self.spread[j % len(self.spread)])
+            fitted = mm(u, u.T) + self.levels[j] * self.d[j] ** 2
+            return sum((b[j] * rest for b, rest in missing), fitted)
+
+        return Independent(covariance, self.Q, self.d)
+
+    def at_positions(self, support: Support, X: Array, at: Positions) -> Array:
+        """A new output's weights are Va, with Ba its covariances, and a part that no entry sees."""
+        terms, features = self._terms(support, X)
+        c, mixes = prior_at(support.kernel, X, at), []
+        for term, F, cross in zip(terms, features, at.cross, strict=True):
+            b, Q = lapack.psd_eigh(term.parts()[1].values)
+            gains = divide(1, jnp.where(b > 10 * epsilon(b) * b[-1], b, 0))
+            a = mm(Q, gains[:, None] * mm(Q.T, cross))
+            c -= jnp.outer(jnp.sum(F * F, 1), jnp.sum(a * cross, 0))
+            mixes.append(jnp.broadcast_to(a[:, None], (len(a), F.shape[1], a.shape[1])))
+
+        def fitted(position: tuple[Array, Array]) -> Float[Array, " k"]:
+            a, w = position[0] / self.d[:, None], position[1] / self.d
+            if self.Q is not None:
+                a, w = mm(self.Q.T, a), mm(w, self.Q)
+            offsets = einsum("sp,spz->sz", w[:, None] * self.mean, self.spread)
+            if self._is_coupled:
+                u = mm(jnp.hstack(features), einsum("sp,spz->pz", a, self.spread))
+                return jnp.sum((u - offsets.sum(0)[None]) ** 2, 1)
+            u = einsum("kp,spz->ksz", jnp.hstack(features), a[:, :, None] * self.spread)
+            return jnp.sum((u - offsets[None]) ** 2, (1, 2))
+
+        each = lax.map(fitted, (jnp.hstack(mixes).transpose(2, 0, 1), at.weights.T))
+        return c + each.T + mm(jnp.where(self.unknown(), 0, self.levels), at.weights**2)[None]
+
+    def unknown(self) -> Array:
+        return jnp.isinf(self.levels)
 
     def _features(self, i: int, K: KernelMatrix, X: Array) -> Float[Array, "k p"]:
         rows = K.kernel._embed(X)
@@ -61,7 +116,7 @@ class FeatureVariances(Variances):
             return mm(u, u.T) if query.whole else jnp.sum(u * u, 1)
 
         outputs = jnp.arange(len(self.spread))
-        if query.whole and self.spread.shape[2] > self.spread.shape[1]:
+        if query.whole and self._is_coupled:
             return query.inner((lax.map(of_output, outputs) / self.d[:, None, None]).swapaxes(0, 1))
         c = jnp.moveaxis(lax.map(own, outputs), 0, -1)
         return query.mixed(jnp.broadcast_to(c, (*c.shape[:-1], len(self.d))), self.Q, self.d)

@@ -1,5 +1,8 @@
 """The entries whose covariance is asked for, and what every form of a posterior answers."""
 
+from collections.abc import Callable
+from typing import NamedTuple
+
 import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float, Int
@@ -58,8 +61,10 @@ class Query(Node):
     def mixed(self, c: Array, Q: Float[Array, "m m"] | None, d: Float[Array, " m"]) -> Array:
         """The covariance of Qf/d, where the fⱼ are independent with covariances c[..., j]."""
         if self.whole:
-            M = (jnp.eye(len(d), dtype=d.dtype) if Q is None else Q) / d[:, None]
-            return einsum("abj,tsj->atbs", c, M[:, None] * M[None])
+            if Q is None:
+                return (c[..., None] * jnp.diag(1 / d**2)[None, None]).swapaxes(1, 2)
+            M = Q / d[:, None]
+            return mm(M[None, None] * c[:, :, None], M.T).swapaxes(1, 2)
         values = self.layout.gather(c) if Q is None else self.layout.expand(c, Q.T**2)
         return values / self.spread(d) ** 2
 
@@ -67,7 +72,9 @@ class Query(Node):
         """The covariance of an independent constant for each task."""
         if not self.whole:
             return self.spread(variances)
-        return jnp.broadcast_to(jnp.diag(variances)[None, :, None], 2 * self.shape)
+        tasks = self.spread(jnp.arange(len(variances)))
+        same = tasks[:, :, None, None] == tasks[None, None]
+        return jnp.where(same, self.spread(variances)[None, None], 0)
 
     def beside(
         self, kernel: Kernel, X: Float[Array, "n d"], task: Int[Array, " n"] | None
@@ -91,11 +98,38 @@ class Support(Node):
     task: Int[Array, " n"] | None
 
 
+class Positions(Node):
+    """g outputs that were not fitted, and the weights of the known intercepts in theirs."""
+
+    cross: tuple[Float[Array, "m g"], ...]  # each term's covariances with the m that were
+    own: tuple[Float[Array, " g"], ...]
+    weights: Float[Array, "m g"]
+
+
+class Independent(NamedTuple):
+    """The outputs are Qf/d, for independent fⱼ. `covariance(j)` is one's, between the points."""
+
+    covariance: Callable[[Array], Float[Array, "k k"]]
+    Q: Float[Array, "m m"] | None
+    d: Float[Array, " m"]
+
+
 class Variances(Node):
     """What turns the prior covariance into the posterior's."""
 
     def between(self, support: Support, query: Query) -> Array:
         raise NotImplementedError
+
+    def at_positions(self, support: Support, X: Array, at: Positions) -> Float[Array, "k g"]:
+        raise NotImplementedError
+
+    def independent(self, support: Support, X: Array) -> Independent | None:
+        """The posterior as independent functions, if it has that form."""
+        raise NotImplementedError
+
+    def unknown(self) -> Array | bool:
+        """Which tasks have an intercept that no entry tells."""
+        return False
 
     def resized(self, rows: int, width: int) -> "Variances":
         """For so many training rows, of which those that come or go have no weight."""
@@ -108,3 +142,9 @@ class Variances(Node):
 
 def prior_of(kernel: Kernel, query: Query) -> Array:
     return query.prior(build(kernel, query.X, query.layout))
+
+
+def prior_at(kernel: Kernel, X: Array, at: Positions) -> Float[Array, "k g"]:
+    terms = build(kernel, X, layout_of(None, len(at.weights))).summands()
+    each = [term.parts()[0].diagonal() for term in terms]
+    return mm(jnp.stack(each, 1), jnp.stack(at.own))

@@ -50,7 +50,8 @@ class Certificate(Report):
         radius: the R of the class that gave the least value.
         q: its Schatten exponent.
         coupled: whether it is the class of Theorem 2 (I), with the model's A. Then q is 2.
-        vacuous: whether `value` is 0.5 or more, which a coin achieves.
+        vacuous: whether `value` is no less than the error of always guessing each task's commoner
+            label, on these rows.
     """
 
     value: Float[Array, ""]
@@ -109,7 +110,7 @@ def certify(
     if not isinstance(model, Model):
         raise ValueError(f"model must come from ovk.fit; got {type(model).__name__}.")
     check_sample(model.kernel, data, separable="A certificate")
-    model._read(data.X)
+    model, data = model._local, model._aligned(data, "data")
     if data.layout == "complete" and data.num_tasks > 1:
         raise ValueError(_SHARED)
     checks.require(_conditions(model, data))
@@ -228,6 +229,7 @@ def _certify(
     confidence = jnp.sqrt(4.5 * (log_candidates + jnp.log(2 * ramps.size / delta)) * jnp.sum(w**2))
     best = jnp.unravel_index(jnp.argmin(ramps + complexities), ramps.shape)
     value = ramps[best] + complexities[best] + confidence
+    shares = (data._layout.total(jnp.where(label * data.Y > 0, w, 0)) for label in (1, -1))
     return Certificate(
         value=value,
         ramp_loss=ramps[best],
@@ -237,5 +239,5 @@ def _certify(
         radius=radii[best[0]],
         q=jnp.asarray((*_EXPONENTS, 2), dtype)[best[1]],
         coupled=best[1] == len(_EXPONENTS),
-        vacuous=~(value < 0.5),
+        vacuous=~(value < jnp.sum(jnp.minimum(*shares))),
     )

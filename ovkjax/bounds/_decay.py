@@ -12,7 +12,7 @@ from .._base.autodiff import forbid_derivative
 from .._base.linalg import epsilon
 from .._base.programs import program
 from .._data.dataset import Dataset
-from .._gram.build import check_pair
+from .._gram.build import centered_for, check_pair
 from .._kernels.operator import Kernel
 from ._arguments import read_scalar, source_exponent
 from ._report import Report, Row
@@ -67,6 +67,7 @@ def spectral_decay(kernel: Kernel, data: Dataset, *, smoothness: Any = 1.0) -> S
         0.7
     """
     check_pair(kernel, data)
+    data = centered_for(kernel, data)
     decay = _fit(kernel, data, read_scalar(smoothness, "smoothness", source_exponent, data.X.dtype))
     message = (
         f"A decay needs {_FEWEST} eigenvalues that the sample resolves, and there are fewer: data "

@@ -15,7 +15,7 @@ from .._base.linalg import divide, epsilon
 from .._base.programs import program
 from .._base.tiles import map_batched
 from .._data.dataset import Dataset
-from .._gram.build import check_pair
+from .._gram.build import centered_for, check_pair
 from .._kernels.operator import Kernel
 from .._ridge.arguments import (
     Settings,
@@ -48,6 +48,7 @@ def effective_dimension(kernel: Kernel, data: Dataset, lam: Any) -> Float[Array,
         [ 5.8 13.7]
     """
     check_pair(kernel, data)
+    data = centered_for(kernel, data)
     value = _exact(kernel, data, _read_grid(lam, data))
     warn_if_unresolved(value)
     return value
@@ -124,6 +125,7 @@ def estimate_effective_dimension(
     solver = CG() if solver is None else solver
     settings = read_settings(kernel, data, solver, False, "squared", key)
     draws = checks.count(draws, "draws", 2)
+    data = centered_for(kernel, data)
     estimate, info = _stochastic(kernel, data, _read_grid(lam, data), draws, settings)
     warn_if_failed(info, settings)
     return estimate

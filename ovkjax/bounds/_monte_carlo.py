@@ -50,7 +50,7 @@ def estimate_rademacher(
     """
     if q is not None and rank is not None:
         raise ValueError("q and rank each define a class: pass at most one.")
-    check_sample(kernel, data, separable="" if q is None and rank is None else "This class")
+    data = check_sample(kernel, data, separable="" if q is None and rank is None else "This class")
     radius = read_scalar(radius, "radius", checks.nonnegative, data.X.dtype)
     t = None if q is None else read_exponent(q, proved=False)
     rank = None if rank is None else checks.count(rank, "rank")

@@ -39,7 +39,7 @@ def rademacher(
         >>> print(f"{ovk.bounds.rademacher(kernel, data, radius=1.0):.3f}")
         0.200
     """
-    check_sample(kernel, data, sharp=sharp)
+    data = check_sample(kernel, data, sharp=sharp)
     radius = read_scalar(radius, "radius", checks.nonnegative, data.X.dtype)
     return _coupled(kernel, data, radius, sharp)
 
@@ -70,7 +70,7 @@ def rademacher_graph(
         >>> print(f"{ovk.bounds.rademacher_graph(kernel, data, radius=1.0):.3f}")
         0.200
     """
-    check_sample(kernel, data, sharp=sharp, separable="The graph bound")
+    data = check_sample(kernel, data, sharp=sharp, separable="The graph bound")
     assert isinstance(kernel, Separable)
     if "eta" not in kernel.output.parameters or data.num_tasks < 2:
         raise ValueError(

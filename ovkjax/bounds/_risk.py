@@ -15,7 +15,7 @@ from .._base.linalg import epsilon
 from .._base.programs import program
 from .._base.pytree import Node, static
 from .._data.dataset import Dataset
-from .._gram.build import check_pair
+from .._gram.build import centered_for, check_pair
 from .._kernels.operator import Kernel
 from .._ridge.arguments import read_lam
 from ._arguments import probability, read_scalar, source_exponent, total_weight
@@ -245,6 +245,7 @@ def _pose(
     kernel: Kernel, data: Dataset, R: Any, M: Any, delta: Any, c: Any, kappa: Any, sampled: bool
 ) -> _Theorem:
     check_pair(kernel, data)
+    data = centered_for(kernel, data)
     if data.layout != "complete":
         raise ValueError(
             f"Theorem 5 is for rows that each hold every output, but data is {data.layout}. "

@@ -12,7 +12,7 @@ from .._base.linalg import divide, epsilon, sqrt
 from .._base.programs import program
 from .._base.pytree import Node
 from .._data.dataset import Dataset
-from .._gram.build import build, check_pair, pair_conditions
+from .._gram.build import build, centered_for, check_pair, pair_conditions
 from .._gram.matrix import KernelMatrix
 from .._gram.operators import Gram
 from .._kernels.operator import Kernel, Separable
@@ -58,8 +58,8 @@ def used_entries(data: Dataset) -> Array:
     return data._entry_weights > 0
 
 
-def check_sample(kernel: Any, data: Any, *, sharp: Any = True, separable: str = "") -> None:
-    """Raise unless Theorem 2 applies. `separable` names what needs a separable kernel."""
+def check_sample(kernel: Any, data: Any, *, sharp: Any = True, separable: str = "") -> Dataset:
+    """The data to work on, if Theorem 2 applies. `separable` names what needs such a kernel."""
     check_pair(kernel, data)
     checks.fixed(sharp, "sharp")
     if not isinstance(sharp, bool):
@@ -72,6 +72,7 @@ def check_sample(kernel: Any, data: Any, *, sharp: Any = True, separable: str = 
     if data._scales is not None or (data.layout == "complete" and data._task_weights is not None):
         raise ValueError("These bounds are for tasks that count equally, not weighted outputs.")
     checks.require(_conditions(None if sharp else kernel, data, sharp))
+    return centered_for(kernel, data)
 
 
 def _conditions(kernel: Kernel | None, data: Dataset, sharp: bool) -> Iterator[checks.Condition]:

@@ -198,7 +198,7 @@ def rademacher_rank(
         >>> print(f"{ovk.bounds.rademacher_rank(kernel, data, 1.0, rank=2).value:.2f}")
         0.11
     """
-    check_sample(kernel, data, sharp=sharp, separable="Theorem 2 (II)")
+    data = check_sample(kernel, data, sharp=sharp, separable="Theorem 2 (II)")
     radius = read_scalar(radius, "radius", checks.nonnegative, data.X.dtype)
     t = None if q is None else read_exponent(q)
     return _empirical(kernel, data, radius, t, checks.count(rank, "rank"), sharp)

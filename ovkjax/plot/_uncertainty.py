@@ -45,7 +45,7 @@ def bands(
     if isinstance(result, Band) and coverage is not None:
         raise ValueError("A conformal band has its own coverage: pass that to ovk.conformal.")
     model = model_of(result)
-    points, m = np.asarray(model._read(X)), len(model.intercept)
+    points, m = np.asarray(model._read_rows(X)[0]), len(model.intercept)
     if tasks is None and m > _MOST_PANELS:
         raise ValueError(f"{m} panels are too many to read: choose some with tasks=.")
     tasks, labels = list(range(m) if tasks is None else tasks), read_names(names, m)
@@ -63,8 +63,9 @@ def bands(
         if np.isinf(high[:, t]).any():
             ax.text(0.02, 0.05, "the band is infinite", transform=ax.transAxes, color="C3")
         if data is not None:
+            data = data._ordered(model._input_names, model._output_names, "data")
             seen, values = _observed(data, m)
-            at = np.asarray(data.X)[seen[:, t], column]
+            at = _inputs(data)[seen[:, t], column]
             ax.plot(at, values[seen[:, t], t], ".", color="0.15", ms=3, label="observed")
         ax.set_title(labels[t] if names is not None else f"task {t}", size=10, **LITERAL)
     panels[0].legend(fontsize=8, **LEGEND)
@@ -81,7 +82,7 @@ def field(post: Posterior, X: Any, *, data: Dataset | None = None, ax: Axes | No
         ax: where to draw.
     """
     on_host(post, Posterior, "post must come from ovk.posterior", "amplitude")
-    points = np.asarray(post.model._read(X))
+    points = np.asarray(post.model._read_rows(X)[0])
     if points.shape[1] != 2 or len(post.model.intercept) < 2:
         raise ValueError("A field needs two inputs, and at least two outputs.")
     if np.linalg.matrix_rank(points - points.mean(0)) < 2:
@@ -93,7 +94,8 @@ def field(post: Posterior, X: Any, *, data: Dataset | None = None, ax: Axes | No
     ax.figure.colorbar(shade, ax=ax, label="standard deviation")
     ax.quiver(*points.T, *mean[:, :2].T, angles="xy", pivot="middle")
     if data is not None:
-        ax.plot(*np.asarray(data.X)[_observed(data, mean.shape[1])[0].any(1)].T, ".", ms=2)
+        data = data._ordered(post.model._input_names, post.model._output_names, "data")
+        ax.plot(*_inputs(data)[_observed(data, mean.shape[1])[0].any(1)].T, ".", ms=2)
     ax.set_aspect("equal")
     return ax
 
@@ -146,6 +148,10 @@ def _gaussian(post: Posterior, X: Any, levels: Any, task: Any = None) -> tuple[A
     half = np.multiply.outer(z, np.asarray(post.variance(X, task, noise=True)) ** 0.5)
     mean = np.asarray(post.model.predict(X, task))
     return mean - half, mean + half
+
+
+def _inputs(data: Dataset) -> np.ndarray:
+    return np.asarray(data.X, float) + (0 if data._rest is None else np.asarray(data._rest))
 
 
 def _observed(data: Dataset, m: int) -> tuple[np.ndarray, np.ndarray]:

@@ -10,6 +10,7 @@ from sklearn.utils.validation import check_is_fitted
 from .._auto.rows import Rows, evaluate
 from .._base import checks
 from .._ridge.model import Model
+from ._context import as_estimator
 from ._given import with_parameter
 from ._inputs import column_names, read_X, read_y, require_y
 from ._tasks import (
@@ -141,7 +142,7 @@ class Estimator(BaseEstimator):
         return values.reshape(len(values), -1, q)[np.arange(len(values)), :, task % q]
 
     def _means(self, X: np.ndarray, task: np.ndarray | None) -> np.ndarray:
-        with jax.enable_x64(True):
+        with as_estimator():
             if task is None:
                 return self._evaluate(X, None)
             values, unseen = self._evaluate(X, np.maximum(task, 0)), task < 0

@@ -2,13 +2,13 @@
 
 from typing import Any, Self
 
-import jax
 import numpy as np
 from scipy.special import expit, log_expit, softmax
 from sklearn.utils.metaestimators import available_if
 
 from .._auto.rows import Rows
 from ._classes import Classifier
+from ._context import as_estimator
 from ._given import fit_given
 from ._tasks import listing
 
@@ -81,7 +81,7 @@ class OVKClassifier(Classifier):
             entries = entries.reshape(rows.Y.shape)
             rows = rows.only(entries > 0)
         self._check_both_classes(rows)
-        with jax.enable_x64(True):
+        with as_estimator():
             self._keep(fit_given(self, rows, self.loss, entries))
         return self
 

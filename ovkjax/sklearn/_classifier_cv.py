@@ -2,13 +2,13 @@
 
 from typing import Any, Self
 
-import jax
 import numpy as np
 from scipy.special import expit, softmax
 
 from .._auto.calibration import calibrated, held_out, thresholds
 from .._auto.rows import Rows
 from ._classes import Classifier
+from ._context import as_estimator
 from ._tuned import SelfTuning
 
 # The least weight of a class, whose logarithm must be finite.
@@ -65,7 +65,7 @@ class OVKClassifierCV(SelfTuning, Classifier):
         model, training = self.model_, self._training
         del self.model_, self._training  # it is not fitted until it is calibrated
         rows, units = Rows(*training["rows"]), self._units()
-        with jax.enable_x64(True):
+        with as_estimator():
             scores = units.targets(held_out(model, training), rows.task)
         rows = rows._replace(Y=np.sign(units.targets(rows.Y, rows.task)))
         exclusive = not self._multilabel and len(self.classes_) > 2

@@ -3,7 +3,6 @@
 import copy
 from typing import Any, Self
 
-import jax
 import numpy as np
 from sklearn.base import MultiOutputMixin, RegressorMixin
 from sklearn.metrics import r2_score
@@ -15,6 +14,7 @@ from .._auto.units import unwarped, warped
 from .._base import checks
 from .._uncertainty.conformal import read_coverage
 from ._base import Estimator
+from ._context import as_estimator
 from ._inputs import column_names, read_weights, read_X, read_y, require_y
 from ._tasks import distinct, labelled, locate, respelled
 
@@ -58,7 +58,7 @@ class Regressor(MultiOutputMixin, RegressorMixin, Estimator):
             more = other._by_task(more, labels)
         q = len(self._targets)
         was = np.maximum(locate(other.tasks_, self.tasks_)[:, None] * q + np.arange(q), -1).ravel()
-        with jax.enable_x64(True):
+        with as_estimator():
             other._grow(more.take(more.useful), was)
         self.__dict__.update(vars(other))
         return self
@@ -95,7 +95,7 @@ class Regressor(MultiOutputMixin, RegressorMixin, Estimator):
         """
         coverage, (X, task) = read_coverage(coverage), self._located(X)
         mean, deviations = self._means(X, task), self._deviations(X, task)
-        with jax.enable_x64(True):
+        with as_estimator():
             own, pooled = self._spread().radii(float(coverage))
         radius = own[None] if task is None else np.where(task < 0, pooled, own[task])[:, None]
         half = (np.where(deviations > 0, radius, 0) * deviations).astype(mean.dtype)
@@ -126,7 +126,7 @@ class Regressor(MultiOutputMixin, RegressorMixin, Estimator):
         return Spread.of(self.model_, self._training)
 
     def _deviations(self, X: np.ndarray, task: np.ndarray | None) -> np.ndarray:
-        with jax.enable_x64(True):
+        with as_estimator():
             spread, inputs = self._spread(), self._inputs(X)
             values = spread.deviations(inputs, None if task is None else np.maximum(task, 0))
             if task is not None and (unseen := task < 0).any():  # as one of the known, at random

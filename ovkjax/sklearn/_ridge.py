@@ -2,11 +2,11 @@
 
 from typing import Any, Self
 
-import jax
 import numpy as np
 
 from .._auto.rows import Rows
 from .._auto.spread import record
+from ._context import as_estimator
 from ._given import fit_given
 from ._regressor import Regressor
 
@@ -80,7 +80,7 @@ class OVKRidge(Regressor):
 
     def _fit(self, rows: Rows) -> None:
         dtype = np.result_type(rows.X, rows.Y)
-        with jax.enable_x64(True):
+        with as_estimator():
             self._keep(fit_given(self, rows._replace(X=rows.X.astype(dtype)), "squared"))
         rows = rows.take(np.arange(rows.size))  # a copy, since the arrays may be the caller's
         self._training = record(rows, self.intercept, self.solver, None)

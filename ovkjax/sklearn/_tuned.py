@@ -3,7 +3,6 @@
 import numbers
 from typing import Any
 
-import jax
 import numpy as np
 from sklearn.model_selection import KFold, check_cv
 
@@ -15,6 +14,7 @@ from .._auto.trials import Pairs
 from .._auto.units import Units
 from .._kernels.output import OutputKernel
 from ._base import Estimator
+from ._context import as_estimator
 from ._inputs import input_names
 from ._tasks import edge_weights
 
@@ -40,7 +40,7 @@ class SelfTuning(Estimator):
         filling, splits = Filling.of(rows), self._splits(given, groups, places)
         self._cleaning = {"ranges": ranges, "filling": tuple(filling)}
         rows = rows._replace(X=filling.filled(rows.X))
-        with jax.enable_x64(True):
+        with as_estimator():
             chosen = choose(rows, splits, self._edges(), len(self._targets), labels=labels)
         self._training = chosen.training | {"weight": given.weights[given.useful].sum() / rows.size}
         self._set_units(chosen.units)

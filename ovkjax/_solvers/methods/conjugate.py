@@ -56,9 +56,8 @@ class ConjugateGradients(Method):
         apart = sizes.complete or sizes.structure.independent or sizes.tasks > limits.FEW_TASKS
         method = cls("cg" if sizes.structure.kronecker and apart else "cg-joint", options.max_iter)
         # The numbers that a factor may hold on a device, beside the copies that building it takes.
-        room = max(devices.budget(options.memory, device), limits.LEAST_ROOM) // (
-            4 * sizes.itemsize
-        )
+        least = min(limits.LEAST_ROOM, device.memory // 8)
+        room = max(devices.budget(options.memory, device), least) // (4 * sizes.itemsize)
         method = replace(method, rank=options.rank or method._rank(sizes, room))
         method = method._on_entries(sizes, device)
         return method._sharing(sizes, options, device, room * sizes.devices)

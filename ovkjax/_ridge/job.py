@@ -1,4 +1,8 @@
-"""How many members of a caller's `vmap` a whole call may take at once."""
+"""What every call that returns a model does around its work.
+
+Its inputs are measured from their origin, and lose their names, until the model is returned. A
+caller's `vmap` runs in chunks that fit the device's budget.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -11,11 +15,12 @@ from .._base.chunks import in_chunks
 from .._data.dataset import Dataset
 from .._kernels.operator import Kernel
 from .._solvers import plans, policy
-from .arguments import Settings
+from .arguments import Settings, localized
+from .model import Model
 from .padding import sizes_of
 
 
-def within_budget(
+def run_job(
     function: Callable[..., Any],
     kernel: Kernel,
     data: Dataset,
@@ -24,13 +29,23 @@ def within_budget(
     moving: str = "",
     **use: Any,
 ) -> Any:
-    """`function(kernel, data, settings, *others)`, in chunks that fit the device's budget.
+    """`function(kernel, data, settings, *others)`, which is a model or has one as `.model`.
 
     Args:
-        moving: the part of the kernel that each member changes for itself: "output", or "all".
+        moving: the part of the kernel that each member of a batch changes: "output", or "all".
         use: as in `Settings.route`.
     """
-    arguments = kernel, data, settings, *others
+    rows, settings, origin = localized(kernel, data, settings)
+    result = _within_budget(function, (kernel, rows, settings, *others), moving, use)
+    if isinstance(result, Model):
+        return result._placed(data, origin)
+    return result._replace(model=result.model and result.model._placed(data, origin))
+
+
+def _within_budget(
+    function: Callable[..., Any], arguments: tuple[Any, ...], moving: str, use: dict[str, Any]
+) -> Any:
+    kernel, data, settings = arguments[:3]
     if not is_traced(arguments):
         return function(*arguments)
     sizes = sizes_of(kernel, data, settings)._replace(**use)
