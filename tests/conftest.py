@@ -33,10 +33,17 @@ def pytest_addoption(parser):
     parser.addoption("--as-gpu", action="store_true", help="trace in the forms that a GPU takes")
 
 
-@pytest.fixture(autouse=True)
+@pytest.fixture(scope="session", autouse=True)
 def _forms(request):
     wanted = request.config.getoption("--as-gpu")
     with devices.assume(devices.gpu(devices.current().memory)) if wanted else nullcontext():
+        yield
+
+
+@pytest.fixture
+def as_cpu():
+    """For a test of the CPU's own sizes and limits."""
+    with devices.assume(devices.cpu(devices.current().memory)):
         yield
 
 

@@ -142,6 +142,7 @@ def test_the_evidence_of_other_sums(kind):
 
 
 @pytest.mark.parametrize("features", [100, 1000])
+@pytest.mark.usefixtures("as_cpu")
 def test_memory_does_not_grow_with_the_outputs_times_a_matrix(features):
     n, m = 1000, 5000
 

@@ -68,6 +68,7 @@ def temporary_bytes(function, *arguments):
     return jax.jit(function).lower(*arguments).compile().memory_analysis().temp_size_in_bytes
 
 
+@pytest.mark.usefixtures("as_cpu")
 def test_a_million_predictions_take_a_tile():
     case = make("complete", n=1200)
     model = jax.eval_shape(lambda: ovk.fit(case.kernel(), case.data(), case.lam))
@@ -75,6 +76,7 @@ def test_a_million_predictions_take_a_tile():
     assert temporary_bytes(lambda m, X: m.predict(X), model, X) < 80e6
 
 
+@pytest.mark.usefixtures("as_cpu")
 def test_a_tiled_fit_and_its_gradient_hold_no_kernel_matrix():
     def loss(lengthscale, X, Y):
         kernel = ovk.Separable(ovk.RBF(lengthscale), ovk.OutputKernel.identity(3))

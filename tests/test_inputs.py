@@ -134,13 +134,14 @@ def test_balanced_tasks_count_equally():
     assert_close(ovk.fit(case.kernel(), data, 3 * case.lam).predict(case.new), case.predict())
 
 
-def test_time_stamps_warn_without_float64():
+def test_time_stamps_of_any_type_are_told_apart_without_float64():
     stamps = 1.7e9 + 10.0 * np.arange(100)
+    kernel = ovk.Separable(ovk.RBF(1.0), ovk.OutputKernel.identity(1))
     with jax.enable_x64(False):
         for X in (stamps, stamps.astype(int), stamps.astype(np.int32)):
-            with pytest.warns(UserWarning, match="merged"):
-                ovk.dataset(X, np.ones(100))
-        assert ovk.dataset(stamps - stamps.mean(), np.ones(100)).X.dtype == np.float32
+            data = ovk.dataset(X, np.ones(100))
+            assert data.X.dtype == np.float32
+            assert_close(ovk.gram(kernel, data).dense(), np.eye(100))
 
 
 X, Y = np.ones((4, 2)), np.ones((4, 3))

@@ -43,7 +43,8 @@ def saved(model):
 
 def edited(name, change):
     """A fixture with another header, and valid checksums."""
-    header, arrays = archive.read(FOLDER / f"{name}.ovk")
+    header, members = archive.read(FOLDER / f"{name}.ovk")
+    arrays = {member: members[member] for member in members.archive.namelist()[1:]}
     change(header)
     archive.write(stream := io.BytesIO(), header, arrays)
     stream.seek(0)
@@ -193,8 +194,12 @@ def test_foreign_files(tmp_path):
 
 
 def test_a_pickled_member_is_not_opened(model):
-    with zipfile.ZipFile(stream := saved(model), "a") as file, file.open("x.npy", "w") as member:
-        np.save(member, np.array([{}]))
+    old, stream = zipfile.ZipFile(saved(model)), io.BytesIO()
+    with zipfile.ZipFile(stream, "w") as file:
+        for name in old.namelist()[:-1]:
+            file.writestr(name, old.read(name))
+        with file.open(old.namelist()[-1], "w") as member:
+            np.save(member, np.array([{}]))
     stream.seek(0)
     with pytest.raises(ValueError, match="allow_pickle"):
         ovk.load(stream)

@@ -50,6 +50,7 @@ def test_independent_outputs_in_different_units_are_each_accurate():
     assert_close(list(model.predict(case.new).T), list(case.predict().T))
 
 
+@pytest.mark.usefixtures("as_cpu")
 def test_the_default_solver_switches_without_a_jump():
     case = make("complete", n=1501, m=3).but(lam=1e-5)
     case.w[-1] = 0

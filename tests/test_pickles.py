@@ -20,6 +20,7 @@ from fixtures.pickled import (
     RECIPES,
     RELEASES,
     UNFITTED,
+    UNRELEASED,
     record,
     training,
     unpickle,
@@ -54,7 +55,9 @@ def assert_as_recorded(name, thing, recorded):
 
 
 def test_the_last_release_has_pinned_every_recipe():
-    assert {name for name, release in PINNED if release == RELEASES[-1]} == set(RECIPES)
+    assert {name for name, release in PINNED if release == RELEASES[-1]} == set(
+        RECIPES
+    ) - UNRELEASED
 
 
 @pytest.mark.parametrize(("name", "release"), PINNED)

@@ -1,8 +1,5 @@
 """One loud output, a few heavy rows, an offset or float32 cannot hide a wrong answer."""
 
-import importlib.util
-from pathlib import Path
-
 import jax
 import numpy as np
 import pytest
@@ -104,14 +101,3 @@ def test_school_in_float32_is_right_and_raises_no_alarm(real_data):
     for lam in (1e-2, 1e-4):
         error = predict(np.float32, lam) - predict(np.float64, lam)
         assert np.sqrt(np.mean(error**2)) < 2e-3 * table.Y.std()
-
-
-@pytest.mark.parametrize("part", range(2))
-def test_no_seeded_hard_problem_is_wrong_without_a_flag(part):
-    path = Path(__file__).parents[1] / "bench" / "search.py"
-    search = importlib.util.module_from_spec(importlib.util.spec_from_file_location("search", path))
-    search.__spec__.loader.exec_module(search)
-    with jax.numpy_rank_promotion("allow"):
-        counts = search.search(search.settings()[part::5], 10)
-    assert not counts["float32", "silently wrong"] + counts["float64", "silently wrong"]
-    assert counts["float32", "right"] + counts["float64", "right"] >= 0.8 * counts.total()

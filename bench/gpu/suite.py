@@ -23,6 +23,8 @@ TESTS = [
     "test_gpu_forms.py::test_values_and_gradients",
     "test_gpu_forms.py::test_coupled_tasks_that_are_empty_or_tiny",
     "test_fit.py::test_values",
+    "test_chunks.py::test_every_call_keeps_a_batch_within_the_budget",
+    "test_draws.py::test_draws_at_close_points_are_as_smooth_as_exact_ones_in_float32",
 ]
 # A rehearsal collects them all, which finds a name that is gone, and runs these.
 REHEARSED = "far_from_zero"

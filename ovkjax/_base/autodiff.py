@@ -72,6 +72,18 @@ def nan_unless(trusted: Array, solution: Array, source: Array) -> Array:
     return jnp.where(jnp.all(source == 0), 0, jnp.where(trusted, solution, jnp.nan))
 
 
+def derivative_if(test: Callable[[Any], Array], inputs: Any, value: Array) -> Array:
+    """The value, whose derivative is NaN unless `test(inputs)`. That is traced only for one."""
+    return known_value(partial(_guarded, test), (lax.stop_gradient(inputs), value), value)
+
+
+def _guarded(test: Callable[[Any], Array], pair: tuple[Any, Array]) -> Array:
+    trusted = test(pair[0])
+    return lax.custom_linear_solve(
+        lambda x: x, pair[1], lambda _, x: nan_unless(trusted, x, x), symmetric=True
+    )
+
+
 def zero_tangent(tree: T) -> T:
     return zero_from_primal(tree, symbolic_zeros=True)
 

@@ -65,6 +65,11 @@ class FeatureMap(Node):
         """If ‖V‖² overstates the function's squared norm, half the gradient of the difference."""
         return None
 
+    def is_crowded(self) -> Array | bool:
+        """Whether so many features are lost to rounding that no fit on the rest is the exact
+        one."""
+        return False
+
     def missed(self, C: Array, Z: Array, index: Array) -> list[tuple[Array, Array]]:
         """If rounding has cost it features, for each term: (K - ΦΦᵀ)C at these rows, and the mean
         diagonal of that matrix. Z is ΦᵀC."""

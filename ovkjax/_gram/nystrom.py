@@ -13,7 +13,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 
 from .._base import lapack
 from .._base.devices import require_room
@@ -37,6 +37,12 @@ _SAMPLE = 8
 _RUN = 32
 # A center is lost to rounding if the earlier ones leave it less than so many lifts.
 _LOST = 4
+# Centers are crowded if more than this share are that close to one other, unless they miss no more
+# than so many lifts of the kernel's diagonal, on so many rows.
+_CROWD, _COVERED, _CHECKED_ROWS = 0.05, 30, 128
+# The lift still shrinks what a pair adds, up to so many lifts apart. Such a pair counts too if what
+# the centers miss is as many times more.
+_APART = 100
 # Centers come from so many times as many rows. One is passed over if its distance to the nearest
 # earlier one is below this share of what half as many centers could keep to.
 _CANDIDATES, _CLOSE = 4, 0.1
@@ -153,6 +159,9 @@ class Streamed(FeatureMap):
         parts = zip(self._maps, jnp.split(self.at(index), ends, 1), jnp.split(Z, ends), strict=True)
         return [part.beyond(C, F, own, index) for part, F, own in parts]
 
+    def is_crowded(self) -> Array:
+        return jnp.any(jnp.stack([part.crowded for part in self._maps]))
+
     def represent(self, C: Array, Z: Array, V: Array) -> tuple[Array, Array]:
         return self.on_centers(Z), self.on_centers(V)
 
@@ -222,23 +231,53 @@ def tiles_of(columns: _Columns, rows: tuple[Rows, ...]) -> list[Float[Array, "a 
     return [k._block(own, centers) for (k, centers), own in zip(columns, rows, strict=True)]
 
 
+def lift_of(inner: Float[Array, "p p"]) -> Float[Array, ""]:
+    """Centers may repeat, or lie too close to tell apart. Their matrix gains its own rounding."""
+    size = jnp.max(jnp.sum(jnp.abs(inner), 1)) + 4 * len(inner) ** 0.5 * jnp.max(
+        jnp.diagonal(inner)
+    )
+    return 2 * epsilon(inner) * jnp.where(size == 0, 1, size)
+
+
 class NystromFeatures(Streamed):
     K: KernelMatrix
     points: Float[Array, "p d"]
     centers: Rows
     cholesky: Float[Array, "p p"]
     lift: Float[Array, ""]
+    crowded: Bool[Array, ""]
 
     @classmethod
     def of(cls, layout: Layout, K: KernelMatrix, points: Array) -> "NystromFeatures":
         centers = K.kernel._embed(points)
         inner = K.kernel._block(centers, centers)
-        # Centers may repeat, or lie too close to tell apart: lift it by its own rounding error.
-        size = jnp.max(jnp.sum(jnp.abs(inner), 1))
-        size += 4 * len(inner) ** 0.5 * jnp.max(jnp.diagonal(inner))
-        lift = 2 * epsilon(inner) * jnp.where(size == 0, 1, size)
+        lift = lift_of(inner)
         cholesky = lapack.cholesky(inner + lift * jnp.eye(len(inner), dtype=inner.dtype))
-        return cls(layout, K, points, centers, cholesky, lift)
+        features = cls(layout, K, points, centers, cholesky, lift, jnp.asarray(False))
+        return features._replace(
+            crowded=lax.stop_gradient(features)._crowded(lax.stop_gradient(inner))
+        )
+
+    def _crowded(self, inner: Float[Array, "p p"]) -> Array:
+        """Whether many centers cannot be told from another, while the rest miss some of the kernel.
+        In exact arithmetic each such pair would add a derivative. Exact repeats would add
+        nothing."""
+        index = jnp.arange(0, self.K.size, -(-self.K.size // _CHECKED_ROWS))
+        own, left = jnp.diagonal(inner), self._left(self.at(index), index)
+        least = jnp.clip(left / _APART, _LOST * self.lift, _APART * self.lift)
+        close = own[:, None] + own[None] - 2 * inner < least
+        lost = jnp.sum(jnp.tril(close, -1).any(1)) - self._repeated()
+        return (lost > _CROWD * len(own)) & (left > _COVERED * self.lift)
+
+    def _repeated(self) -> Array:
+        """How many centers equal an earlier one."""
+        equal = jnp.all(self.points[:, None] == self.points[None], 2)
+        return jnp.sum(jnp.tril(equal, -1).any(1))
+
+    def _left(self, F: Float[Array, "a p"], index: Array) -> Array:
+        """The mean of the kernel's diagonal that the features F of these rows miss."""
+        own = self.K.kernel._diagonal(take(self.K.rows, index))
+        return jnp.maximum(jnp.mean(own - jnp.sum(F * F, 1)), self.lift)
 
     @property
     def _maps(self) -> tuple["NystromFeatures", ...]:
@@ -259,13 +298,8 @@ class NystromFeatures(Streamed):
             return sum_blocks(partial(tile, shared), own, C, strip_height(4 * len(index)))
 
         whole = self.K.shards.sum(tiles, (kernel, rows), (self.K.rows, self.layout), C)
-        left = jnp.maximum(jnp.mean(kernel._diagonal(rows) - jnp.sum(F * F, 1)), self.lift)
-        # A pivot that is all lift is a center that adds nothing, which is no loss if it is a
-        # repeat.
-        order = jnp.lexsort(self.points.T)
-        repeats = jnp.sum(jnp.all(self.points[order[1:]] == self.points[order[:-1]], 1))
-        lost = jnp.sum(jnp.diagonal(self.cholesky) ** 2 < _LOST * self.lift) > repeats
-        return jnp.where(lost, whole - mm(F, Z), 0), left
+        lost = jnp.sum(jnp.diagonal(self.cholesky) ** 2 < _LOST * self.lift) > self._repeated()
+        return jnp.where(lost, whole - mm(F, Z), 0), self._left(F, index)
 
     def values(self) -> Float[Array, "n p"]:
         """Φ itself."""

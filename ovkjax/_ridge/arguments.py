@@ -120,7 +120,8 @@ def explain_failure(info: SolveInfo, settings: Settings) -> str:
     residual, steps = (np.asarray(v)[failed].max() for v in (info.residual, info.iterations))
     single = residual.dtype == np.float32
     wider = ", or use float64 data with jax_enable_x64" if single else ""
-    if not settings.loss._is_squared:
+    met = residual <= (settings.options.tol or limits.TOLERANCES[residual.itemsize][1])
+    if not settings.loss._is_squared and not (met and settings.options.method == "nystrom"):
         name = settings.loss._name
         hint = " Check that the loss is smooth, convex and bounded below." * (name == "custom")
         return (
@@ -135,10 +136,12 @@ def explain_failure(info: SolveInfo, settings: Settings) -> str:
             f"the residual was {residual:.1e} after all {steps} iterations. "
             f"Raise lam, or {larger}.{hint if single else ''}"
         )
-    if residual <= (settings.options.tol or limits.TOLERANCES[residual.itemsize][1]):
+    if met:
         offset = "" if settings.intercept.fitted else "Pass intercept=True if Y is far from zero. "
         if settings.options.method == "nystrom":
-            offset += "Centers that it cannot tell apart smooth the fit: use fewer. "
+            offset += (
+                "Centers that it cannot tell apart act as fewer: spread them out, or use fewer. "
+            )
         return (
             f"the residual is {residual:.1e} overall, but {residual.dtype} precision leaves some "
             f"task too inexact on the scale of its own targets. {offset}Raise lam, put the "

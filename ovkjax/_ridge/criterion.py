@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from .._base import checks
-from .._base.autodiff import known_value
+from .._base.autodiff import derivative_if
 from .._base.programs import program
 from .._base.pytree import Node, static
 from .._data.dataset import Dataset
@@ -17,15 +17,16 @@ from .._gram.build import build
 from .._gram.semidefinite import whole_conditions
 from .._kernels.operator import Kernel
 from .._kernels.supplied import explaining
+from .._solvers.exact.inverse import rounding_of
 from .._solvers.options import Direct
 from .._solvers.route import SolveInfo
-from .._solvers.system import DualSystem
+from .._solvers.system import DualSystem, Inverse
 from .arguments import Settings
 from .fit import fit_checked
 from .model import Model
 from .problem import Problem
 
-# The relative error beyond which a gradient is NaN.
+# With a larger relative error in the inverse, a gradient may be off by 5%, and is NaN.
 _MOST_ROUNDING = 0.02
 # How a problem is used if K is factored once for many steps.
 HELD: dict[str, Any] = {"solves": 2}
@@ -143,7 +144,8 @@ class ExactCriterion(Criterion):
 
     def __call__(self, case: Case) -> tuple[Array, SolveInfo]:
         (value, info, _), inverse = self._examine(case)
-        return known_value(_within_precision, (value, inverse), value), info
+        system = self._posed(case)[0].on_entries(case.shift)
+        return derivative_if(_is_precise, (system, inverse), value), info
 
     def system(self, case: Case) -> DualSystem:
         if self.held is None:
@@ -156,10 +158,8 @@ class ExactCriterion(Criterion):
         return _refit(self.held.whole, case)._without_padding(data, case.data)
 
 
-def _within_precision(inputs: tuple[Array, Any]) -> Array:
-    """The value, or NaN if rounding in the factorisation would spoil its derivative."""
-    value, inverse = inputs
-    return value * jnp.where(inverse.rounding() > _MOST_ROUNDING, jnp.nan, 1).astype(value.dtype)
+def _is_precise(inputs: tuple[DualSystem, Inverse]) -> Array:
+    return rounding_of(*inputs) <= _MOST_ROUNDING
 
 
 def _with_output(problem: Problem, case: Case) -> Problem:

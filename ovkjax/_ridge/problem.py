@@ -12,6 +12,7 @@ from jax import Array, lax
 from jaxtyping import Float
 
 from .._base import devices
+from .._base.autodiff import derivative_if
 from .._base.pytree import Node, static
 from .._base.tiles import fill_blocks
 from .._data.layouts import Shared
@@ -51,7 +52,9 @@ class Solution(Node):
     def through(self, features: FeatureMap, Z: Float[Array, "p m"]) -> "Solution":
         """As a model holds it, given Z = ΦᵀC."""
         coef, V = features.represent(self.coef, Z, self.unknown)
-        return self._replace(coef=coef, primal=V, support=features.support)
+        sound = jnp.logical_not(features.is_crowded())
+        info = self.info._replace(converged=self.info.converged & sound)
+        return self._replace(coef=coef, primal=V, support=features.support, info=info)
 
 
 class Problem(Node):
@@ -207,8 +210,11 @@ class FeatureProblem(Problem):
         V, product, info = implicit.solve(system, moment, inverse, self.route, guess)
         Z = moment - product
         if self.route.by_task:
-            better, accurate = refine(system, entries, features, inverse, self.route, y, V, Z)
-            V += lax.stop_gradient(better - V)
+            better, accurate, close = refine(
+                system, entries, features, inverse, self.route, y, V, Z
+            )
+            # The derivative rests on the rounded moments, and nothing corrects it.
+            V = derivative_if(jnp.all, accurate & close, V) + lax.stop_gradient(better - V)
             info = info._replace(
                 converged=(info.converged | stalled_near(info, self.route)) & accurate
             )

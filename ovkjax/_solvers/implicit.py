@@ -20,7 +20,7 @@ from .route import Route, SolveInfo
 from .system import Inverse, System
 from .trials import Solved
 
-# In float32, a derivative's direct solve is refined once if its relative error may exceed the
+# In float32, a derivative's solve is refined once if its relative error may exceed the
 # first. Beyond the second, gradients were found to be off by over 2%, and the derivative is NaN.
 _EXACT_ENOUGH, _MOST_ERROR = 1e-3, 0.1
 
@@ -73,14 +73,14 @@ def _derivatives_solve(system: System, inverse: Inverse | None, route: Route, rh
     """z, GLz, and whether to trust them. A derivative needs z itself, and not only a good fit."""
     route = replace(route, by_task=False)
     limit = min(max(10 * route.tol, _usual_tol(rhs)), 0.1)
-    if route.max_iter or rhs.itemsize > 4:
+    if rhs.itemsize > 4:
         z, product, _, worst = symmetric(system, inverse, route, rhs, of_solution=True)
         return z, product, worst <= limit
     groups = system.groups()
     total = jnp.sum if groups is None else groups.total
 
     def refine(old: _Derivative) -> _Derivative:
-        step = symmetric(system, inverse, route, old.residual)
+        step = symmetric(system, inverse, route, old.residual, of_solution=True)
         z, product = old.z + step.z, old.product + step.product
         residual = system.project(rhs - z - system.lower(product))
         # M ⪰ I, so the residual bounds the error. The last step estimates it.
@@ -89,8 +89,11 @@ def _derivatives_solve(system: System, inverse: Inverse | None, route: Route, rh
         solved = old.solved | ((step.worst <= limit) & (old.rounds == 0))
         return _Derivative(z, product, residual, solved, error, old.rounds + 1)
 
+    # Conjugate gradients stop at an error of √aim on purpose.
+    enough = 3 * route.aim**0.5 if route.max_iter else _EXACT_ENOUGH
+
     def unfinished(state: _Derivative) -> Array:
-        return (state.error > _EXACT_ENOUGH) & (state.rounds < 2)
+        return (state.error > enough) & (state.rounds < 2)
 
     zero, one = jnp.zeros_like(rhs), jnp.ones((), rhs.dtype)
     start = _Derivative(zero, zero, rhs, jnp.asarray(False), one, jnp.int32(0))

@@ -35,6 +35,8 @@ _ESTIMATE, _STALL = 2, 3
 # How far the lift of Nyström's centers may move the predictions, in any precision. It only smooths
 # them, as leaving out the closest centers would.
 _BIAS = 3e-3
+# A solve that took a larger correction has a derivative that may be off by several percent.
+_CLOSE = 1e-2
 # How far a further center may move them, where some were lost to rounding.
 _MISSED = 1e-2
 
@@ -48,8 +50,9 @@ def refine(
     y: Float[Array, "n k"],
     V: Float[Array, "p m"],
     pull: Float[Array, "p m"],
-) -> tuple[Float[Array, "p m"], Array]:
-    """A better V, and whether each task's predictions then meet the tolerance. No derivative.
+) -> tuple[Float[Array, "p m"], Array, Array]:
+    """A better V, whether each task's predictions then meet the tolerance, and whether the first V
+    was close to it. No derivative.
 
     `pull` is ΦᵀW(y - ΦV), as the solve found it.
     """
@@ -100,8 +103,9 @@ def refine(
     accurate = error <= _ESTIMATE * tol
     if (excess := features.excess(V)) is not None:
         accurate &= estimate(excess) <= max(_BIAS, _STALL * tol)
+        accurate &= jnp.logical_not(features.is_crowded())
         accurate &= of_values(_beyond(system, entries, features, y, V, index)) <= _MISSED
-    return V, accurate
+    return V, accurate, size(V - state[0]) <= max(_CLOSE, _STALL * tol)
 
 
 def stalled_near(info: Any, route: Route) -> Array:

@@ -306,6 +306,7 @@ def _looseness(post: Posterior, data: Dataset) -> Float[Array, ""]:
     rows = data._evenly(_CHECKED_ROWS)
     query, held = Query(data.X[rows], take(data._layout, rows)), post._variances
     spare, total = margin(held, post._support, query), post._unit(query)
+    spare += held.bias(post._support, query) / 2  # which falls only one way
     rounding = jnp.max(jnp.where(spare == 0, 0, 2 * spare / jnp.maximum(total - spare, 0)))
     rounding = jnp.where(jnp.any(jnp.isnan(total)), jnp.inf, rounding)
     return jnp.sqrt(1 + post.looseness + rounding) - 1

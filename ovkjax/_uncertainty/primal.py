@@ -12,7 +12,7 @@ from .._data.layouts import Shared
 from .._evidence.whitened import Whitened
 from .._gram.build import build, separable
 from .._gram.matrix import KernelMatrix
-from .._gram.nystrom import Streamed
+from .._gram.nystrom import Streamed, lift_of
 from .._gram.operators import Gram
 from .._kernels.dot import Linear
 from .._solvers.exact.normal import Coupled, factored
@@ -97,6 +97,21 @@ class FeatureVariances(Variances):
 
         each = lax.map(fitted, (jnp.hstack(mixes).transpose(2, 0, 1), at.weights.T))
         return c + each.T + mm(jnp.where(self.unknown(), 0, self.levels), at.weights**2)[None]
+
+    def bias(self, support: Support, query: Query) -> Array | float:
+        total: Array | float = 0
+        for i, (term, F) in enumerate(zip(*self._terms(support, query.X), strict=True)):
+            K, B = term.parts()
+            if self.centers:  # the lift of their matrix K adds about lift·‖K⁻¹k‖² to what they miss
+                lifted = lift_of(K.dense()) * jnp.sum(
+                    lapack.solve_upper(self.centers[i], F.T) ** 2, 0
+                )
+                total += lifted[:, None] * query.spread(B.diagonal())
+            if not B.is_diagonal:  # B's least eigenvalue keeps some of the greatest one's rounding
+                b, prior = B.eigh(self.d)[0], jnp.sum(F * F, 1, keepdims=True)
+                unfitted = epsilon(b) * b[-1] / (1 + b[0] * jnp.mean(F * F)) ** 2
+                total += unfitted * prior / query.spread(self.d) ** 2 / 2
+        return total
 
     def unknown(self) -> Array:
         return jnp.isinf(self.levels)

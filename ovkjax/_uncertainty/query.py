@@ -127,6 +127,10 @@ class Variances(Node):
         """The posterior as independent functions, if it has that form."""
         raise NotImplementedError
 
+    def bias(self, support: Support, query: Query) -> Array | float:
+        """By about how much the form overstates these variances, beyond the margin for rounding."""
+        return 0
+
     def unknown(self) -> Array | bool:
         """Which tasks have an intercept that no entry tells."""
         return False

@@ -14,7 +14,7 @@ from jaxtyping import Bool, Float, Int
 from ..._base import lapack
 from ..._base.autodiff import deviation
 from ..._base.devices import require_room
-from ..._base.linalg import divide, einsum, epsilon, log, mm, plus_identity, symmetrize
+from ..._base.linalg import divide, einsum, log, mm, plus_identity, symmetrize
 from ..system import DualSystem, Factor
 from .inverse import USE_FOLDS, ExactInverse, block_solver, noise_change
 
@@ -101,11 +101,6 @@ class CholeskyInverse(ExactInverse):
         H = jax.vmap(self._scatter)(self._whole())
         moved = mm(self._change(system), jnp.sum(H * z[None], 2))
         return jnp.sum(H * moved[:, :, None], 0)
-
-    def rounding(self) -> Array:
-        # A pivot is what is left of a diagonal entry of M, whose rounding it keeps.
-        squares = self.upper**2
-        return 2 * epsilon(squares) * jnp.max(squares.sum(0) / jnp.diagonal(squares))
 
     def working(self, rows: bool) -> int:
         e = len(self.index)

@@ -16,7 +16,7 @@ from jaxtyping import Bool, Float
 
 from ..._base import lapack
 from ..._base.autodiff import moving_leaves
-from ..._base.linalg import divide, einsum, epsilon, mm
+from ..._base.linalg import divide, einsum, mm
 from ..._base.pytree import Node
 from ..._gram.operators import Gram
 from ..._kernels.task_matrix import Basis
@@ -225,12 +225,6 @@ class KroneckerInverse(ExactInverse):
         (moved, inner), R = self._moved_border(system), self.border.update
         moved = T[None] * moved - einsum("uv,vij->uij", inner / 2, R)
         return total - row_products(jax.vmap(self._back)(R), jax.vmap(self._back)(moved), z)
-
-    def rounding(self) -> Array:
-        # Every eigenvalue keeps some of the greatest one's rounding.
-        T, axis = self.gains, 0 if self.basis.vectors is None else None
-        least = jnp.min(jnp.where(self.spectrum.live[:, None] > 0, T, 1), axis)
-        return 0.4 * epsilon(T) * jnp.max(jnp.max(T, axis) / least)
 
     def moves_whole(self, gram: Any, rows: Any) -> bool:
         return self.border is not None or bool(moving_leaves((gram.parts()[0], rows)))

@@ -10,6 +10,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jaxtyping import Bool, Float
 
@@ -66,10 +67,6 @@ class ExactInverse(Inverse):
         """Each row's block of HΔH, times that row of z. None if n solves are the way to it."""
         return None
 
-    def rounding(self) -> Any:
-        """About the relative error that the factorisation leaves in a gradient, if it can tell."""
-        return 0
-
     def moves_whole(self, gram: Any, rows: Any) -> bool:
         """Whether these tangents of G and of the rows' weights need matrices like the factor."""
         return True
@@ -93,6 +90,17 @@ class ExactInverse(Inverse):
     def row_solver(self, used: Bool[Array, "n k"]) -> Callable[[Array], Array]:
         """Solves with each row's block of H, restricted to the entries used."""
         raise NotImplementedError
+
+
+def rounding_of(system: DualSystem, inverse: Inverse) -> Float[Array, ""]:
+    """The relative error of an inverse, measured on random signs, in the worst independent task."""
+    signs = np.random.default_rng(0).choice([-1, 1], system.root.shape).astype(system.root.dtype)
+    v = system.project(jnp.asarray(signs))
+    z = system.project(inverse(v))
+    error = system.project(v - z - system.lower(system.product(system.lift(z))))
+    groups = system.groups()
+    total = jnp.sum if groups is None else groups.total
+    return jnp.sqrt(jnp.max(divide(total(error**2), total(v**2))))
 
 
 def noise_of(system: DualSystem) -> tuple[Array, Array]:

@@ -123,8 +123,11 @@ class _ByRows(MixedInverse):
         """A task's H, where it has weight."""
         if not self.system.intercept.per_task:
             return inverse_of(U)
-        constant = divide(d, jnp.linalg.norm(d))
-        return inverse_of(U) - jnp.outer(constant, constant)
+        # Rounding ties the constant to the rest, and G's mean is large: it must be projected out.
+        constant, whole = divide(d, jnp.linalg.norm(d)), inverse_of(U)
+        along = mm(whole, constant)
+        along -= constant * jnp.sum(constant * along) / 2
+        return whole - jnp.outer(constant, along) - jnp.outer(along, constant)
 
     def _on_entries(self, diagonals: Float[Array, "#m n"]) -> Float[Array, "n m"]:
         return jnp.where(self.system.root > 0, diagonals.T, 0)

@@ -1,29 +1,29 @@
-"""Seeded hard problems, each compared with a dense float64 solve: python bench/search.py
+"""Seeded hard problems, and their dense float64 solutions."""
 
-A fit is right if every task's predictions at new rows are within a tolerance of the dense ones, in
-units of that task's own spread. It is flagged if it did not converge, and else silently wrong.
-A Nyström fit is smoothed if it differs only by centers that its precision cannot tell apart.
-"""
-
-import argparse
 import itertools
-from collections import Counter
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
+from scipy.linalg import solve_triangular
 from scipy.spatial.distance import cdist
 
 import ovkjax as ovk
 
 ROWS, TASKS, INPUTS, NEW, CENTERS = 150, 3, 4, 60, 40
 TOLERANCES = {"float32": 1e-2, "float64": 1e-5}
-KERNELS = {"rbf": ovk.RBF, "matern": lambda s: ovk.Matern(s, nu=1.5), "linear": ovk.Linear}
+KERNELS = {
+    "rbf": [ovk.RBF],
+    "matern": [lambda s: ovk.Matern(s, nu=1.5)],
+    "linear": [ovk.Linear],
+    "sum": [ovk.RBF, ovk.Linear],
+}
 METHODS = [
     *itertools.product(("rbf", "linear"), ("default", "cg")),
     ("matern", "cg"),
     ("rbf", "nystrom"),
+    ("sum", "default"),
 ]
+LEVELS = {False: np.zeros((TASKS, 0)), True: np.eye(TASKS), "shared": np.ones((TASKS, 1))}
 LAYOUTS = "complete", "masked", "per-task"
 TRAITS = "loud units offset heavy graded repeats collinear inputs singular lams small".split()  # noqa: SIM905
 
@@ -58,10 +58,10 @@ def settings() -> list[Setting]:
     ]
 
 
-def draw(setting: Setting, seed: int) -> tuple[Problem, list[str]]:
+def draw(setting: Setting, seed: int, among: list[str] = TRAITS) -> tuple[Problem, list[str]]:
     """A smooth problem with up to three traits that make it hard, rounded to the precision."""
     rng = np.random.default_rng(seed)
-    traits = [str(trait) for trait in rng.choice(TRAITS, rng.integers(4), replace=False)]
+    traits = [str(trait) for trait in rng.choice(among, rng.integers(4), replace=False)]
     single = setting.dtype == "float32"
 
     def power(low: float, high: float, *shape: int) -> Any:
@@ -109,6 +109,8 @@ def draw(setting: Setting, seed: int) -> tuple[Problem, list[str]]:
 
 
 def between(kernel: str, X: Any, Z: Any) -> Any:
+    if kernel == "sum":
+        return between("rbf", X, Z) + between("linear", X, Z)
     if kernel == "linear":
         return X @ Z.T
     r = cdist(X, Z)
@@ -122,45 +124,62 @@ def root(matrix: Any) -> Any:
     return unit[:, None] * vectors * np.sqrt(np.maximum(values, 0))[None]
 
 
-def dense(setting: Setting, problem: Problem, blur: float = 0) -> Any:
-    """Predictions by least squares on explicit features, which squares no condition number."""
-    X, new, Y, w, B, lam, lengthscale = (np.asarray(a, float) for a in problem[:-1])
-    Z, seen = np.vstack([X, new]) / lengthscale, problem.mask.ravel()
+def design(setting: Setting, problem: Problem) -> tuple[Any, int]:
+    """Explicit features of the training entries and then the new ones, and how many are
+    penalised."""
+    X, new, _, _, B, _, lengthscale = (np.asarray(a, float) for a in problem[:-1])
+    Z = np.vstack([X, new]) / lengthscale
     if setting.solver == "nystrom":
         K = between(setting.kernel, Z, Z[:CENTERS])
         values, vectors = np.linalg.eigh(K[:CENTERS])
         kept = values > 1e-14 * values[-1]
-        features = K @ vectors[:, kept] / np.sqrt(values[kept] + blur * values[-1])[None]
+        features = K @ vectors[:, kept] / np.sqrt(values[kept])[None]
+    elif setting.kernel == "sum":
+        features = np.hstack([root(between("rbf", Z, Z)), Z])
     else:
         features = Z if setting.kernel == "linear" else root(between(setting.kernel, Z, Z))
-    levels = {False: np.zeros((TASKS, 0)), True: np.eye(TASKS), "shared": np.ones((TASKS, 1))}
     penalised = np.kron(features, root(B))
-    design = np.hstack([penalised, np.tile(levels[setting.intercept], (len(Z), 1))])
+    return np.hstack([penalised, np.tile(LEVELS[setting.intercept], (len(Z), 1))]), penalised.shape[
+        1
+    ]
+
+
+def dense(setting: Setting, problem: Problem) -> tuple[Any, Any]:
+    """Predictions and their variances by least squares, which squares no condition number."""
+    (features, penalised), seen = design(setting, problem), problem.mask.ravel()
+    Y, w, lam = (np.asarray(a, float) for a in (problem.Y, problem.w, problem.lam))
+    offset = np.median(Y, 0, keepdims=True) * (setting.intercept is True)  # or it costs digits
+    Y = Y - offset
     scale = np.sqrt(w[:, None] / (w.sum() * lam[None])).ravel()[seen]
-    table = scale[:, None] * np.c_[design[: Y.size][seen], Y.ravel()[seen]]
-    table = np.vstack([table, np.eye(penalised.shape[1], table.shape[1])])
-    R = np.linalg.qr(table[np.argsort(-np.abs(table[:, :-1]).max(1))], mode="r")
-    return (design[Y.size :] @ np.linalg.solve(R[:-1, :-1], R[:-1, -1])).reshape(NEW, TASKS)
+    table = scale[:, None] * np.c_[features[: Y.size][seen], Y.ravel()[seen]]
+    table = np.vstack([table, np.eye(penalised, table.shape[1])])
+    R, new = (
+        np.linalg.qr(table[np.argsort(-np.abs(table[:, :-1]).max(1))], mode="r"),
+        features[Y.size :],
+    )
+    whitened = solve_triangular(R[:-1, :-1], new.T, trans="T")
+    variances = np.sum(whitened**2, 0).reshape(NEW, TASKS)
+    if setting.solver == "nystrom":  # with what the centers miss of the prior
+        variances += problem.B.diagonal()[None] - np.sum(new[:, :penalised] ** 2, 1).reshape(
+            NEW, TASKS
+        )
+    return (new @ solve_triangular(R[:-1, :-1], R[:-1, -1])).reshape(NEW, TASKS) + offset, variances
 
 
-def fitter(setting: Setting) -> Any:
-    @jax.jit
-    def fit(p: Problem) -> Any:
-        if setting.layout == "per-task":
-            y, task = (p.Y * p.mask).sum(1), p.mask.argmax(1)
-            data = ovk.dataset(p.X, y, task=task, weights=p.w, num_tasks=TASKS)
-        else:
-            mask = None if setting.layout == "complete" else p.mask
-            data = ovk.dataset(p.X, p.Y, mask=mask, weights=p.w)
-        diagonal = ovk.OutputKernel.from_diagonal(p.B.diagonal())
-        output = ovk.OutputKernel(p.B) if setting.coupled else diagonal
-        kernel = ovk.Separable(KERNELS[setting.kernel](p.lengthscale), output)
-        solvers = {"cg": ovk.CG(rank=64), "nystrom": ovk.Nystrom(p.X[:CENTERS])}
-        solver = solvers.get(setting.solver)
-        model = ovk.fit(kernel, data, p.lam, solver=solver, intercept=setting.intercept)
-        return model.predict(p.new), model.info
-
-    return fit
+def arguments(setting: Setting, p: Problem) -> tuple[Any, Any, dict[str, Any]]:
+    """ovkjax's kernel, data and options."""
+    if setting.layout == "per-task":
+        y, task = (p.Y * p.mask).sum(1), p.mask.argmax(1)
+        data = ovk.dataset(p.X, y, task=task, weights=p.w, num_tasks=TASKS)
+    else:
+        data = ovk.dataset(
+            p.X, p.Y, mask=None if setting.layout == "complete" else p.mask, weights=p.w
+        )
+    diagonal = ovk.OutputKernel.from_diagonal(p.B.diagonal())
+    output = ovk.OutputKernel(p.B) if setting.coupled else diagonal
+    kernel = sum(ovk.Separable(k(p.lengthscale), output) for k in KERNELS[setting.kernel])
+    solvers = {"cg": ovk.CG(rank=64), "nystrom": ovk.Nystrom(p.X[:CENTERS])}
+    return kernel, data, {"solver": solvers.get(setting.solver), "intercept": setting.intercept}
 
 
 def error(problem: Problem, got: Any, want: Any) -> float:
@@ -169,40 +188,3 @@ def error(problem: Problem, got: Any, want: Any) -> float:
     spread = np.maximum(np.std(problem.Y.astype(float), 0, where=problem.mask), want.std(0))
     off = np.maximum(np.abs(got - want) - np.abs(np.spacing(want.astype(got.dtype))), 0)
     return float(np.max(np.sqrt(np.mean(off**2, 0)) / np.where(spread > 0, spread, np.inf)))
-
-
-def search(chosen: list[Setting], count: int, seed: int = 0, verbose: bool = False) -> Counter:
-    """How many problems of each precision had each outcome."""
-    counts: Counter = Counter()
-    for setting in chosen:
-        fit, first = fitter(setting), seed + 1000 * settings().index(setting)
-        for number in range(first, first + count):
-            problem, traits = draw(setting, number)
-            got, info = jax.device_get(fit(problem))
-            off = error(problem, got, dense(setting, problem))
-            close = off <= TOLERANCES[setting.dtype]
-            outcome = ("flagged", "flagged, though right", "silently wrong", "right")[
-                2 * bool(info.converged) + close
-            ]
-            if outcome == "silently wrong" and setting.solver == "nystrom":
-                blurred = dense(setting, problem, 4 * np.finfo(setting.dtype).eps)
-                if error(problem, got, blurred) <= TOLERANCES["float32"]:
-                    outcome = "smoothed"
-            counts[setting.dtype, outcome] += 1
-            if verbose or outcome in ("silently wrong", "smoothed"):
-                figures = f"off {off:.1e}, residual {info.residual:.1e}, {info.iterations} passes"
-                print(f"{outcome}: {number}", *setting, figures, *traits, flush=True)
-    return counts
-
-
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--count", type=int, default=20, help="problems for each setting")
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--only", nargs="*", default=[], help="words of a setting, such as cg")
-    parser.add_argument("--verbose", action="store_true", help="print every problem")
-    given = parser.parse_args()
-    jax.config.update("jax_enable_x64", True)
-    chosen = [one for one in settings() if set(given.only) <= set(map(str, one))]
-    for key, count in sorted(search(chosen, given.count, given.seed, given.verbose).items()):
-        print(*key, count, sep="\t")
