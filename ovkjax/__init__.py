@@ -6,7 +6,8 @@ from types import ModuleType as _ModuleType
 from . import bounds, losses, objectives, penalties
 from ._base.checks import ConvergenceWarning
 from ._base.pytree import parameter
-from ._data.dataset import Dataset, dataset
+from ._data.dataset import Dataset
+from ._data.reading import dataset
 from ._data.stack import stack
 from ._gram.build import GramOperator, gram
 from ._gram.validity import check_kernel
@@ -31,8 +32,9 @@ from ._solvers.route import SolveInfo
 from ._sweep import Path, sweep
 from ._tuning.transforms import unconstrain
 from ._tuning.tune import Tuned, tune
+from ._uncertainty.condition import posterior
 from ._uncertainty.conformal import Band, conformal
-from ._uncertainty.posterior import Posterior, posterior
+from ._uncertainty.posterior import Posterior
 
 __all__ = [
     "CG",

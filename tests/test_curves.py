@@ -155,7 +155,7 @@ def test_bad_input_is_refused():
         with pytest.raises(ValueError, match=message):
             call()
     with pytest.warns(UserWarning, match="Casting grid to float32"):
-        ovk.gram(curve_kernel(ovk.RBF(), grid=GRID + 1.7e9), case.data(np.float32))
+        ovk.gram(curve_kernel(ovk.Linear(), grid=GRID + 1.7e9), case.data(np.float32))
 
 
 def test_bounds_measure_outputs_in_l2():

@@ -42,7 +42,32 @@ def test_values_and_gradients(layout, k, solver):
     assert_close(*(jax.jit(jax.value_and_grad(f))(case.arrays()) for f in (ours, dense)))
 
 
-@pytest.mark.parametrize("d", [3, 40])
+@pytest.mark.parametrize("lams", [[1e-2], np.logspace(-3, 0, 10)])
+def test_independent_tasks_are_factored_together(lams):
+    case = make("masked", n=60, m=3).but(B=np.eye(3))
+    kernel = case.kernel(ovk.OutputKernel.identity(3))
+    data = case.data()._replace(_counts=None)  # so that no count of gaps suggests another route
+    models = jax.vmap(lambda lam: ovk.fit(kernel, data, lam))(np.asarray(lams))
+    assert models.info.route == ("task-cholesky" if len(lams) == 1 else "task-eigen")
+    got = jax.vmap(lambda model: model.predict(case.new))(models)
+    assert_close(got[0], case.but(lam=lams[0]).predict())
+
+
+def test_the_neighbors_blocks_are_taken_together(device, monkeypatch):
+    monkeypatch.setattr("ovkjax._solvers.limits.NEIGHBOR_ROWS", 500)
+    case = make("complete", n=900, m=2).but(lengthscale=0.15, lam=1e-6)
+
+    def fit():
+        return ovk.fit(case.kernel(), case.data(), case.lam, solver=ovk.CG(rank=64))
+
+    device(tile=2400)  # three of the eight blocks at once
+    together = fit()
+    device(**asdict(devices.cpu(2**34)))
+    assert_close(together.predict(case.new), case.predict(), 1e-6)
+    assert abs(together.info.iterations - fit().info.iterations) <= 1
+
+
+@pytest.mark.parametrize("d", [3, 7, 40])
 def test_exact_distances_and_their_gradient(d):
     X = np.random.default_rng(0).normal(size=(12, d))
 

@@ -111,6 +111,22 @@ def test_only_the_columns_that_the_kernel_lets_move_are_centred():
     assert_close((far, near), (exact, exact), 1e-3)
 
 
+def test_steps_that_are_too_fine_for_their_span_warn():
+    years_apart = dates(SECONDS + 2e8 * (SECONDS > 80))
+    with pytest.warns(UserWarning, match="merged.*in steps"):
+        ovk.fit(KERNEL, ovk.dataset(years_apart, Y), 1e-3)
+
+
+def test_a_curve_along_dates():
+    def results(at):
+        output = ovk.OutputKernel.from_kernel(ovk.RBF(10.0), at(SECONDS[::10]))
+        data = ovk.dataset([0.0, 1, 2], np.outer([1, 2, 4], Y[::10, 0]))
+        post = ovk.posterior(ovk.Separable(ovk.RBF(1.0), output), data, 1e-2, intercept=True)
+        return post.model.predict([0.5], grid=at(NEW)), post.variance([0.5], grid=at(NEW))
+
+    assert_close(results(dates), results(np.asarray), 1e-4)
+
+
 def test_a_kernel_that_needs_the_origin_warns():
     own = ovk.Separable(ovk.Custom(lambda x, z: jnp.exp(-jnp.sum((x - z) ** 2))), TWO)
     with pytest.warns(UserWarning, match="merged"):

@@ -75,7 +75,7 @@ def test_it_is_a_pytree(name, release):
         assert_as_recorded(name, copy, recorded)
 
 
-@pytest.mark.parametrize("name", FITTED)
+@pytest.mark.parametrize("name", [name for name in FITTED if name not in UNRELEASED])
 def test_the_last_releases_file_holds_what_its_pickle_does(name):
     file = FOLDER / RELEASES[-1] / f"{name}.ovk"
     assert_as_recorded(name, load(name, file), unpickle(name)[1])
@@ -127,7 +127,7 @@ def test_every_public_class_is_in_some_pickle():
             held.update(type(thing).__mro__)
             return NotImplemented
 
-    Census(io.BytesIO()).dump([unpickle(name)[0] for name in RECIPES])
+    Census(io.BytesIO()).dump([unpickle(name)[0] for name in set(RECIPES) - UNRELEASED])
     names = re.findall(r"^ovkjax(?:\.[a-z]+)?\.[A-Z]\w*", PUBLIC, re.MULTILINE)
     classes = set(map(pkgutil.resolve_name, names))
     assert ovk.Model in classes

@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._base.programs import light
-from .._data.dataset import Dataset, dataset
+from .._data.dataset import Dataset
+from .._data.reading import dataset
 from .._ridge.model import Model
 
 # Beyond this many rows, padding costs more than compiling does.

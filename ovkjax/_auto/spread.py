@@ -9,8 +9,9 @@ import numpy as np
 from .._data.layouts import Shared, layout_of
 from .._ridge.model import Model
 from .._solvers.options import Nystrom
+from .._uncertainty.condition import posterior
 from .._uncertainty.conformal import quantiles, radii
-from .._uncertainty.posterior import Posterior, posterior
+from .._uncertainty.posterior import Posterior
 from .rows import Rows, padded_size
 from .trials import row_folds
 

@@ -41,7 +41,9 @@ def in_chunks(function: Callable[..., Any], arguments: tuple[Any, ...], room: Ro
 
     def members(flags: list[bool]) -> int:
         varies, unseen = dict(zip(places, flags[hidden:], strict=True)), any(flags[:hidden])
-        return room(structure.unflatten([unseen or varies.get(i, False) for i in range(total)]))
+        return room(
+            jax.tree.unflatten(structure, [unseen or varies.get(i, False) for i in range(total)])
+        )
 
     flat = [*closed.consts, *traced.values()]
     result = _derived_from(plain, _chunking(plain, members, 1, [False] * len(flat)))(flat)

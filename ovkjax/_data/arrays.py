@@ -70,20 +70,27 @@ def from_origin(given: Any, rounded: Any, origin: Any, name: str = "X") -> Any:
     return rounded
 
 
-def check_rounding(X: Any, rounded: Any, name: str) -> None:
-    """Warn when a column sits so far from zero that rounding blurs or merges its values."""
+def check_rounding(X: Any, rounded: Any, name: str, moved: Any = False) -> None:
+    """Warn when rounding blurs or merges the values of a column that sits far from zero, or did
+    before it was `moved`."""
     if len(X) < 2:
         return
     low, high = (np.asarray(end, float) for end in (X.min(0), X.max(0)))
-    for j in np.flatnonzero((high > low) & (np.minimum(abs(low), abs(high)) > high - low)):
+    far = np.minimum(abs(low), abs(high)) > high - low
+    for j in np.flatnonzero((high > low) & (far | moved)):
         before, after = np.asarray(X[:, j]), np.asarray(rounded[:, j])
         error = np.abs(after.astype(float) - before).max()
         merged = 1 - len(np.unique(after)) / len(np.unique(before))
         if error > 1e-4 * (high[j] - low[j]) or merged > 0.05:
+            cause = f"spans {high[j] - low[j]:.3g} in steps that are beyond that precision. Use"
+            if far[j]:
+                cause = (
+                    f"lies near {high[j]:.3g} but spans only {high[j] - low[j]:.3g}, which is "
+                    "beyond that precision. Centre it first, or use"
+                )
             checks.warn(
-                f"Casting {name} to {rounded.dtype} merged or moved points: column {j} lies "
-                f"near {high[j]:.3g} but spans only {high[j] - low[j]:.3g}, which is beyond that "
-                "precision. Centre it first, or use float64 with jax_enable_x64."
+                f"Casting {name} to {rounded.dtype} merged or moved points: column {j} {cause} "
+                "float64 with jax_enable_x64."
             )
             return
 

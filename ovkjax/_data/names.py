@@ -10,6 +10,8 @@ _MOST_LISTED = 5
 
 def column_names(value: Any) -> Names:
     """Those of a pandas, Polars or Arrow table. pandas' default labels are only positions."""
+    if getattr(value, "ndim", 2) != 2:  # a Series has an attribute for each of its labels
+        return None
     in_arrow = hasattr(type(value), "column_names")
     labels = list(value.column_names if in_arrow else getattr(value, "columns", ()))
     return None if labels == list(range(len(labels))) else tuple(map(str, labels))

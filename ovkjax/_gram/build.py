@@ -18,7 +18,7 @@ from .._base.sharding import WHOLE, Shards
 from .._data.arrays import check_rounding
 from .._data.dataset import Dataset
 from .._data.layouts import Layout, PerTask
-from .._data.origin import origin_of
+from .._data.origin import centered, origin_of
 from .._kernels.blocks import BlockKernel
 from .._kernels.closures import with_closures
 from .._kernels.custom import input_shape, shaped
@@ -85,15 +85,16 @@ def check_pair(kernel: Any, data: Any) -> None:
 
 
 def origin_for(kernel: Kernel, data: Dataset) -> Any:
-    """From where to measure inputs that are far from zero, or None. It warns of those that the
-    kernel needs as they are, if rounding has blurred them."""
+    """From where to measure inputs that are far from zero, or None. It warns if rounding blurs
+    them even so."""
     if data._rest is None:
         return None
     anchored = kernel._anchored(data.X.shape[1])
-    if anchored.any() and not checks.is_traced(data.X, data._rest):
-        rounded = np.asarray(data.X)
-        check_rounding(rounded + np.asarray(data._rest, float) * anchored[None], rounded, "X")
-    return None if anchored.all() else origin_of(data.X, ~anchored)
+    origin = origin_of(data.X, ~anchored)
+    if not checks.is_traced(data.X, data._rest):
+        exact = np.asarray(data.X, float) - origin[None] + np.asarray(data._rest)
+        check_rounding(exact, centered(data.X, data._rest, origin), "X", moved=origin != 0)
+    return None if anchored.all() else origin
 
 
 def centered_for(kernel: Kernel, data: Dataset) -> Dataset:

@@ -10,26 +10,25 @@ from collections.abc import Callable
 from functools import partial, reduce
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool, Float
 
 from .._base import lapack
 from .._base.devices import require_room
 from .._base.linalg import divide, epsilon, mm
 from .._base.pytree import take
 from .._base.sharding import Shards
-from .._base.tiles import map_blocks, strip_height, sum_blocks, tile_size
+from .._base.tiles import strip_height, sum_blocks, tile_size
 from .._data.layouts import Layout
 from .._data.weights import Weights
-from .._kernels.distance import squared_distance
 from .._kernels.dot import Linear
 from .._kernels.scalar import Rows, ScalarKernel
 from .build import separable
 from .features import FeatureMap, Moments
 from .matrix import KernelMatrix
 from .operators import Gram, SeparableGram, Structure, SumGram
+from .sampling import by_priority
 
 # The second moment is estimated from this many rows for each center.
 _SAMPLE = 8
@@ -43,60 +42,6 @@ _CROWD, _COVERED, _CHECKED_ROWS = 0.05, 30, 128
 # The lift still shrinks what a pair adds, up to so many lifts apart. Such a pair counts too if what
 # the centers miss is as many times more.
 _APART = 100
-# Centers come from so many times as many rows. One is passed over if its distance to the nearest
-# earlier one is below this share of what half as many centers could keep to.
-_CANDIDATES, _CLOSE = 4, 0.1
-
-
-def sample_rows(
-    weights: Float[Array, " n"], count: int, shards: Shards, key: Array
-) -> Int[Array, " count"]:
-    """Distinct rows, uniformly. Those of zero weight come last, and do not affect the draw."""
-    count = min(count, len(weights))
-    return shards.everywhere(lambda draws: lax.top_k(draws, count)[1], _draws(weights, key))
-
-
-def draw_centers(
-    X: Float[Array, "n d"], weights: Float[Array, " n"], count: int, shards: Shards, key: Array
-) -> Int[Array, " count"]:
-    """Rows drawn uniformly. One that lies very close to an earlier one gives way to a later draw,
-    since the two would act as one. The kernel has no part in it, so a search keeps its centers."""
-    drawn = sample_rows(weights, _CANDIDATES * count, shards, key)
-    if len(drawn) <= count:
-        return drawn
-    points, real, turn = lax.stop_gradient(X[drawn]), weights[drawn] > 0, jnp.arange(len(drawn))
-    scale = divide(1, jnp.std(points, 0, keepdims=True, where=real[:, None]))
-
-    def nearest(rows: tuple[Array, Array]) -> Array:
-        squares = squared_distance(rows[0], points, scale)
-        return jnp.min(jnp.where(turn[None] < rows[1][:, None], squares, jnp.inf), 1)
-
-    gaps = jnp.where(
-        real, map_blocks(nearest, (points, turn), max(strip_height(4 * len(drawn)), 1)), -1
-    )
-    wide = lax.top_k(gaps, -(-count // 2) + (count == 1))[0][-1]
-    return drawn[lax.top_k(jnp.minimum(gaps, _CLOSE**2 * jnp.maximum(wide, 0)), count)[1]]
-
-
-def _draws(weights: Float[Array, " n"], key: Array) -> Float[Array, " n"]:
-    real = lax.optimization_barrier(weights > 0)  # or XLA would sort constant weights, slowly
-    draws = jax.random.uniform(key, weights.shape, jnp.float32)[jnp.cumsum(real) - 1]
-    return jnp.where(real, draws, -1)
-
-
-def _by_priority(w: Float[Array, " n"], count: int, shards: Shards, key: Array) -> tuple[Any, Any]:
-    """Rows, and shares with which they estimate a weighted mean. Heavy rows are certain to be among
-    them (Duffield, Lund and Thorup, 2007, "Priority sampling for estimation of arbitrary subset
-    sums"), which matters where a loss's curvature rests on a few."""
-    if count >= len(w):
-        return jnp.arange(len(w)), divide(w, w.sum())
-    w = divide(w, w.max())
-    priorities = w.astype(jnp.float32) / (1 - _draws(w, key))
-    top, index = shards.everywhere(lambda each: tuple(lax.top_k(each, count + 1)), priorities)
-    # XLA sorts every row unless the results are used whole.
-    top, index = lax.optimization_barrier((top, index))
-    shares = jnp.maximum(w[index[:-1]], top[-1].astype(w.dtype))
-    return index[:-1], divide(shares, shares.sum())
 
 
 class Streamed(FeatureMap):
@@ -215,7 +160,7 @@ class Streamed(FeatureMap):
             return mm(F.T * w[None], F), mm(w, F)
 
         def covariance(w: Float[Array, " n"]) -> Array:
-            index, w = _by_priority(w, _SAMPLE * self.size, self.shards, key)
+            index, w = by_priority(w, _SAMPLE * self.size, self.shards, key)
             second, mean = sum_blocks(moments, take(self.rows, index), w, 2 * tile_size())
             # Centring a pooled moment leaves the tasks' differences in it, which is harmless.
             return second - jnp.outer(mean, mean) if centered else second

@@ -66,6 +66,7 @@ _ADDED: dict[type, dict[str, Any]] = {
     Features: {"shape": None},
     Model: {"_targets": 0, "_origin": None} | _PLAIN_INPUTS,
     Nystrom: {"_names": None},
+    forms.Sampled: {"_rest": None},
     Posterior: {"_source": None},
     TaskMatrix: {"is_identity": False},
 }

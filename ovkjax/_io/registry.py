@@ -97,7 +97,7 @@ NODES = {
     "output.factor": _entry(forms.Factored),
     "output.graph": _entry(forms.Graph),
     "output.mean_coupled": _entry(forms.Mean, m="num_tasks"),
-    "output.kernel": _entry(forms.Sampled),
+    "output.kernel": _entry(forms.Sampled, ("rest",)),
     "output.kron": _entry(forms.Kron),
     # The rest occur as the settings of estimators.
     "penalty.schatten": _entry(penalties.Schatten),

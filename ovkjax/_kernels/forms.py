@@ -11,7 +11,8 @@ from jaxtyping import Float
 from .._base import checks, lapack
 from .._base.linalg import mm, symmetrize
 from .._base.pytree import parameter, static
-from .._data.arrays import read_inputs
+from .._data.arrays import from_origin, read_rows
+from .._data.origin import centered, needs_rest, origin_of, rest_of
 from .base import Parameter, Parametric, check_scalar, check_square
 from .curves import read_grid
 from .scalar import ScalarKernel, check_scalar_kernel
@@ -158,10 +159,14 @@ class Mean(Form):
 class Sampled(Form):
     kernel: ScalarKernel
     grid: Float[Array, "m p"]
+    # What float32 leaves of positions that are far from zero, as for a data set's inputs.
+    _rest: Float[Array, "m p"] | None = None
 
     def _check_structure(self) -> None:
         check_scalar_kernel(self.kernel, "kernel")
-        vars(self)["grid"] = read_grid(self.grid)
+        vars(self)["grid"] = grid = read_grid(self.grid)
+        if needs_rest(grid, rounded := grid.astype(np.float32)):
+            vars(self)["_rest"] = rest_of(grid, rounded)
 
     def _own_conditions(self) -> Iterator[checks.Condition]:
         yield checks.finite(self.grid, "grid")
@@ -169,7 +174,12 @@ class Sampled(Form):
 
     def check_rounding(self, dtype: Any) -> None:
         """Warn if this precision would merge positions."""
-        read_inputs(self.grid, dtype, "grid")
+        given, rounded = read_rows(self.grid, dtype, "grid")
+        from_origin(given, rounded, common_origin([self._replace(grid=rounded)]), "grid")
+
+    def measured_from(self, origin: Any) -> "Sampled":
+        grid = self.grid if origin is None else centered(self.grid, self._rest, origin)
+        return self._replace(grid=grid, _rest=None)
 
     @property
     def size(self) -> int:
@@ -186,7 +196,17 @@ class Sampled(Form):
         return self.kernel._diagonal(self.kernel._embed(grid))
 
     def values(self) -> Array:
-        return symmetrize(self.towards(self.grid))
+        local = self.measured_from(common_origin([self]))
+        return symmetrize(local.towards(local.grid))
+
+
+def common_origin(forms: list[Sampled]) -> Any:
+    """From where to measure the float32 positions that these share, or None if from zero."""
+    grid = forms[0].grid
+    if grid.dtype != np.float32 or any(form._rest is None for form in forms):
+        return None
+    anchored = np.logical_or.reduce([form.kernel._anchored(grid.shape[1]) for form in forms])
+    return origin_of(grid, ~anchored)
 
 
 class Kron(Form):

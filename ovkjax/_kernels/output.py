@@ -125,7 +125,7 @@ class OutputKernel(Parametric):
     def parameters(self) -> dict[str, Any]:
         """The constructor's arrays and kernels, by name."""
         if isinstance(self._form, Sampled | Kron):
-            return dict(vars(self._form))
+            return {name: value for name, value in vars(self._form).items() if name != "_rest"}
         return {name: value for name, _, value in self._form._parameters()}
 
     @property

@@ -12,12 +12,12 @@ from .._base.linalg import mm
 from .._base.programs import program
 from .._base.pytree import cast
 from .._base.tiles import map_blocks, tile_size
-from .._data.arrays import read_inputs
+from .._data.arrays import from_origin, read_rows
 from .._data.dataset import Dataset
 from .._data.layouts import layout_of
 from .._gram.blocks import BlockGram
 from .._kernels.fields import CurlFree
-from .._kernels.forms import Sampled
+from .._kernels.forms import Sampled, common_origin
 from .._kernels.levels import levels_at
 from .._kernels.operator import Kernel
 from .expansion import Expansion
@@ -44,6 +44,7 @@ def fill_intercept(kernel: Kernel, data: Dataset, intercept: Array) -> Float[Arr
     forms = cast(
         [form for form in forms if form.grid.shape == forms[0].grid.shape], intercept.dtype
     )
+    forms = _from_origin(forms)
     known = data._layout.total(data._entry_weights) > 0
 
     def filled() -> Array:
@@ -53,7 +54,17 @@ def fill_intercept(kernel: Kernel, data: Dataset, intercept: Array) -> Float[Arr
     return lax.cond(known.all(), lambda: intercept, filled)
 
 
+def _from_origin(forms: list[Sampled]) -> list[Sampled]:
+    origin = common_origin(forms)
+    return [form.measured_from(origin) for form in forms]
+
+
 def sampled_forms(kernel: Kernel) -> list[Sampled]:
+    """The terms' output kernels, for positions from `read_positions`."""
+    return _from_origin(_forms(kernel))
+
+
+def _forms(kernel: Kernel) -> list[Sampled]:
     forms = [term._sampled for term in kernel.terms if term._sampled is not None]
     if len(forms) < len(kernel.terms):
         raise ValueError(
@@ -71,7 +82,7 @@ def _grid_conditions(forms: list[Sampled], grid: Any) -> list[checks.Condition]:
 
 
 def read_positions(f: Expansion, X: Array, grid: Any) -> Float[Array, "g q"]:
-    forms, grid = sampled_forms(f.kernel), read_inputs(grid, f.X.dtype, "grid")
+    forms, (given, grid) = _forms(f.kernel), read_rows(grid, f.X.dtype, "grid")
     if len(grid) == 0 or grid.shape[1] != forms[0].grid.shape[1]:
         raise ValueError(
             f"grid must hold positions with {forms[0].grid.shape[1]} coordinates each, like the "
@@ -80,7 +91,7 @@ def read_positions(f: Expansion, X: Array, grid: Any) -> Float[Array, "g q"]:
     checks.require(_grid_conditions(forms, grid))
     shape = max(len(X), f.m), len(grid)
     require_room("The prediction", shape, X.dtype, 2, "Predict fewer rows or positions at a time.")
-    return grid
+    return from_origin(given, grid, common_origin(forms), "grid")
 
 
 @program

@@ -161,7 +161,7 @@ class NewtonFit(Node):
             length = _line_search(slope, jnp.ones(layout.count if apart else (), y.dtype))
             coef = now.coef + layout.spread(length) * move.coef
             intercept = now.intercept + length * move.intercept
-            V = None if now.primal is None else now.primal + length.reshape(1, -1) * move.primal
+            V = jax.tree.map(lambda a, b: a + length.reshape(1, -1) * b, now.primal, move.primal)
             values = self.gram.matvec(coef) if features is None else features.expand(V)
             now = Solution(coef, intercept, values, V, now.info)
 

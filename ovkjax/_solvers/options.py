@@ -17,8 +17,9 @@ from .._data.arrays import from_origin
 from .._data.dataset import Dataset
 from .._data.names import Names, column_names, order_of
 from .._gram.build import build
-from .._gram.nystrom import draw_centers, on_points
+from .._gram.nystrom import on_points
 from .._gram.operators import Gram
+from .._gram.sampling import draw_centers
 from .._kernels.operator import Kernel
 
 

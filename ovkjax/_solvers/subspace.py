@@ -39,7 +39,7 @@ _GOLDEN = 0.618034
 class _Form(Node):
     """How an array of entries becomes c vectors of length e, in each of g spaces."""
 
-    shape: tuple[int, int] = static()
+    shape: tuple[int, ...] = static()
     groups: int = static()
     by_rows: bool = static()
 

@@ -16,6 +16,7 @@ from jaxtyping import Float
 
 from .._base import lapack
 from .._base.linalg import divide, epsilon, mm, sqrt, symmetrize
+from .._kernels.task_matrix import Basis
 from .query import Independent
 
 # Eigenvalues of a matrix of correlations above this are kept, however large its rounding is.
@@ -26,15 +27,15 @@ def from_parts(
     parts: Independent, variances: Float[Array, "k m"], z: Float[Array, "num k m"]
 ) -> Array:
     """Draws of zero mean from standard normals z, holding one function's covariance at a time."""
-    turned, unit = parts.Q is not None, _deviations(variances, parts) * parts.d[None]
+    unit, basis = _deviations(variances, parts) * parts.d[None], Basis(parts.Q)
 
     def draw(item: tuple[Array, Array, Array]) -> Float[Array, "num k"]:
         j, unit, z = item
         return _correlated(parts.covariance(j), unit, z)
 
-    z = jnp.moveaxis(mm(z, parts.Q) if turned else z, 2, 0)
+    z = jnp.moveaxis(basis.into(z), 2, 0)
     f = jnp.moveaxis(lax.map(draw, (jnp.arange(len(z)), unit.T, z)), 0, 2)
-    return (mm(f, parts.Q.T) if parts.Q is not None else f) / parts.d[None, None]
+    return basis.back(f) / parts.d[None, None]
 
 
 def from_whole(

@@ -20,8 +20,8 @@ from .._base.programs import is_eager, program
 from .._base.pytree import Node
 from .._base.sharding import WHOLE
 from .._base.tiles import map_batched
-from .._gram.nystrom import sample_rows
 from .._gram.operators import Gram
+from .._gram.sampling import sample_rows
 from .._solvers.precondition.pivoted import inner_products, pivoted_cholesky
 
 _TIGHT = 0.025  # the τ at which a rank is enough

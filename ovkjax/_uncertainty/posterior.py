@@ -1,46 +1,31 @@
 """The Gaussian process whose mean is the fit."""
 
 from functools import partial
-from typing import Any, Literal
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 from jaxtyping import Float
 
-from .._base import checks, devices
+from .._base import checks
 from .._base.autodiff import known_value
 from .._base.devices import require_room
 from .._base.linalg import mm, sqrt
-from .._base.programs import is_eager, program, tiny
-from .._base.pytree import Node, take
+from .._base.programs import program
+from .._base.pytree import Node
 from .._base.tiles import map_blocks, tile_size
-from .._data.dataset import Dataset
 from .._data.layouts import layout_of
 from .._kernels.closures import with_all_closures
-from .._kernels.custom import shaped
 from .._kernels.levels import levels_at
-from .._kernels.operator import Kernel
-from .._ridge.arguments import Settings, guarded, read_lam, read_settings, warn_if_failed
 from .._ridge.continuum import sampled_forms
-from .._ridge.fit import fit_checked
 from .._ridge.holding import in_own_precision
-from .._ridge.job import run_job
 from .._ridge.model import Model
-from .._ridge.padding import padded, sizes_of
-from .._solvers import plans
-from .._solvers.exact.inverse import noise_of
-from .._solvers.intercept import Intercept
-from .._solvers.options import Solver
 from . import draws
-from .evaluate import covariance, guarded_by, margin, projection_for, variances_of
-from .low_rank import Projection
+from .evaluate import covariance, guarded_by, margin
 from .query import Positions, Query, Support, Variances, prior_at
 from .solved import Source
 
-_TOO_LOOSE = 0.05
-_CHECKED_ROWS = 32
 # The matrices that a square root holds, with the eigendecomposition's workspace.
 _ROOT_COPIES = 7
 
@@ -143,173 +128,6 @@ class Posterior(Node):
         assert self._level is not None
         ones, precision = self._level
         return (1 - ones.predict(X, task, grid=grid)) / jnp.sqrt(precision)
-
-
-def posterior(
-    kernel: Kernel,
-    data: Dataset,
-    lam: Any,
-    *,
-    solver: Solver | None = None,
-    intercept: bool | Literal["shared"] = False,
-    amplitude: Any = None,
-    loss: Literal["squared"] = "squared",
-    key: Array | None = None,
-) -> Posterior:
-    """Fit, and keep what says how sure the predictions are.
-
-    The fit is the mean of a Gaussian process with the prior σ²K, noise of variance σ²nλₜ/w on an
-    entry of weight w, and a flat prior on intercepts. The variances are that process's, so they are
-    as good as the kernel and λ: `tune` them by the evidence, or calibrate with `conformal`.
-
-    A small problem's variances are exact. A large one's come from a low-rank factor, and are never
-    understated. `looseness` says how far above they may be, and a warning follows beyond 5%. The
-    rank grows as needed outside `jit`. `CG(rank=)` sets the least rank, and so the one under `jit`.
-
-    Under `Nystrom` they are the sparse model's, with the prior variance that the centers miss added
-    back. Far from the centers that returns to the prior. Near them it can be too small.
-
-    A derivative in the query points costs what a variance does. One in the kernel, the data or λ
-    costs a solve for each entry asked for.
-
-    Args:
-        kernel: As in `fit`.
-        data: As in `fit`.
-        lam: As in `fit`.
-        solver: As in `fit`.
-        intercept: As in `fit`.
-        amplitude: σ². By default the value of greatest evidence, yᵀc/(N − intercepts).
-        loss: Only the squared loss has a posterior.
-        key: As in `fit`.
-
-    Example:
-        >>> import jax.numpy as jnp, ovkjax as ovk
-        >>> X = jnp.linspace(0, 3, 20)[:, None]
-        >>> data = ovk.dataset(X, jnp.hstack([jnp.sin(X), jnp.cos(X)]))
-        >>> kernel = ovk.Separable(ovk.RBF(1.0), ovk.OutputKernel.identity(2))
-        >>> near, far = ovk.posterior(kernel, data, 1e-3).variance(jnp.array([[1.5], [9.0]]))
-        >>> bool(jnp.all(near < far / 100))
-        True
-    """
-    if not (isinstance(loss, str) and loss == "squared"):
-        raise ValueError(
-            f"Only the squared loss has a posterior, not {loss!r}. For a band around any model, "
-            "use ovkjax.conformal."
-        )
-    kernel = shaped(kernel, data)
-    settings = read_settings(kernel, data, solver, intercept, loss, key)
-    lam = guarded(read_lam(lam, data), kernel, data)
-    if amplitude is not None:
-        amplitude = checks.read_floats(amplitude, "amplitude")
-        checks.require([checks.positive(amplitude, "amplitude")])
-        if jnp.ndim(amplitude):
-            raise ValueError("amplitude is one number. The output kernel scales each task.")
-    sizes = sizes_of(kernel, data, settings)
-    exact = not plans.variances_method(sizes, settings.options, devices.current(data)).max_iter
-    purpose = "inverse" if exact else "entries"
-    result = run_job(_posterior, kernel, data, settings, lam, amplitude, purpose=purpose)
-    origin = result.model._origin
-    data, settings = (
-        data._from(origin),
-        settings._replace(solver=settings.solver._for(data, origin)),
-    )
-    return result._replace(
-        _source=_unshared(_source(result.model._local, kernel, data, settings, lam))
-    )
-
-
-def _source(model: Model, kernel: Kernel, data: Dataset, settings: Settings, lam: Array) -> Source:
-    centers = model.X if settings.options.method == "nystrom" else None
-    return Source(with_all_closures(kernel, data.X), data, lam, settings, centers)
-
-
-def _posterior(
-    kernel: Kernel, data: Dataset, settings: Settings, lam: Array, amplitude: Any
-) -> Posterior:
-    model = fit_checked(kernel, data, lam, settings)
-    warn_if_failed(model.info, settings)
-    source = _source(model, kernel, data, settings, lam)
-    ones = None
-    if settings.intercept.couples:
-        flat = _of_ones(source)
-        ones = fit_checked(kernel, flat.data, lam, flat.settings)
-        warn_if_failed(ones.info, settings)
-
-    choose = partial(plans.variances_method, options=settings.options, device=devices.current(data))
-    rows = padded(kernel, data, settings, choose=choose)
-    wide, models = source._replace(data=rows), (model, ones)
-    if rows is not data:
-        models = model._padded(len(rows.X)), ones and ones._padded(len(rows.X))
-    space = projection_for(_unshared(wide), sizes_of(kernel, rows, settings))
-    result, count = _assemble(*models, wide, space, amplitude)
-    if rows is not data:
-        result = result._resized(len(data.X))
-    if amplitude is None:
-        message = "No entry is left to estimate the amplitude from. Pass amplitude=, or more rows."
-        checks.require([(checks.concrete(count) > 0, message)])
-    if is_eager(result.looseness) and not float(result.looseness) <= _TOO_LOOSE:
-        _warn(float(result.looseness), exact=space is None)
-    return result._replace(model=model)
-
-
-def _unshared(source: Source) -> Source:
-    """Without a shared intercept, whose variance is added on its own."""
-    if not source.settings.intercept.couples:
-        return source
-    return source._replace(settings=source.settings._replace(intercept=Intercept()))
-
-
-def _of_ones(source: Source) -> Source:
-    ones = np.ones(source.data.Y.shape, source.data.Y.dtype)
-    return _unshared(source)._replace(data=source.data._replace(Y=ones))
-
-
-@tiny
-def _assemble(
-    model: Model, ones: Model | None, source: Source, space: Projection | None, amplitude: Any
-) -> tuple[Posterior, Array]:
-    """The posterior, and how many entries are left after the intercepts."""
-    system = source.system()
-    noise, count = 1 / system.task_scale, noise_of(system)[0]
-    if amplitude is None:
-        amplitude = _energy(model, source) / count
-    amplitude = jnp.where(amplitude >= 0, amplitude, jnp.nan).astype(noise.dtype)
-    level = None if ones is None else (ones, _energy(ones, _of_ones(source)))
-    variances, excess = variances_of(_unshared(source), space)
-    result = Posterior(model, amplitude, excess, noise, variances, level)
-    return result._replace(looseness=_looseness(result, source.data)), count
-
-
-def _warn(looseness: float, exact: bool) -> None:
-    share = f"{looseness:.0%}" if looseness < 1 else "over 100%"
-    message = f"The standard deviations may be {share} too large, though never too small. "
-    if exact:
-        message = f"Rounding may put the standard deviations off by {share}. "
-    remedy = "" if exact else "Raise the rank with solver=CG(rank=), or use Direct(). "
-    checks.warn(f"{message}{remedy}In float32, raise λ or use float64.", checks.ConvergenceWarning)
-
-
-def _energy(model: Model, source: Source) -> Float[Array, ""]:
-    """yᵀHy, which is the least value of the fit's objective in units of the noise."""
-    data, layout = source.data, source.data._layout
-    scale = data._weights.dense(layout.width) / layout.spread(source.shift)
-    if model._expansion.weights is None:  # the coefficients are accurate
-        y = jnp.where(scale > 0, data.Y - layout.spread(model.intercept), 0)
-        return jnp.maximum(jnp.sum(y * model._expansion.entries), 0)
-    residuals = jnp.where(scale > 0, data.Y - model._at(data), 0)
-    return jnp.sum(scale * residuals**2) + model.rkhs_norm**2
-
-
-def _looseness(post: Posterior, data: Dataset) -> Float[Array, ""]:
-    """In a standard deviation, with the margin for rounding, which counts most at the data."""
-    post, data = lax.stop_gradient((post, data))
-    rows = data._evenly(_CHECKED_ROWS)
-    query, held = Query(data.X[rows], take(data._layout, rows)), post._variances
-    spare, total = margin(held, post._support, query), post._unit(query)
-    spare += held.bias(post._support, query) / 2  # which falls only one way
-    rounding = jnp.max(jnp.where(spare == 0, 0, 2 * spare / jnp.maximum(total - spare, 0)))
-    rounding = jnp.where(jnp.any(jnp.isnan(total)), jnp.inf, rounding)
-    return jnp.sqrt(1 + post.looseness + rounding) - 1
 
 
 @partial(program, static_argnames="noise")

@@ -26,7 +26,7 @@ def was_fitted(model: Model, data: Dataset, residuals: Any) -> bool:
     coef, w = _coefficients(model, data), np.asarray(data._entry_weights, float)
     shared = (coef != 0) & (w > 0)
     coef, r, w, y = (np.asarray(a, float)[shared] for a in (coef, residuals, w, data.Y))
-    task = np.asarray(data._layout.locate(np.flatnonzero(shared))[1])
+    task = _tasks(data.task, shared.shape)[shared]
     if len(r) < _FEW:
         return False
     slack = _OF_TARGETS * np.std(y - (np.bincount(task, y)[task] / np.bincount(task)[task]))
@@ -43,6 +43,13 @@ def was_fitted(model: Model, data: Dataset, residuals: Any) -> bool:
     return max(share_kept(pulls), share_kept(pulls / w)) > 0.75
 
 
+def _tasks(task: Any, shape: tuple[int, ...]) -> np.ndarray:
+    """Each entry's."""
+    return np.broadcast_to(
+        np.arange(shape[1]) if task is None else np.asarray(task)[:, None], shape
+    )
+
+
 def _ids(*tables: Any) -> list[np.ndarray]:
     """A number for each row of each table, the same for equal rows."""
     rows = np.ascontiguousarray(np.vstack(tables))
@@ -57,11 +64,10 @@ def _coefficients(model: Model, data: Dataset) -> np.ndarray:
     ours, theirs = _ids(np.asarray(model.X), np.asarray(data.X, model.X.dtype))
 
     def keys(ids: np.ndarray, task: Any, used: np.ndarray) -> np.ndarray:
-        entry = (
-            ids[:, None] * m + (np.arange(m)[None] if task is None else np.asarray(task)[:, None])
-        )[used]
+        entry = (ids[:, None] * m + _tasks(task, used.shape))[used]
         order = np.argsort(entry, kind="stable")
         repeat = np.arange(len(entry)) - np.searchsorted(entry[order], entry[order])
+        # Complex numbers sort as pairs do.
         return entry + 1j * repeat[np.argsort(order)]
 
     fitted, used = coef != 0, np.asarray(data._entry_weights) > 0

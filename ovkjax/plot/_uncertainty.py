@@ -63,7 +63,7 @@ def bands(
         if np.isinf(high[:, t]).any():
             ax.text(0.02, 0.05, "the band is infinite", transform=ax.transAxes, color="C3")
         if data is not None:
-            data = data._ordered(model._input_names, model._output_names, "data")
+            data = _matched(data, model, "data")
             seen, values = _observed(data, m)
             at = _inputs(data)[seen[:, t], column]
             ax.plot(at, values[seen[:, t], t], ".", color="0.15", ms=3, label="observed")
@@ -94,7 +94,7 @@ def field(post: Posterior, X: Any, *, data: Dataset | None = None, ax: Axes | No
     ax.figure.colorbar(shade, ax=ax, label="standard deviation")
     ax.quiver(*points.T, *mean[:, :2].T, angles="xy", pivot="middle")
     if data is not None:
-        data = data._ordered(post.model._input_names, post.model._output_names, "data")
+        data = _matched(data, post.model, "data")
         ax.plot(*_inputs(data)[_observed(data, mean.shape[1])[0].any(1)].T, ".", ms=2)
     ax.set_aspect("equal")
     return ax
@@ -119,6 +119,7 @@ def coverage(
     if held_out is None and not isinstance(model, Posterior):
         raise ValueError("A model has no band of its own: pass held_out=, or a posterior.")
     m = len(model_of(model).intercept)
+    test = _matched(test, model_of(model), "test")
     (seen, values), levels = _observed(test, m), np.r_[np.arange(1, 20) / 20, 0.99]
     task = None if test.task is None else np.asarray(test.task)
 
@@ -129,14 +130,14 @@ def coverage(
     ax = axes_of(ax)
     ax.plot([0, 1], [0, 1], **GUIDE)
     if isinstance(model, Posterior):
-        ends = zip(*_gaussian(model, test.X, levels, task), strict=True)
+        ends = zip(*_gaussian(model, _inputs(test), levels, task), strict=True)
         ax.plot(levels, [held(*pair) for pair in ends], ".-", label="Gaussian")
     if held_out is not None:
         with warnings.catch_warnings():  # a level that the rows are too few for is left out
             warnings.filterwarnings("ignore", "A coverage of")
             made = [conformal(model, held_out, level) for level in levels]
         made = [band for band in made if np.isfinite(band.radius)[seen.any(0)].all()]
-        shares = [held(*band.interval(test.X, task)) for band in made]
+        shares = [held(*band.interval(_inputs(test), task)) for band in made]
         ax.plot([float(band.coverage) for band in made], shares, ".-", label="conformal")
     ax.set(xlabel="nominal coverage", ylabel="coverage on the test rows", xlim=(0, 1), ylim=(0, 1))
     ax.legend(**LEGEND)
@@ -150,8 +151,16 @@ def _gaussian(post: Posterior, X: Any, levels: Any, task: Any = None) -> tuple[A
     return mean - half, mean + half
 
 
+def _matched(data: Any, model: Model, name: str) -> Any:
+    """Anything but a data set is left for `_observed` to refuse."""
+    if not isinstance(data, Dataset):
+        return data
+    return data._ordered(model._input_names, model._output_names, name)
+
+
 def _inputs(data: Dataset) -> np.ndarray:
-    return np.asarray(data.X, float) + (0 if data._rest is None else np.asarray(data._rest))
+    X = np.asarray(data.X)
+    return X if data._rest is None else X + np.asarray(data._rest, float)
 
 
 def _observed(data: Dataset, m: int) -> tuple[np.ndarray, np.ndarray]:
