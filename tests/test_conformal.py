@@ -62,7 +62,7 @@ def test_too_few_rows_give_an_infinite_band_and_say_how_many(coverage, needed, d
 def test_one_flat_output():
     case = make("complete", m=1)
     data = ovk.dataset(case.X, case.Y[:, 0])
-    band = ovk.conformal(ovk.posterior(case.kernel(), data, case.lam), data)
+    band = ovk.conformal(ovk.posterior(case.kernel(), data, case.lam), data._replace(X=-data.X))
     assert [end.shape for end in band.interval(case.new)] == [(5,), (5,)]
 
 

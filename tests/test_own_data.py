@@ -65,7 +65,7 @@ def test_several_targets_for_each_task():
     expected = wide.predict(True).reshape(5, 3, 2)[np.arange(5), task]
     assert_close(post.model.predict(case.new, task), expected)
     assert_close(post.variance(case.new, 1), post.variance(case.new)[:, 2:4])
-    band = ovk.conformal(post, data, 0.5)
+    band = ovk.conformal(post, ovk.dataset(-case.X, Y, task=case.task), 0.5)
     assert_close(band.interval(case.new, 2)[0], band.interval(case.new)[0][:, 4:])
     assert sorted(ovk.unconstrain(output)[0]) == ["targets.matrix", "tasks.matrix"]
     with pytest.raises(ValueError, match="task"):

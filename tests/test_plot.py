@@ -186,7 +186,7 @@ def test_bands(post):
 
 
 def test_a_conformal_band_of_one_task(post, ax):
-    band = ovk.conformal(post.model, DATA, 0.8)
+    band = ovk.conformal(post.model, DATA._replace(X=DATA.X + 0.1), 0.8)
     assert plot.bands(band, X, tasks=[1], axes=[ax]) == [ax]
     outline = ax.collections[0].get_paths()[0].vertices
     np.testing.assert_allclose(np.ptp(outline[outline[:, 0] == 0, 1]), 2 * band.radius[1])
