@@ -12,6 +12,7 @@ import ovkjax as ovk
 from ovkjax._base import programs
 
 MANY = 2_000_000
+VAST_BASIS = ovk.CG(basis=MANY, max_iter=MANY)
 
 
 def independent(m, k=None):
@@ -43,7 +44,7 @@ def traced(function, *arguments):
         (lambda: ovk.fit(*tall(), 1.0, solver=ovk.Direct()), "ovk.CG"),
         (lambda: ovk.fit(*tall(), 1.0, solver=ovk.CG(rank=MANY)), "Lower CG's rank"),
         (lambda: ovk.fit(*tall(), 1.0, solver=ovk.Nystrom(MANY)), "fewer centers"),
-        (lambda: ovk.sweep(*tall(), [1, 2], cv=2, solver=ovk.CG(basis=MANY)), "Lower CG's basis"),
+        (lambda: ovk.sweep(*tall(), [1, 2], cv=2, solver=VAST_BASIS), "Lower CG's basis"),
         (lambda: ovk.sweep(*tall(), [1, 2], cv="loo"), "folds"),
         (lambda: ovk.sweep(*tall(), [1, 2], cv=MANY), "fewer folds"),
         (lambda: ovk.tune(*tall(), 1.0, objective="loo"), "hold-out"),

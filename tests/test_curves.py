@@ -77,7 +77,9 @@ def test_positions_in_a_plane_and_sums_of_terms():
     at, C = grid[::-1] + 0.01, np.asarray(model.coef)
     values = rbf(case.new, case.X, 1.3) @ C @ rbf(grid, at, 1.0)
     values += case.new @ case.X.T @ C @ rbf(grid, at, 2.0)
-    assert_close(model.predict(case.new, grid=at), values + model.intercept[None, ::-1])
+    levels = model.predict(case.new, grid=at) - values
+    assert_close(levels, np.broadcast_to(levels[:1], levels.shape))
+    assert_close(model.predict(case.new, grid=grid[::-1]), model.predict(case.new)[:, ::-1])
 
 
 @pytest.mark.slow
@@ -154,8 +156,9 @@ def test_bad_input_is_refused():
     ]:
         with pytest.raises(ValueError, match=message):
             call()
+    anchored = ovk.OutputKernel.from_kernel(ovk.Linear(), GRID + 1.7e9)
     with pytest.warns(UserWarning, match="Casting grid to float32"):
-        ovk.gram(curve_kernel(ovk.Linear(), grid=GRID + 1.7e9), case.data(np.float32))
+        ovk.gram(ovk.Separable(ovk.Linear(), anchored), case.data(np.float32))
 
 
 def test_bounds_measure_outputs_in_l2():

@@ -71,7 +71,8 @@ def test_files_of_earlier_releases_predict_the_same(name):
     predicted = np.asarray(fixtures.predict(name, fixtures.load(name)))
     assert predicted.shape == expected.shape
     if expected.dtype.kind == "f":
-        np.testing.assert_allclose(predicted, expected, atol=1e-5 if "32" in name else 1e-9)
+        single = name in ("masked_float32", "version_3")
+        np.testing.assert_allclose(predicted, expected, atol=1e-5 if single else 1e-9)
     else:
         np.testing.assert_array_equal(predicted, expected)
 

@@ -18,6 +18,7 @@ from .._base import checks
 from .._base.programs import light, program
 from .._base.pytree import Node, parameter, static
 from .._data.dataset import Dataset
+from .._evidence.exact import Evidence
 from .._kernels.base import Parameter
 from .._kernels.dot import Linear
 from .._kernels.operator import Kernel, Separable
@@ -25,12 +26,11 @@ from .._kernels.output import OutputKernel
 from .._kernels.scalar import ScalarKernel
 from .._kernels.stationary import Matern, Radial
 from .._ridge.arguments import read_settings
-from .._ridge.criterion import pose_exactly
+from .._ridge.criterion import Case, pose_exactly
 from .._ridge.fit import fit
 from .._ridge.model import Model
 from .._solvers.options import Direct
 from .._validation.loo import leave_one_out
-from ..objectives import evidence
 
 # All but "factor", "nu" and "leeway" are logarithms. Those that are tuned are zero at a neutral
 # guess. "leeway" widens the prior of "relevance".
@@ -201,7 +201,10 @@ def _posed(params: Params, family: Family, data: Dataset) -> tuple[Kernel, Datas
 
 @jax.value_and_grad
 def _slope(params: Params, family: Family, data: Dataset) -> Array:
-    return evidence(*_posed(params, family, data), intercept=family.intercept)
+    kernel, _, lam = _posed(params, family, data)
+    settings = read_settings(kernel, data, None, family.intercept, "squared", None)
+    value, info, _ = Evidence().examine(Case(kernel, data, lam, settings))
+    return value * jnp.where(info.converged, 1, jnp.nan).astype(value.dtype)
 
 
 _SLOPES = light(_slope), program(_slope)

@@ -136,21 +136,20 @@ def explain_failure(info: SolveInfo, settings: Settings) -> str:
             f"the residual was {residual:.1e} after all {steps} iterations. "
             f"Raise lam, or {larger}.{hint if single else ''}"
         )
+    crowded = ""
+    if settings.options.method == "nystrom":
+        crowded = "Centers that it cannot tell apart act as fewer: spread them out, or use fewer. "
     if met:
         offset = "" if settings.intercept.fitted else "Pass intercept=True if Y is far from zero. "
-        if settings.options.method == "nystrom":
-            offset += (
-                "Centers that it cannot tell apart act as fewer: spread them out, or use fewer. "
-            )
         return (
             f"the residual is {residual:.1e} overall, but {residual.dtype} precision leaves some "
-            f"task too inexact on the scale of its own targets. {offset}Raise lam, put the "
-            f"inputs, outputs and weights on similar scales{wider}."
+            f"task too inexact on the scale of its own targets. {offset}{crowded}Raise lam, put "
+            f"the inputs, outputs and weights on similar scales{wider}."
         )
     return (
         f"the residual stalled at {residual:.1e}. The system is too ill-conditioned for "
         f"{residual.dtype} precision, or the kernel is not finite and positive semidefinite. "
-        f"Raise lam or the solver's tol{wider}."
+        f"{crowded}Raise lam or the solver's tol{wider}."
     )
 
 

@@ -27,7 +27,7 @@ from .._solvers.exact.eigen import Spectrum
 from .._solvers.feature_system import FeatureSystem
 from .._solvers.intercept import Intercept
 from .._solvers.precondition.neighbors import better
-from .._solvers.refine import refine, stalled_near
+from .._solvers.refine import refine
 from .._solvers.route import Route, SolveInfo, worst_of
 from .._solvers.sizes import Sizes
 from .._solvers.subspace import Subspace, grow
@@ -215,9 +215,10 @@ class FeatureProblem(Problem):
             )
             # The derivative rests on the rounded moments, and nothing corrects it.
             V = derivative_if(jnp.all, accurate & close, V) + lax.stop_gradient(better - V)
-            info = info._replace(
-                converged=(info.converged | stalled_near(info, self.route)) & accurate
-            )
+            # The equations' residual is a difference of two large sums. Where rounding stalls it,
+            # the one from the rows is the judge.
+            stalled = jnp.isfinite(info.residual) & (info.iterations < self.route.max_iter)
+            info = info._replace(converged=(info.converged | stalled) & accurate)
         # The moments know each task's mean fitted value, so a streamed map needs no further pass:
         # it makes no use of `values`, and XLA drops them.
         level = entries.mean(y - entries.layout.spread(jnp.sum(self.moments.mean * V, 0)))

@@ -30,12 +30,13 @@ from .system import DualSystem, Inverse
 _ROWS = 128
 # The most corrections, and the relative residual that each is solved to.
 _ROUNDS, _AIM = 3, 1e-3
-# How many tolerances the estimated error may be, and how many a stalled residual.
-_ESTIMATE, _STALL = 2, 3
+# How many tolerances the estimated error may be. The limits below are at least the second many.
+_ESTIMATE, _LOOSER = 2, 3
 # How far the lift of Nyström's centers may move the predictions, in any precision. It only smooths
 # them, as leaving out the closest centers would.
 _BIAS = 3e-3
-# A solve that took a larger correction has a derivative that may be off by several percent.
+# A derivative is not corrected. It is trusted if stored moments needed no correction, or if
+# streamed ones, whose products come from the rows, needed no more than this.
 _CLOSE = 1e-2
 # How far a further center may move them, where some were lost to rounding.
 _MISSED = 1e-2
@@ -101,20 +102,13 @@ def refine(
     state = V, V, jnp.where(doubtful, jnp.inf, first), doubtful, jnp.int32(0)
     _, V, error, *_ = loops.while_loop(lambda state: state[3], correct, state)
     accurate = error <= _ESTIMATE * tol
+    close = ~doubtful
     if (excess := features.excess(V)) is not None:
-        accurate &= estimate(excess) <= max(_BIAS, _STALL * tol)
+        close = size(V - state[0]) <= max(_CLOSE, _LOOSER * tol)
+        accurate &= estimate(excess) <= max(_BIAS, _LOOSER * tol)
         accurate &= jnp.logical_not(features.is_crowded())
         accurate &= of_values(_beyond(system, entries, features, y, V, index)) <= _MISSED
-    return V, accurate, size(V - state[0]) <= max(_CLOSE, _STALL * tol)
-
-
-def stalled_near(info: Any, route: Route) -> Array:
-    """Whether rounding held the normal equations just short of the tolerance.
-
-    Their residual is a difference of two large sums, so then the one from the rows is the judge.
-    """
-    tol = max(route.tol, limits.TOLERANCES[info.residual.dtype.itemsize][1])
-    return (info.residual <= _STALL * tol) & (info.iterations < route.max_iter)
+    return V, accurate, close
 
 
 def _beyond(

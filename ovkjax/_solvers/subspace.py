@@ -144,7 +144,7 @@ def grow(
     block = width * rhs.shape[1]
     size = max(method.subspace // block, 1) * block
     shape = groups, size, rhs.shape[2]
-    require_room("The subspace", shape, y.dtype, 4 / system.gram.shards.count, "Lower CG's basis.")
+    require_room("The subspace", shape, y.dtype, 6 / system.gram.shards.count, "Lower CG's basis.")
 
     def precondition(r: Array, shift: Array) -> Array:
         at = DualSystem.of(relative.gram, relative.weights, relative.intercept, shift)
