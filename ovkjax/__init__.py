@@ -6,6 +6,7 @@ from types import ModuleType as _ModuleType
 from . import bounds, losses, objectives, penalties
 from ._base.checks import ConvergenceWarning
 from ._base.pytree import parameter
+from ._data.cartesian import Cartesian, cartesian
 from ._data.dataset import Dataset
 from ._data.reading import dataset
 from ._data.stack import stack
@@ -40,6 +41,7 @@ __all__ = [
     "CG",
     "RBF",
     "Band",
+    "Cartesian",
     "Categorical",
     "Columns",
     "ConvergenceWarning",
@@ -70,6 +72,7 @@ __all__ = [
     "Tuned",
     "WithGradient",
     "bounds",
+    "cartesian",
     "check_kernel",
     "conformal",
     "dataset",

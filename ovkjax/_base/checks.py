@@ -152,6 +152,8 @@ def read_key(key: Any) -> Array | None:
 def read(value: Any, name: str, clock: tables.Clock = tables.seconds) -> Any:
     """Real numbers as a NumPy array, unless they are traced or on a device already. Masked and
     missing values become NaN, and times seconds."""
+    if hasattr(type(value), "_plain"):  # a product of axes
+        value = value._plain()
     if is_remote(value):
         array: Any = value
     elif isinstance(value, jax.core.Tracer | list | tuple) and is_traced(value):

@@ -16,6 +16,7 @@ from .._base.sharding import put_beside
 from .arrays import (
     task_condition,
 )
+from .grid import Grid
 from .layouts import Layout, layout_of
 from .names import Names, order_of
 from .origin import centered
@@ -54,6 +55,8 @@ class Dataset(Node):
     # The columns of X and of Y, if they came as frames.
     _input_names: Names = static(default=None)
     _output_names: Names = static(default=None)
+    # Where the rows lie on a product of axes, if they do.
+    _grid: Grid | None = None
 
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
         raise TypeError("Make a Dataset with ovk.dataset(X, Y), in lower case.")
@@ -70,7 +73,8 @@ class Dataset(Node):
 
     @property
     def _weights(self) -> Weights:
-        weights = Weights(self.weights, self._task_weights)
+        equal = self._grid is not None and self._grid.once
+        weights = Weights(self.weights, self._task_weights, equal=equal)
         if self.task is not None and self._task_weights is not None:
             weights = Weights(self.weights * lookup(self._task_weights, self.task))
         if self.mask is None:
@@ -94,7 +98,10 @@ class Dataset(Node):
             (self.X, self.Y, self.mask, self.task, self.weights), index
         )
         rows = self._replace(X=X, Y=Y, mask=mask, task=task, weights=weights * copies)
-        return rows._replace(_scales=take(self._scales, index), _rest=take(self._rest, index))
+        scales, rest = take((self._scales, self._rest), index)
+        return rows._replace(
+            _scales=scales, _rest=rest, _grid=self._grid and self._grid.take(index)
+        )
 
     def _padded(self, rows: int, observed: bool = True) -> "Dataset":
         """With copies of the last row that have no weight. A mask shows them as `observed`."""
@@ -102,19 +109,21 @@ class Dataset(Node):
         Y, weights = resized((self.Y, self.weights), rows)
         mask = resized(self.mask, rows, constant_values=observed)
         padded = self._replace(X=X, Y=Y, mask=mask, task=task, weights=weights)
-        return padded._replace(_scales=scales, _rest=rest)
+        grid = self._grid if rows == len(self.X) else None
+        return padded._replace(_scales=scales, _rest=rest, _grid=grid)
 
     def _from(self, origin: Any) -> "Dataset":
         """As programs take it: with X measured from the origin, if there is one, and no names."""
         X = self.X if origin is None else put_beside(centered(self.X, self._rest, origin), self.X)
-        return self._replace(X=X, _rest=None, _input_names=None, _output_names=None)
+        grid = self._grid and self._grid.settled(X)
+        return self._replace(X=X, _rest=None, _input_names=None, _output_names=None, _grid=grid)
 
     def _ordered(self, inputs: Names, outputs: Names, name: str) -> "Dataset":
         """With named columns in these orders."""
         data = self._replace(_input_names=inputs, _output_names=outputs)
         if (order := order_of(self._input_names, inputs, f"The X of {name}")) is not None:
             X, rest = take((self.X, self._rest), (..., order))
-            data = data._replace(X=X, _rest=rest)
+            data = data._replace(X=X, _rest=rest, _grid=None)
         if (order := order_of(self._output_names, outputs, f"The Y of {name}")) is not None:
             order = (np.arange(0, self.num_tasks, len(order))[:, None] + order[None]).ravel()
             tables = self.Y, self.mask, self._scales, self._task_weights

@@ -25,7 +25,9 @@ from .arrays import (
     read_task,
     to_device,
 )
+from .cartesian import Cartesian
 from .dataset import Dataset, weight_conditions
+from .finding import declared, found
 from .names import column_names
 from .origin import needs_rest, rest_of
 from .weights import Counts
@@ -48,7 +50,8 @@ def dataset(
 
     Args:
         X: inputs, (n, d) or (n,). For `Features` they may have any shape, such as (n, 28, 28).
-            A frame's column names are kept, and later frames are matched by them.
+            A frame's column names are kept, and later frames are matched by them. For a grid, a
+            regular series or pairs, see `cartesian`. Many plain rows that fill one are recognised.
         Y: targets, (n, m) or (n,). NaN means "not observed". A traced Y cannot be inspected, so
             it is taken as complete unless `mask` is given.
         task: each row's task in 0..m-1, (n,), when tasks have their own inputs. Y is then (n,), or
@@ -83,15 +86,18 @@ def _read(X: Any, Y: Any, task: Any, mask: Any, num_tasks: int | None, weights: 
         mask = read_named(mask, column_names(Y), "mask")
     if column_names(weights) and np.shape(weights) == np.shape(Y):
         weights = read_named(weights, column_names(Y), "weights")
+    product = X if isinstance(X, Cartesian) else None
     X, Y = checks.read(X, "X"), checks.read(Y, "Y")
     dtype = precision(X, Y)
     shape = X.shape[1:] if X.ndim > 2 else None
-    X, rest = _read_inputs(X.reshape(len(X), math.prod(shape)) if shape else X, dtype)
+    rows, X = read_rows(X.reshape(len(X), math.prod(shape)) if shape else X, dtype)
+    rest = _rest(rows, X, product)
     n = len(X)
     if n == 0:
         raise ValueError("X has no rows.")
     if Y.ndim not in (1, 2) or len(Y) != n or Y.size == 0:
-        raise ValueError(f"Y must have shape ({n},) or ({n}, m) to match X; got {Y.shape}.")
+        hint = "" if product is None else f" For values on the grid, pass Y.reshape({n}, -1)."
+        raise ValueError(f"Y must have shape ({n},) or ({n}, m) to match X; got {Y.shape}.{hint}")
     flat, targets = Y.ndim == 1, 0 if task is None or Y.ndim == 1 else Y.shape[1]
     given, (Y, mask) = Y, _read_targets(Y, mask, dtype)
     if task is not None:
@@ -111,20 +117,28 @@ def _read(X: Any, Y: Any, task: Any, mask: Any, num_tasks: int | None, weights: 
         task, m = None, m * targets
 
     counts = None if mask is None or checks.is_traced(mask) else Counts.of(mask)
+    grid = found(rows, dtype) if product is None else declared(product, dtype)
+    if grid is not None and grid.once:
+        equal = checks.ask(lambda xp, w: xp.all(w == w[0]), weights)
+        grid = grid._replace(once=task is None and not checks.is_traced(equal) and bool(equal))
     X, Y, mask, task, weights, scales = jax.tree.map(to_device, (X, Y, mask, task, weights, scales))
     public = {"X": X, "Y": Y, "mask": mask, "task": task, "weights": weights, "num_tasks": m}
     private = {"_task_weights": None, "_counts": counts, "_flat": flat, "_scales": scales}
-    private |= {"_shape": shape, "_targets": targets, "_rest": jax.tree.map(to_device, rest)}
+    private |= {
+        "_shape": shape,
+        "_targets": targets,
+    }
+    private |= jax.tree.map(to_device, {"_rest": rest, "_grid": grid})
     data = assemble(Dataset, public | private | names)
     return _balance(data) if balanced and data.layout != "complete" else data
 
 
-def _read_inputs(X: Any, dtype: np.dtype) -> tuple[Any, Any]:
-    """The rounded inputs, and their rest if it is worth keeping."""
-    given, X = read_rows(X, dtype)
-    if needs_rest(given, X):
-        return X, rest_of(given, X)
-    return from_origin(given, X, None), None
+def _rest(given: Any, rounded: Any, product: Cartesian | None) -> Any:
+    """What rounding left of the inputs, if that is worth keeping."""
+    if needs_rest(given, rounded):
+        return rest_of(given, rounded)
+    from_origin(given, rounded, None)  # which warns if rounding blurs them
+    return None if product is None else product._rest(rounded.dtype)
 
 
 def _read_targets(Y: Any, mask: Any, dtype: np.dtype) -> tuple[Any, Any]:

@@ -60,7 +60,10 @@ def stack(datasets: Sequence[Dataset]) -> Dataset:
             _flat=flat,
         )._padded(n)
 
-    batch = jax.tree.map(lambda *leaves: jnp.stack(leaves), *map(padded, members))
+    members = list(map(padded, members))
+    if len({jax.tree.structure(d._grid) for d in members}) > 1:
+        members = [d._replace(_grid=None) for d in members]
+    batch = jax.tree.map(lambda *leaves: jnp.stack(leaves), *members)
     known = masked and not checks.is_traced(batch.mask)
     return batch._replace(_counts=Counts.of(batch.mask)) if known else batch
 

@@ -37,13 +37,15 @@ class Weights(Node):
     """The weight of an entry is the product of its row's, its task's and its own.
 
     Without `entries` the weights keep a Kronecker product's structure. `counts` is given only
-    when `entries` is a mask of zeros and ones.
+    when `entries` is a mask of zeros and ones. With `equal`, the rows are the cells of a grid, once
+    each and with one weight, and there are no `entries`.
     """
 
     rows: Float[Array, " n"]
     tasks: Float[Array, " m"] | None = None
     entries: Float[Array, "n m"] | None = None
     counts: Counts | None = None
+    equal: bool = static(default=False)
 
     def dense(self, width: int) -> Float[Array, "n k"]:
         product = jnp.broadcast_to(self.rows[:, None], (len(self.rows), width))
@@ -65,9 +67,9 @@ class Weights(Node):
     def times(self, factor: Float[Array, "n #k"], counts: Counts | None = None) -> "Weights":
         """Scale by a factor per row, or per entry. `counts` describes the resulting mask."""
         if factor.shape[1] == 1:
-            return self._replace(rows=self.rows * factor[:, 0])
+            return self._replace(rows=self.rows * factor[:, 0], equal=False)
         entries = factor if self.entries is None else self.entries * factor
-        return self._replace(entries=entries, counts=counts)
+        return self._replace(entries=entries, counts=counts, equal=False)
 
 
 def evenly(used: Bool[Array, " n"], count: int, offset: float = 0.5) -> Int[Array, " count"]:

@@ -46,7 +46,8 @@ class ProbedEvidence(Criterion):
     def examine(self, case: Case) -> Examined:
         system = self.system(case)
         kernel, data, shift = lax.stop_gradient((case.kernel, case.data, system.shift))
-        settings, use = case.settings, {"purpose": "entries", "solves": self.probes, "local": True}
+        settings = case.settings
+        use = {"purpose": "entries", "solves": self.probes, "local": True, "probed": True}
         problem = settings.pose(settings.gram(kernel, data), data._weights, shift, **use)
         if self.rough and settings.options.tol is None:
             problem = problem.aiming_at(limits.RANKING)

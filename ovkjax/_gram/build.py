@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import partial
+from itertools import starmap
 from typing import Any
 
 import jax
@@ -17,35 +18,50 @@ from .._base.pytree import Node, cast
 from .._base.sharding import WHOLE, Shards
 from .._data.arrays import check_rounding
 from .._data.dataset import Dataset
+from .._data.grid import Grid
 from .._data.layouts import Layout, PerTask
 from .._data.origin import centered, origin_of
-from .._kernels.blocks import BlockKernel
 from .._kernels.closures import with_closures
 from .._kernels.custom import input_shape, shaped
-from .._kernels.operator import Kernel, Separable
+from .._kernels.operator import Kernel
 from .._kernels.task_matrix import TaskMatrix
 from .blocks import BlockGram
+from .gridded import common_groups, on_grid
 from .matrix import KernelMatrix
 from .operators import Gram, PerTaskGram, SeparableGram, SumGram
 from .semidefinite import sample_conditions
 
 
 def build(
-    kernel: Kernel, X: Float[Array, "n d"], layout: Layout, memory: int = 0, shards: Shards = WHOLE
+    kernel: Kernel,
+    X: Float[Array, "n d"],
+    layout: Layout,
+    memory: int = 0,
+    shards: Shards = WHOLE,
+    grid: Grid | None = None,
 ) -> Gram:
     """The operator, in X's precision, storing what fits in `memory` bytes on each device."""
-    share = memory // len(kernel.terms)
-    terms = tuple(_term(term, X, layout, share, shards) for term in cast(kernel, X.dtype).terms)
+    kernel, share = cast(kernel, X.dtype), memory // len(kernel.terms)
+    matrices = {}
+    for i, term in kernel._separable_terms.items():
+        k = with_closures(term.input, X)
+        matrices[i] = KernelMatrix(k, k._embed(X), shards)
+    wide = {i: K for i, K in matrices.items() if grid is not None and K.features is None}
+    if grid is not None and shards.count == 1:
+        groups = common_groups([K.kernel for K in wide.values()], grid)
+        matrices |= {i: on_grid(K, X, grid, groups, share, layout) for i, K in wide.items()}
+
+    def of_term(i: int, term: Any) -> Gram:
+        if i in matrices:
+            return separable(layout, matrices[i], term.output._resolve(X.dtype), share)
+        return BlockGram.build(layout, with_closures(term, X), X, share, shards)
+
+    terms = tuple(starmap(of_term, enumerate(kernel.terms)))
     return terms[0] if len(terms) == 1 else SumGram(layout, terms)
 
 
-def _term(kernel: Kernel, X: Array, layout: Layout, memory: int, shards: Shards) -> Gram:
-    if isinstance(kernel, BlockKernel):
-        return BlockGram.build(layout, with_closures(kernel, X), X, memory, shards)
-    assert isinstance(kernel, Separable)
-    k = with_closures(kernel.input, X)
-    K = KernelMatrix(k, k._embed(X), shards)
-    return separable(layout, K, kernel.output._resolve(X.dtype), memory)
+def gram_of(kernel: Kernel, data: Dataset, memory: int = 0, shards: Shards = WHOLE) -> Gram:
+    return build(kernel, data.X, data._layout, memory, shards, data._grid)
 
 
 def separable(layout: Layout, K: KernelMatrix, B: TaskMatrix, memory: int) -> Gram:
@@ -161,4 +177,4 @@ def _operator(kernel: Kernel, data: Dataset, memory: int, shards: Shards) -> Gra
     observed: Bool[Array, "n k"] | bool = True if data.mask is None else data.mask
     mask = jnp.broadcast_to(observed, data.Y.shape).astype(data.Y.dtype)
     mask = checks.poison(mask, pair_conditions(kernel, data._replace(Y=mask)))
-    return GramOperator(build(kernel, data.X, data._layout, memory, shards), mask)
+    return GramOperator(gram_of(kernel, data, memory, shards), mask)

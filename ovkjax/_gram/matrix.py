@@ -1,7 +1,9 @@
 """The n × n matrix of a scalar kernel: stored, tiled, or held as features."""
 
+import math
+from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -27,6 +29,31 @@ from .._kernels.scalar import Rows, ScalarKernel
 from .products import symmetric_product, tile_product
 
 
+class Gridded(NamedTuple):
+    """What the policy knows of a matrix on a grid.
+
+    Attributes:
+        sides: the orders of the factors.
+        padded: the cells, with those that an FFT adds.
+        products: how many Kronecker products it is the sum of.
+        work: the multiplications in a product with one column.
+    """
+
+    sides: tuple[int, ...]
+    padded: int
+    products: int
+    work: int
+
+    @property
+    def cells(self) -> int:
+        return math.prod(self.sides)
+
+    @property
+    def transformed(self) -> bool:
+        """Whether the longest side goes by FFT."""
+        return self.padded > self.cells
+
+
 class KernelMatrix(Node):
     """`values` may be padded: to be aligned, and to give several devices equal shares."""
 
@@ -44,6 +71,14 @@ class KernelMatrix(Node):
         """Φ with K = ΦΦᵀ, if it is narrower than K."""
         features = self.kernel._features(self.rows)
         return features if features is not None and features.shape[1] < self.size else None
+
+    @property
+    def gridded(self) -> Gridded | None:
+        return None
+
+    def factors(self) -> Sequence["KernelMatrix"]:
+        """Those of its Kronecker product, which may be only itself."""
+        return (self,)
 
     def stored_within(self, memory: int, itemsize: int) -> "KernelMatrix":
         """Store the matrix, if each device's share of it fits."""
@@ -80,6 +115,14 @@ class KernelMatrix(Node):
             return symmetric_product(self.kernel._block, self.rows, V)
         return self.shards.map(lambda s, rows: s[0].cross(rows, s[1]), (self, V), self.rows)
 
+    def between(self, X: Float[Array, "a d"]) -> Float[Array, "a n"]:
+        """k(X, training rows)."""
+        return self.kernel._block(self.kernel._embed(X), self.rows)
+
+    def towards(self, X: Array, V: Float[Array, "n k"], grid: Any = None) -> Float[Array, "a k"]:
+        """`cross` at new inputs, which may lie on a grid."""
+        return self.cross(self.kernel._embed(X), V)
+
     def cross(self, rows: Rows, V: Float[Array, "n k"]) -> Float[Array, "a k"]:
         """k(rows, training rows) V, a tile at a time."""
         if (features := self.features) is not None:
@@ -107,7 +150,7 @@ class DiagonalMatrix(Node):
     """A kernel matrix in its own eigenbasis."""
 
     values: Float[Array, " n"]
-    features = None
+    features = gridded = None
     shards = WHOLE
 
     @property

@@ -10,11 +10,12 @@ from jaxtyping import Float, Int
 
 from .._base.pytree import Node, static
 from .._base.sharding import Shards
+from .._data.grid import Grid
 from .._data.layouts import Layout, PerTask
 from .._kernels.scalar import Rows, ScalarKernel
 from .._kernels.task_matrix import Blocks, TaskMatrix
 from .features import FeatureMap, PerTaskFeatures, StoredFeatures
-from .matrix import KernelMatrix
+from .matrix import Gridded, KernelMatrix
 
 
 class Structure(NamedTuple):
@@ -27,6 +28,7 @@ class Structure(NamedTuple):
         stored: whether a product reads the kernel from memory, and does not compute it.
         identity: whether B is the identity, in every term.
         terms: how many kernels it is the sum of.
+        grid: its form on a grid, if every term has one or else has few features.
     """
 
     kronecker: bool = False
@@ -35,6 +37,7 @@ class Structure(NamedTuple):
     stored: bool = False
     identity: bool = False
     terms: int = 1
+    grid: Gridded | None = None
 
 
 class Gram(Node):
@@ -112,8 +115,9 @@ class SeparableGram(Gram):
     def structure(self) -> Structure:
         features = self.input.features
         p = 0 if features is None else features.shape[1]
-        stored, B = self.input.values is not None, self.output
-        return Structure(True, B.is_diagonal, p, stored, B.is_identity)
+        B, grid = self.output, self.input.gridded
+        stored = self.input.values is not None or grid is not None
+        return Structure(True, B.is_diagonal, p, stored, B.is_identity, grid=grid)
 
     @property
     def shards(self) -> Shards:
@@ -145,9 +149,8 @@ class SeparableGram(Gram):
         coupled = self.output.between(jnp.arange(self.layout.count), tasks)
         return (self.input.submatrix(None, rows)[:, None] * coupled[None]).reshape(-1, len(j))
 
-    def cross(self, X: Array, C: Array) -> Array:
-        rows = self.input.kernel._embed(X)
-        return self.output.apply(self.input.cross(rows, self.layout.scatter(C)))
+    def cross(self, X: Array, C: Array, grid: Grid | None = None) -> Array:
+        return self.output.apply(self.input.towards(X, self.layout.scatter(C), grid))
 
 
 class _EntryKernel(ScalarKernel):
@@ -174,13 +177,14 @@ class PerTaskGram(SeparableGram):
         joint = KernelMatrix(
             _EntryKernel(input.kernel, output), (input.rows, layout.ids), input.shards
         )
-        if input.features is None:
+        if input.features is None and input.gridded is None:
             joint = joint.stored_within(memory, output.values.dtype.itemsize)
         return cls(layout, input, output, joint, memory)
 
     @property
     def structure(self) -> Structure:
-        return super().structure._replace(kronecker=False, stored=self.joint.values is not None)
+        stored = self.joint.values is not None or self.input.gridded is not None
+        return super().structure._replace(kronecker=False, stored=stored)
 
     def features(self) -> FeatureMap:
         return PerTaskFeatures(self.layout, self.input.features)
@@ -189,6 +193,8 @@ class PerTaskGram(SeparableGram):
         return self.build(self.layout, self.input, output, self.memory)
 
     def matvec(self, C: Array) -> Array:
+        if self.input.gridded is not None:
+            return self.layout.gather(super().matvec(self.layout.scatter(C)))
         if (features := self.input.features) is None:
             return self.joint.matmul(C)
         return self.layout.expand(features, self.output.apply(self.layout.contract(features, C)))
@@ -197,7 +203,17 @@ class PerTaskGram(SeparableGram):
         return self.joint.submatrix(i, j)
 
     def cross_at(self, X: Array, task: Array, C: Array) -> Array:
+        if self.input.gridded is not None:
+            return super().cross_at(X, task, C)
         return self.joint.cross((self.input.kernel._embed(X), task), C)
+
+
+def _on_one_grid(terms: list[Structure]) -> Gridded | None:
+    grids = [term.grid for term in terms if term.grid]
+    if not grids or not all(term.grid or term.features for term in terms):
+        return None
+    products, work = sum(grid.products for grid in grids), sum(grid.work for grid in grids)
+    return Gridded(grids[0].sides, max(grid.padded for grid in grids), products, work)
 
 
 class SumGram(Gram):
@@ -216,6 +232,7 @@ class SumGram(Gram):
             stored=stored,
             identity=all(one.identity for one in each),
             terms=len(each),
+            grid=_on_one_grid(each),
         )
 
     def _width(self, features: list[int]) -> int:

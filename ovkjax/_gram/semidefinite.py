@@ -5,6 +5,7 @@ tests a sample of its rows. A call that costs n³ anyway, and a certificate, tes
 """
 
 from collections.abc import Iterator
+from functools import reduce
 from typing import Any
 
 import jax.numpy as jnp
@@ -125,7 +126,11 @@ def whole_conditions(
         if isinstance(term, Separable):
             if is_supplied(term.input):
                 K, B = part.parts()
-                yield is_semidefinite(K.dense(), lift=lift / B.bound()), NOT_A_KERNEL
+                factors = K.factors()
+                for factor in factors:
+                    others = [other.diagonal().sum() for other in factors if other is not factor]
+                    own = lift / reduce(jnp.multiply, others, B.bound())
+                    yield is_semidefinite(factor.dense(), lift=own), NOT_A_KERNEL
         elif is_supplied(term):
             index = jnp.argsort(W.ravel() == 0)[: weights.observed(gram.layout.width)]
             yield is_semidefinite(part.submatrix(index, index), lift=lift), NOT_A_KERNEL

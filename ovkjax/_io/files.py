@@ -142,6 +142,7 @@ def _is_whole(model: Any) -> bool:
         and np.shape(model.coef) == entries
         and (model._rest is None) == (model._origin is None)
         and (model._rest is None or np.shape(model._rest) == np.shape(model.X))
+        and (model._grid is None or model._grid.has_shape(np.shape(model.X)[-2:]))
         and (model.task is None or np.shape(model.task) == rows)
     )
 

@@ -59,7 +59,7 @@ _MOVED: dict[str, Any] = {
     "_learning.tune.Tuned": Tuned,
     "_selection.sweep.Path": Path,
 }
-_PLAIN_INPUTS: dict[str, Any] = {"_rest": None, "_input_names": None, "_output_names": None}
+_PLAIN_INPUTS = dict.fromkeys(("_rest", "_input_names", "_output_names", "_grid"))
 # The fields that an old object lacks, and the values that it means by that.
 _ADDED: dict[type, dict[str, Any]] = {
     Dataset: {"_scales": None, "_shape": None, "_targets": 0} | _PLAIN_INPUTS,

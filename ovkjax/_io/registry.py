@@ -11,16 +11,21 @@ from .. import bounds, losses, penalties
 from .._base.pytree import fields_of
 from .._base.sharding import Shards
 from .._data import layouts
+from .._data.cartesian import Cartesian
 from .._data.dataset import Dataset
+from .._data.grid import Cells, Grid
 from .._data.weights import Counts
 from .._gram import operators
 from .._gram.blocks import BlockGram
 from .._gram.build import GramOperator
+from .._gram.gridded import GridMatrix
 from .._gram.matrix import KernelMatrix
+from .._gram.toeplitz import Toeplitz
 from .._kernels import blocks, custom, dot, fields, forms, networks, operator, scalar, stationary
 from .._kernels.columns import Columns
 from .._kernels.gradient import WithGradient
 from .._kernels.output import OutputKernel
+from .._kernels.pieces import One
 from .._kernels.task_matrix import TaskMatrix
 from .._learning.output import Learned
 from .._ridge.model import Model
@@ -30,6 +35,7 @@ from .._sweep import Path
 from .._tuning.tune import Tuned
 from .._uncertainty.conformal import Band
 from .._uncertainty.dual import JointVariances, KroneckerVariances
+from .._uncertainty.gridded import GridVariances
 from .._uncertainty.posterior import Posterior
 from .._uncertainty.primal import FeatureVariances
 
@@ -53,7 +59,7 @@ def _same(*names: str) -> dict[str, str]:
     return {name: name for name in names}
 
 
-_OF_INPUTS = "rest", "origin", "input_names", "output_names"
+_OF_INPUTS = "rest", "origin", "input_names", "output_names", "grid"
 # What files hold. The optional keys came after version 1.
 NODES = {
     "model": _entry(
@@ -62,9 +68,11 @@ NODES = {
         X="inputs",
         _flat="vector_output",
     ),
+    "grid": _entry(Grid),
     "posterior": _entry(Posterior, _source=None),
     "band": _entry(Band),
     "variances.kronecker": _entry(KroneckerVariances),
+    "variances.grid": _entry(GridVariances),
     "variances.joint": _entry(JointVariances),
     "variances.features": _entry(FeatureVariances),
     "solve_info": _entry(SolveInfo, ("route",)),
@@ -114,6 +122,8 @@ PICKLED = NODES | {
     "output": _entry(OutputKernel),
     "dataset": _entry(Dataset),
     "counts": _entry(Counts),
+    "cartesian": _entry(Cartesian),
+    "cells": _entry(Cells),
     "path": _entry(Path),
     "learned": _entry(Learned),
     "tuned": _entry(Tuned),
@@ -134,6 +144,9 @@ PICKLED = NODES | {
     "gram.blocks": _entry(BlockGram),
     "gram.entry_kernel": _entry(operators._EntryKernel),
     "gram.input": _entry(KernelMatrix),
+    "gram.grid": _entry(GridMatrix),
+    "gram.toeplitz": _entry(Toeplitz),
+    "gram.one": _entry(One),
     "gram.output": _entry(TaskMatrix),
     "gram.shards": _entry(Shards),
     "layout.shared": _entry(layouts.Shared),

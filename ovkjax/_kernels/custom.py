@@ -158,6 +158,7 @@ class Categorical(ScalarKernel):
     """
 
     lengthscale: Parameter = parameter("positive", default=1.0)
+    _over_inputs = "product"
 
     def _check_structure(self) -> None:
         check_per_input(self.lengthscale, "lengthscale")

@@ -18,6 +18,7 @@ class Linear(ScalarKernel):
     """
 
     lengthscale: Parameter = parameter("positive", default=None)
+    _over_inputs = "sum"
 
     def _check_structure(self) -> None:
         check_per_input(self.lengthscale, "lengthscale")

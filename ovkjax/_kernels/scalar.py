@@ -1,7 +1,7 @@
 """Scalar kernels on the inputs: the interface, and sums, products and scalings."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -36,6 +36,9 @@ class ScalarKernel(Parametric):
     """
 
     __array_ufunc__ = None  # so that a NumPy scalar on the left defers to __rmul__
+    # Whether it is a "product" or a "sum" of one kernel on each input. All its parameters are then
+    # per input.
+    _over_inputs: ClassVar[str | None] = None
 
     def __call__(self, X: Any, Z: Any = None) -> Float[Array, "n p"]:
         """k(X[i], Z[j]) for all i and j. Z is X by default."""

@@ -78,6 +78,8 @@ class RBF(Radial):
         lengthscale: a scalar, or one per input. scikit-learn's `gamma` is 1/(2·lengthscale²).
     """
 
+    _over_inputs = "product"
+
     def _profile(self, r2: Array) -> Array:
         return jnp.exp(-0.5 * r2)
 
@@ -173,6 +175,7 @@ class Periodic(ScalarKernel):
 
     lengthscale: Parameter = parameter("positive", default=1.0)
     period: Parameter = parameter("positive", default=None)
+    _over_inputs = "product"
 
     def _check_structure(self) -> None:
         if self.period is None:

@@ -13,7 +13,7 @@ from .._base.pytree import Node, static
 from .._data.dataset import Dataset
 from .._data.names import Names
 from .._data.origin import uncentered
-from .._gram.build import build
+from .._gram.build import gram_of
 from .._gram.semidefinite import whole_conditions
 from .._kernels.operator import Kernel
 from .._kernels.supplied import explaining
@@ -73,7 +73,7 @@ class Criterion(Node):
     def system(self, case: Case) -> DualSystem:
         """The system that it solves, storing nothing that a derivative would have to store too."""
         kernel, data, _, settings = case
-        gram = build(kernel, data.X, data._layout, 0, settings.shards)
+        gram = gram_of(kernel, data, 0, settings.shards)
         return DualSystem.of(gram, data._weights, settings.intercept, case.shift)
 
     def model(self, case: Case, data: Dataset) -> Model:

@@ -17,6 +17,8 @@ from jaxtyping import Float, Int
 
 from .._base.linalg import magnitude, mm, sqrt, symmetrize
 from .._base.pytree import Node, static, take
+from .._base.tiles import map_blocks, tile_size
+from .._data.grid import Grid
 from .._data.layouts import Layout, layout_of
 from .._gram.build import build
 from .._gram.operators import Gram
@@ -35,13 +37,14 @@ class Expansion(Node):
     coef: Float[Array, "n *m"]
     m: int = static()
     weights: Any = None
+    grid: Grid | None = None
 
     # Whether X holds the training rows.
     on_rows = True
 
     @property
     def gram(self) -> Gram:
-        return build(self.kernel, self.X, layout_of(self.task, self.m))
+        return build(self.kernel, self.X, layout_of(self.task, self.m), grid=self.grid)
 
     @property
     def entries(self) -> Float[Array, "n k"]:
@@ -56,6 +59,18 @@ class Expansion(Node):
         each = [term._function() for term in self.terms()]
         return lambda X, layout: reduce(jnp.add, (function(X, layout) for function in each))
 
+    def on_grid(self, X: Array, layout: Layout, grid: Grid) -> Float[Array, "p k"]:
+        """`function()` at inputs that lie on a grid, all at once where a term has its form."""
+
+        def of_term(term: Expansion) -> Array:
+            gram: Any = term.gram
+            if gram.structure.grid is not None:
+                return layout.gather(gram.cross(X, term.entries, grid))
+            function = term._function()
+            return map_blocks(lambda rows: function(*rows), (X, layout), tile_size())
+
+        return reduce(jnp.add, map(of_term, self.terms()))
+
     def _function(self) -> Function:
         gram = self.gram
 
@@ -69,7 +84,7 @@ class Expansion(Node):
     def uncoupled(self) -> Callable[[Array], Float[Array, "p m"]]:
         """X ↦ k(X, training inputs)C, which is the function before B is applied."""
         K, C = self.gram.parts()[0], self._before_coupling()
-        return lambda X: K.cross(K.kernel._embed(X), C)
+        return lambda X: K.towards(X, C)
 
     def _before_coupling(self) -> Float[Array, "n m"]:
         return self.gram.layout.scatter(self.entries)
@@ -172,7 +187,7 @@ class OnCenters(Expansion):
 
     def _function(self) -> Function:
         K = self.gram.parts()[0]
-        return lambda X, layout: layout.gather(K.cross(K.kernel._embed(X), self.weights))
+        return lambda X, layout: layout.gather(K.towards(X, self.weights))
 
     def _before_coupling(self) -> Array:
         return self.gram.parts()[1].corrected(self.entries, self.weights)

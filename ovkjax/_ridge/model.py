@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jaxtyping import Float, Int
 
@@ -17,8 +18,11 @@ from .._base.pytree import Node, cast, static
 from .._base.sharding import WHOLE, Shards
 from .._base.tiles import map_blocks, tile_size
 from .._data.arrays import from_origin, read_named, read_rows, read_task, to_device
+from .._data.cartesian import Cartesian
 from .._data.clocks import as_counts
 from .._data.dataset import Dataset
+from .._data.finding import declared, located
+from .._data.grid import Grid
 from .._data.layouts import layout_of
 from .._data.names import Names
 from .._data.origin import centered, uncentered
@@ -35,6 +39,8 @@ _PRODUCTS_AN_ENTRY = 100
 # Each query pads a posterior's factor anew. So that must be this many times smaller than a data set
 # that is worth padding.
 _COPY_COST = 8
+# So many entries of the kernel take less time than a new grid of inputs does to compile.
+_FEW_ENTRIES = 2**28
 
 
 class Model(Node):
@@ -75,6 +81,8 @@ class Model(Node):
     # The columns of X and of Y, if they came as frames.
     _input_names: Names = static(default=None)
     _output_names: Names = static(default=None)
+    # Where the training rows lie on a product of axes, if f is expanded on them.
+    _grid: Grid | None = None
 
     @classmethod
     def _of(
@@ -100,11 +108,13 @@ class Model(Node):
             _flat=data._flat and data.task is None,
             _targets=data._targets,
             _float64=data.X.dtype.itemsize == 8,
+            _grid=data._grid if on_rows and weights is None else None,
         )
 
     def _placed(self, data: Dataset, origin: Any) -> "Model":
         """As a fit to these data, given the fit to `data._from(origin)`."""
         named = self._replace(_input_names=data._input_names, _output_names=data._output_names)
+        named = named._replace(_grid=self._grid and data._grid)
         if origin is None:
             return named
         X, rest = (data.X, data._rest) if self._expansion.on_rows else uncentered(self.X, origin)
@@ -130,7 +140,7 @@ class Model(Node):
             return OnFeatures(*common, self._feature_weights)
         if self._center_weights is not None:
             return OnCenters(*common, self._center_weights)
-        return Expansion(*common)
+        return Expansion(*common, grid=self._grid)
 
     @in_own_precision
     def predict(self, X: Any, task: Any = None, *, grid: Any = None) -> Float[Array, "p *m"]:
@@ -148,7 +158,7 @@ class Model(Node):
             Every task's value, (p, m). With `task`, or if Y was fitted as one vector, (p,).
             With `grid`, (p, g).
         """
-        X = self._read(X)
+        given, X = X, self._read(X)
         if grid is not None:
             grid = self._read_grid(grid, X, task)
             return continuum.on_grid(self._expansion, self.intercept, X, grid)
@@ -156,7 +166,19 @@ class Model(Node):
         if self._targets and task is not None:
             return self._of_task(self._local.predict(X), task)
         shards = Shards.of(X, task, self.X, self.coef)
+        if shards.count == 1 and (cells := self._locate(given, X)) is not None:
+            return _predict(self._local, X, task, shards, cells)
         return self._on_padded(lambda *given: _predict(*given, shards), self._local, X, task)
+
+    def _locate(self, given: Any, X: Any) -> Grid | None:
+        """Where new inputs lie on the model's axes, if that is known and worth knowing."""
+        if self._grid is None:
+            return None
+        if not checks.is_traced(X):
+            many = len(X) * len(self.X) > _FEW_ENTRIES
+            return located(np.asarray(X), self._grid, self._local.X) if many else None
+        grid = declared(given, X.dtype) if isinstance(given, Cartesian) else None
+        return grid if grid is not None and grid.columns == self._grid.columns else None
 
     def _on_padded(
         self, function: Callable[..., Array], holder: Any, X: Any, task: Any, held: int = 0
@@ -168,7 +190,7 @@ class Model(Node):
         if not p or sharded or not is_eager(holder, X, task):
             return function(holder, X, task)
         width = X.shape[1] + m
-        rows = rounded(n, width + _COPY_COST * held // n, cost=p)
+        rows = rounded(n, width + _COPY_COST * held // n, cost=p) if self._grid is None else n
         points = rounded(p, width, cost=n + m * held // _PRODUCTS_AN_ENTRY)
         return resized(function(holder._padded(rows), *resized((X, task), points, "edge")), p)
 
@@ -177,7 +199,8 @@ class Model(Node):
         if not self._expansion.on_rows:
             return self
         X, task = resized((self.X, self.task), rows, "edge")
-        return self._replace(X=X, task=task, coef=resized(self.coef, rows))
+        grid = self._grid if rows == len(self.X) else None
+        return self._replace(X=X, task=task, coef=resized(self.coef, rows), _grid=grid)
 
     def _without_padding(self, data: Dataset, padded: Dataset) -> "Model":
         if padded is data:
@@ -243,7 +266,10 @@ class Model(Node):
 
     def _read(self, X: Any) -> Any:
         """New inputs, checked, and measured from the model's origin."""
+        rest = X._rest(self.X.dtype) if isinstance(X, Cartesian) else None
         X = from_origin(*self._read_rows(X), self._origin)
+        if rest is not None and self._origin is not None:
+            X += rest * (self._origin != 0)[None]
         checks.require(self.kernel._input_conditions(X))
         return X
 
@@ -266,7 +292,8 @@ class Model(Node):
 
     def _at(self, data: Dataset, shards: Shards = WHOLE) -> Float[Array, "n k"]:
         """f at the entries of another data set."""
-        return _predict(self, data.X, data.task, shards).reshape(data.Y.shape)
+        grid = data._grid if self._grid is not None and shards.count == 1 else None
+        return _predict(self, data.X, data.task, shards, grid).reshape(data.Y.shape)
 
     @property
     @in_own_precision
@@ -287,11 +314,18 @@ class Model(Node):
 
 
 @program
-def _predict(model: Model, X: Array, task: Array | None, shards: Shards) -> Array:
+def _predict(
+    model: Model, X: Array, task: Array | None, shards: Shards, grid: Grid | None = None
+) -> Array:
     m = len(model.intercept)
     shape = len(X), m if task is None else 1
     require_room("The prediction", shape, X.dtype, 2, "Predict fewer rows at a time.")
-    values = shards.map(_values, model, (X, task)) if len(X) else jnp.zeros((0, m), X.dtype)
+    if grid is not None:
+        layout = layout_of(task, m)
+        values = model._expansion.on_grid(X, layout, grid) + layout.spread(model.intercept)
+        values = layout.marked(X, values)
+    else:
+        values = shards.map(_values, model, (X, task)) if len(X) else jnp.zeros((0, m), X.dtype)
     return values[:, 0] if task is not None or model._flat else values
 
 

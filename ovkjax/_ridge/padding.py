@@ -17,7 +17,7 @@ from .._base.padding import ladder
 from .._base.programs import is_eager
 from .._data.dataset import Dataset
 from .._data.weights import Counts
-from .._gram.build import build
+from .._gram.build import gram_of
 from .._kernels.operator import Kernel
 from .._solvers import limits, policy
 from .._solvers.intercept import Intercept
@@ -35,7 +35,7 @@ class _Known:
 
 @jax.jit
 def _describe(kernel: Kernel, data: Dataset, intercept: Intercept) -> _Known:
-    sizes = Sizes.of(build(kernel, data.X, data._layout), data._weights, intercept)
+    sizes = Sizes.of(gram_of(kernel, data), data._weights, intercept)
     widths = [term._width(data.X) for term in kernel.terms]
     return _Known(sizes, sum(widths) if all(widths) else 0)
 
@@ -66,7 +66,7 @@ def padded(
     """
     options, n = settings.options, len(data.X)
     candidates = list(ladder(n, data.X.shape[1] + data.Y.shape[1]))
-    fixed = options.method == "nystrom" or settings.shards.count > 1
+    fixed = options.method == "nystrom" or settings.shards.count > 1 or data._grid is not None
     if fixed or not candidates or not is_eager(kernel, data, settings):
         return data
     choose = choose or partial(policy.method_for, options=options, device=devices.current(data))

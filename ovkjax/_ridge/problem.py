@@ -216,8 +216,8 @@ class FeatureProblem(Problem):
             # The derivative rests on the rounded moments, and nothing corrects it.
             V = derivative_if(jnp.all, accurate & close, V) + lax.stop_gradient(better - V)
             # The equations' residual is a difference of two large sums. Where rounding stalls it,
-            # the one from the rows is the judge.
-            stalled = jnp.isfinite(info.residual) & (info.iterations < self.route.max_iter)
+            # it is enough that the rows found the solution close.
+            stalled = close & (info.iterations < self.route.max_iter)
             info = info._replace(converged=(info.converged | stalled) & accurate)
         # The moments know each task's mean fitted value, so a streamed map needs no further pass:
         # it makes no use of `values`, and XLA drops them.

@@ -44,6 +44,7 @@ class _Step(NamedTuple):
     quadrature: Quadrature | None
     active: Array
     steps: Array
+    change: Array | None  # of the residual, if the preconditioner is not linear
 
 
 @partial(jax.jit, static_argnames="of_solution")
@@ -120,19 +121,23 @@ def _iterate(
     def step(old: _Step) -> _Step:
         preconditioned = system.project(inverse(old.residual))
         inner = total(old.residual * preconditioned)
-        beta = jnp.where(old.active, divide(inner, old.inner), 0)
+        # Polak and Ribière's form keeps the directions conjugate if the preconditioner varies.
+        gain = inner if old.change is None else total(old.change * preconditioned)
+        beta = jnp.where(old.active, divide(gain, old.inner), 0)
         p = preconditioned + spread(beta) * old.direction
         Mp = p + system.lower(system.product(system.lift(p)))
         alpha = jnp.where(old.active, divide(inner, total(p * Mp)), 0)
         z = old.z + spread(alpha) * p
         r = system.project(old.residual - spread(alpha) * Mp)
         quadrature = old.quadrature and old.quadrature.after(alpha, beta, old.active)
-        return _Step(z, r, p, inner, quadrature, far(z, r), old.steps + 1)
+        change = None if inverse.linear else r - old.residual
+        return _Step(z, r, p, inner, quadrature, far(z, r), old.steps + 1, change)
 
     def unfinished(state: _Step) -> Array:
         return jnp.any(state.active) & (state.steps < route.max_iter)
 
     r, zero = start.best.residual, jnp.zeros_like(start.best.z)
     active = target.gauge(r)[0] > route.aim**2
-    first = _Step(zero, r, zero, jnp.zeros_like(target.unit), start.quadrature, active, start.steps)
+    inner, change = jnp.zeros_like(target.unit), None if inverse.linear else zero
+    first = _Step(zero, r, zero, inner, start.quadrature, active, start.steps, change)
     return loops.while_loop(unfinished, step, first)

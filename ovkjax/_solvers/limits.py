@@ -89,6 +89,11 @@ LEAST_ROOM = 2**28
 # Where a low rank fails, blocks of at most this many rows are regressed on this many neighbours.
 # Half as many took five times the passes. Below these rows, passes are cheap enough without.
 BLOCK, NEIGHBORS, NEIGHBOR_ROWS = 160, 512, 8192
+# On a grid: the longest side to decompose, and one of how many cells must be observed for the whole
+# grid's inverse to precondition.
+SIDE, SPARSEST = 4096, 5
+# A pass that fills a grid's gaps exactly is a solve of its own, so these many are the most.
+FILLED_PASSES = 60
 # The most dimensions of a subspace, and how many more for each further output that shares it. The
 # solutions of a grid over six decades take from twenty to a hundred, by how slowly the spectrum
 # falls.

@@ -16,7 +16,7 @@ from .._base.sharding import Shards, read_mesh
 from .._data.arrays import from_origin
 from .._data.dataset import Dataset
 from .._data.names import Names, column_names, order_of
-from .._gram.build import build
+from .._gram.build import build, gram_of
 from .._gram.nystrom import on_points
 from .._gram.operators import Gram
 from .._gram.sampling import draw_centers
@@ -59,7 +59,7 @@ class Solver(Node):
         """Raise unless it can solve this problem."""
 
     def _gram(self, kernel: Kernel, data: Dataset, memory: int, shards: Shards, key: Array) -> Gram:
-        return build(kernel, data.X, data._layout, memory, shards)
+        return gram_of(kernel, data, memory, shards)
 
 
 def read_solver(solver: Any) -> Solver:
@@ -198,4 +198,4 @@ class Nystrom(Solver):
             points = data.X[draw_centers(data.X, used, self._count, shards, first)]
         else:
             points = jnp.asarray(self._points, data.X.dtype)
-        return on_points(super()._gram(kernel, data, 0, shards, key), points)
+        return on_points(build(kernel, data.X, data._layout, 0, shards), points)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from .._base.devices import Device, factoring_shortfall, shortfall
 from . import limits
 from .methods.base import Method
-from .methods.direct import Dense, Kronecker
+from .methods.direct import Dense, GridKronecker, Kronecker
 from .options import Options
 from .policy import lams_at_once, method_for, storage
 from .sizes import Sizes
@@ -108,11 +108,23 @@ def variances_method(sizes: Sizes, options: Options, device: Device) -> Method:
     """The method whose work is like that of the variances."""
     if sizes.structure.features or for_variances(sizes, options, device, eager=True)[0]:
         return method_for(sizes, Options("cg"), device)
+    if by_axes(sizes, options, device):
+        return GridKronecker()
     return Kronecker() if sizes.complete else Dense()
+
+
+def by_axes(sizes: Sizes, options: Options, device: Device) -> bool:
+    """Whether the variances come exactly from the eigenvectors of a grid's axes."""
+    if not sizes.factored or GridKronecker().refusal(sizes, device):
+        return False
+    sides = sizes.structure.grid.sides  # type: ignore[union-attr]
+    return options.method == "direct" or max(sides) <= limits.of(device).variance_rows
 
 
 def for_variances(sizes: Sizes, options: Options, device: Device, eager: bool) -> tuple[int, ...]:
     """The ranks at which to try a bound on the variances, in turn. 0 asks for the exact ones."""
+    if by_axes(sizes, options, device):
+        return (0,)
     order = sizes.rows if sizes.complete else sizes.observed
     fits = not factoring_shortfall(order, sizes.itemsize, device, eigen=sizes.complete)
     small = order <= limits.of(device).variance_rows * (1 if sizes.complete else 2)

@@ -10,13 +10,13 @@ from .._base.devices import Device
 from . import limits
 from .methods.base import Method
 from .methods.conjugate import ConjugateGradients
-from .methods.direct import Dense, EachTask, Kronecker, NormalEquations
+from .methods.direct import Dense, EachTask, GridKronecker, Kronecker, NormalEquations
 from .options import Options
 from .route import Route
 from .sizes import Sizes
 
 # Of two that take the same work, the earlier is chosen.
-_DIRECT = NormalEquations, Kronecker, Dense, EachTask
+_DIRECT = NormalEquations, GridKronecker, Kronecker, Dense, EachTask
 
 
 def method_for(sizes: Sizes, options: Options, device: Device) -> Method:

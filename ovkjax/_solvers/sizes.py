@@ -23,6 +23,8 @@ class Sizes(NamedTuple):
         uniform: whether all tasks have one λ and one weight.
         uneven: whether the weights span many orders, as in a step of Newton's method.
         local: whether the kernel may be too short for a low rank, and it is worth compiling for.
+        equal: whether the rows are the cells of a grid, once each and with one weight.
+        probed: whether random probes are drawn from the preconditioner.
         solves: about how many systems will share the route's factor.
         columns: how many columns they have in all, if their targets are the same.
         held_out: the rows on which the fit is to be scored, if every output is smoothed alike.
@@ -46,18 +48,29 @@ class Sizes(NamedTuple):
     purpose: Literal["fit", "ranking", "entries", "inverse"] = "fit"
     uneven: bool = False
     local: bool = False
+    equal: bool = False
+    probed: bool = False
 
     @classmethod
     def of(cls, gram: Gram, weights: Weights, intercept: Intercept) -> "Sizes":
         layout, rows = gram.layout, weights.rows
         shape = len(rows), layout.count, layout.width, rows.dtype.itemsize
         counts = weights.missing(), weights.observed(layout.width)
-        return cls(*shape, gram.structure, *counts, intercept, gram.shards.count)
+        return cls(
+            *shape, gram.structure, *counts, intercept, gram.shards.count, equal=weights.equal
+        )
 
     @property
     def complete(self) -> bool:
         """Whether the weighted operator is a Kronecker product."""
         return self.structure.kronecker and not self.missing
+
+    @property
+    def factored(self) -> bool:
+        """Whether its K is in turn one Kronecker product, of a matrix for each axis."""
+        grid = self.structure.grid
+        single = grid is not None and grid.products == 1 and len(grid.sides) > 1
+        return self.complete and self.equal and single
 
     @property
     def bordered(self) -> bool:
@@ -77,7 +90,8 @@ class Sizes(NamedTuple):
     def for_newton(self) -> "Sizes":
         """A step of Newton's method, which weighs each entry on its own."""
         missing = math.inf if self.width > 1 else 0
-        return self._replace(missing=missing, observed=self.rows * self.width, **NEWTON)
+        observed = self.rows * self.width
+        return self._replace(missing=missing, observed=observed, equal=False, **NEWTON)
 
     def in_features(self, device: Device) -> bool:
         """Whether to solve for the weights of features, which needs room for those moments."""

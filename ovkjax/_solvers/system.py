@@ -172,6 +172,9 @@ class DualSystem(System):
 class Inverse(Node):
     """M⁻¹ at one λ, or an approximation of it, on the subspace in which solutions lie."""
 
+    # One that iterates to a tolerance is not quite a linear map.
+    linear = True
+
     def __call__(self, r: Array) -> Array:
         raise NotImplementedError
 

@@ -14,6 +14,7 @@ from .._base.pytree import take
 from .._base.sharding import put_beside
 from .._data.layouts import PerTask, Shared, layout_of
 from .._gram.build import build, separable
+from .._gram.gridded import Reach
 from .._kernels.task_matrix import TaskMatrix
 from .._solvers.exact.dense import DenseGram
 from .._solvers.exact.eigen import Spectrum
@@ -28,6 +29,12 @@ from .query import Independent, Positions, Query, Support, Variances, prior_at, 
 _ROUNDINGS, _EIGEN_LIFT, _LIFT = 16, 1, 0.5
 
 
+def lifted(values: Array, system: DualSystem) -> tuple[Array, Array]:
+    """K's eigenvalues with room for their rounding, and the excess that this may cause."""
+    lift = _EIGEN_LIFT * epsilon(values) * values.max()
+    return values + lift, 2 * lift / system.hardest
+
+
 class KroneckerVariances(Variances):
     """For K ⊗ B with every entry observed. In B's eigenbasis the outputs are independent.
 
@@ -35,7 +42,7 @@ class KroneckerVariances(Variances):
     `d` is the inverse of each task's noise deviation, and dBd = Q diag(b) Qᵀ.
     """
 
-    directions: Float[Array, "n r"]
+    directions: Any  # (n, r)
     values: Float[Array, " r"]
     constant: Float[Array, " r"] | None
     b: Float[Array, " m"]
@@ -57,37 +64,43 @@ class KroneckerVariances(Variances):
         vectors: Any
         if space is None:
             spectrum = Spectrum.of(system._replace(intercept=Intercept()))
-            values, vectors = spectrum.values, spectrum.vectors
-            lift = _EIGEN_LIFT * epsilon(values) * values.max()
-            values, excess = values + lift, 2 * lift / system.hardest
+            vectors, (values, excess) = spectrum.vectors, lifted(spectrum.values, system)
         else:
             values, rotation = lapack.psd_eigh(space.P)
             values, vectors = values * system.hardest, mm(space.U.T, rotation)
             excess = space.excess
         directions = jnp.sqrt(system.weights.rows)[:, None] * vectors
+        fields = KroneckerVariances.fields(system, directions, values, directions.sum(0))
+        return KroneckerVariances(*fields), excess
+
+    @staticmethod
+    def fields(system: DualSystem, directions: Any, values: Array, constant: Array) -> Any:
         B, d = system.gram.parts()[1], jnp.sqrt(system.task_scale)
         b, basis = B.eigh(d)
         # Where the outputs' scales differ widely, the eigenbasis loses the smallest.
         rebuilt = b if basis.vectors is None else mm(basis.vectors**2, b)
         error = jnp.max(divide(jnp.abs(rebuilt / d**2 - B.diagonal()), B.diagonal()))
-        constant = directions.sum(0) if system.intercept.fitted else None
-        return KroneckerVariances(directions, values, constant, b, basis.vectors, d, error), excess
+        level = constant if system.intercept.fitted else None
+        return directions, values, level, b, basis.vectors, d, error
 
     def between(self, support: Support, query: Query) -> Array:
         prior, u = self._coordinates(support, query)
         return query.mixed(self._directions(query, prior, u, self.b), self.Q, self.d)
 
-    def _coordinates(self, support: Support, query: Query) -> tuple[Array, Float[Array, "k r"]]:
+    def _coordinates(self, support: Support, query: Query) -> tuple[Array, Reach]:
         """The input kernel's prior, and k(X, x) in the coordinates of `values`."""
+        K = build(support.kernel, query.X, Shared(len(self.b))).parts()[0]
+        prior = K.kernel._block(K.rows, K.rows) if query.whole else K.diagonal()
+        return prior, self._reach(support, query)
+
+    def _reach(self, support: Support, query: Query) -> Reach:
         K = build(support.kernel, support.X, Shared(len(self.b))).parts()[0]
-        rows = K.kernel._embed(query.X)
-        prior = K.kernel._block(rows, rows) if query.whole else K.kernel._diagonal(rows)
-        return prior, K.cross(rows, self.directions)
+        return Reach((K.towards(query.X, self.directions),))
 
     def _gains(self, b: Float[Array, " j"]) -> Float[Array, "r j"]:
         return 1 / (1 + self.values[:, None] * b[None])
 
-    def _directions(self, query: Query, prior: Array, u: Array, b: Float[Array, " j"]) -> Array:
+    def _directions(self, query: Query, prior: Array, u: Reach, b: Float[Array, " j"]) -> Array:
         """The covariance along each of B's directions that have these eigenvalues."""
         T = self._gains(b)
         c = prior[..., None] - query.pairs(u, T * b[None])
@@ -95,7 +108,7 @@ class KroneckerVariances(Variances):
         if self.constant is None:
             return c
         seen = self.constant[:, None] * T
-        unexplained = 1 - b[None] * mm(u, seen)
+        unexplained = 1 - b[None] * u.times(seen)
         return c + query.products(unexplained / jnp.sqrt(mm(self.constant, seen))[None])
 
     def independent(self, support: Support, X: Array) -> Independent:
@@ -109,12 +122,12 @@ class KroneckerVariances(Variances):
         assert self.Q is not None
         u, T = self._coordinates(support, Query(X, Shared(len(self.b))))[1], self._gains(self.b)
         a = mm(self.Q.T, self.d[:, None] * at.cross[0])
-        c = prior_at(support.kernel, X, at) - mm(mm(u * u, T), a * a)
+        c = prior_at(support.kernel, X, at) - mm(u.squared().times(T), a * a)
         if self.constant is None:
             return c
         # Each direction's intercept adds (w - a·h)² over its precision.
         seen = self.constant[:, None] * T
-        h, precision = mm(u, seen), mm(self.constant, seen)[:, None]
+        h, precision = u.times(seen), mm(self.constant, seen)[:, None]
         w = mm(self.Q.T, at.weights / self.d[:, None])
         level = jnp.sum(w * w / precision, 0, keepdims=True) - 2 * mm(h, w * a / precision)
         return c + level + mm(h * h, a * a / precision)

@@ -16,6 +16,7 @@ from .._solvers import plans
 from .._solvers.sizes import Sizes
 from .._solvers.system import DualSystem
 from .dual import JointVariances, KroneckerVariances
+from .gridded import GridVariances
 from .low_rank import InNoiseUnits, Projection, subspace
 from .primal import from_features
 from .query import Query, Support, Variances, prior_of
@@ -34,15 +35,17 @@ def projection_for(source: Source, sizes: Sizes) -> Projection | None:
     return subspace(scaled, ranks, key)
 
 
-def _form(system: DualSystem) -> Any:
-    complete = Sizes.of(system.gram, system.weights, system.intercept).complete
-    return KroneckerVariances if complete else JointVariances
+def _form(system: DualSystem, source: Source) -> Any:
+    sizes = Sizes.of(system.gram, system.weights, system.intercept)
+    if plans.by_axes(sizes, source.settings.options, devices.current()):
+        return GridVariances
+    return KroneckerVariances if sizes.complete else JointVariances
 
 
 @program
 def _in_noise_units(source: Source) -> tuple[InNoiseUnits, Array]:
     system = lax.stop_gradient(source).system()
-    return _form(system).scaled(system), source.settings.key
+    return _form(system, source).scaled(system), source.settings.key
 
 
 def variances_of(source: Source, space: Projection | None) -> tuple[Variances, Float[Array, ""]]:
@@ -50,7 +53,7 @@ def variances_of(source: Source, space: Projection | None) -> tuple[Variances, F
     system = lax.stop_gradient(source).system()
     if system.gram.structure.features:
         return from_features(system, source.settings.key)
-    return _form(system).of(system, space)
+    return _form(system, source).of(system, space)
 
 
 def margin(variances: Variances, support: Support, query: Query) -> Float[Array, "k w"]:
@@ -68,7 +71,7 @@ def _held(variances: Variances, support: Support, query: Query) -> Array:
         c = jnp.where(jnp.eye(len(c), dtype=bool), own[None], (c + c.T) / 2)
         return c.reshape(2 * part.shape)
 
-    if query.whole:
+    if query.whole or query.grid is not None:
         return tile(query)
     width = query.layout.width if isinstance(variances, JointVariances) else 1
     return map_blocks(tile, query, max(tile_size() // width, 1))

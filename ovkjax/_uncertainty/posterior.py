@@ -15,6 +15,7 @@ from .._base.linalg import mm, sqrt
 from .._base.programs import program
 from .._base.pytree import Node
 from .._base.tiles import map_blocks, tile_size
+from .._data.grid import Grid
 from .._data.layouts import layout_of
 from .._kernels.closures import with_all_closures
 from .._kernels.levels import levels_at
@@ -62,16 +63,18 @@ class Posterior(Node):
         intercept come from the known outputs that are alike, and the only derivatives are in `X`
         and `grid`.
         """
-        X = self.model._read(X)
+        given, X = X, self.model._read(X)
         if grid is not None:
             return _on_grid(self._local, X, self.model._read_grid(grid, X, task), bool(noise))
         task = self.model._read_task(task, len(X))
         whole_rows = bool(self.model._targets) and task is not None
         asked = None if whole_rows else task
-        held = sum(leaf.size for leaf in jax.tree.leaves(self._variances))
-        values = self.model._on_padded(
-            partial(_variance, noise=bool(noise)), self._local, X, asked, held
-        )
+        variance, cells = partial(_variance, noise=bool(noise)), self.model._locate(given, X)
+        if cells is not None and self._variances.takes(cells):
+            values = variance(self._local, X, asked, grid=cells)
+        else:
+            held = sum(leaf.size for leaf in jax.tree.leaves(self._variances))
+            values = self.model._on_padded(variance, self._local, X, asked, held)
         return self.model._of_task(values, task) if whole_rows else values
 
     @in_own_precision
@@ -114,26 +117,32 @@ class Posterior(Node):
     def _support(self) -> Support:
         model = self.model
         kernel = with_all_closures(model.kernel, model.X)
-        return lax.stop_gradient(Support(kernel, model.X, model.task))
+        return lax.stop_gradient(Support(kernel, model.X, model.task, model._grid))
 
     def _unit(self, query: Query) -> Array:
         """The covariance per unit amplitude."""
         c = covariance(self._source, (self._variances, self._support), query)
         if self._level is None:
             return c
-        return c + query.inner(self._of_level(query.X, query.task).reshape(*query.shape, 1))
+        return c + query.inner(self._of_level(query).reshape(*query.shape, 1))
 
-    def _of_level(self, X: Array, task: Array | None = None, grid: Array | None = None) -> Array:
+    def _of_level(self, query: Query, positions: Array | None = None) -> Array:
         """How the function moves with one deviation of a shared intercept."""
         assert self._level is not None
         ones, precision = self._level
-        return (1 - ones.predict(X, task, grid=grid)) / jnp.sqrt(precision)
+        if query.grid is None:
+            fitted = ones.predict(query.X, query.task, grid=positions)
+        else:
+            fitted = ones._expansion.on_grid(query.X, query.layout, query.grid)
+        return (1 - fitted) / jnp.sqrt(precision)
 
 
 @partial(program, static_argnames="noise")
-def _variance(post: Posterior, X: Array, task: Array | None, noise: bool) -> Array:
+def _variance(
+    post: Posterior, X: Array, task: Array | None, noise: bool, grid: Grid | None = None
+) -> Array:
     m = len(post._noise)
-    query = Query(X, layout_of(task, m))
+    query = Query(X, layout_of(task, m), grid=grid)
     require_room("The variances", query.shape, X.dtype, 2, "Ask for fewer rows at a time.")
     values = jnp.zeros(query.shape, X.dtype)
     if len(X):
@@ -166,7 +175,7 @@ def _on_grid(post: Posterior, X: Array, grid: Array, noise: bool) -> Float[Array
         return jnp.zeros((0, len(grid)), X.dtype)
     values = map_blocks(block, X, max(tile_size() // m, 1))
     if post._level is not None:
-        values += post._of_level(X, grid=grid) ** 2
+        values += post._of_level(Query(X, layout_of(None, m)), grid) ** 2
     if noise:
         shares = jnp.maximum(levels_at(forms, post._noise, known, grid).weights, 0)
         values += (mm(shares, post._noise) / shares.sum(1))[None]
@@ -203,9 +212,8 @@ def _sample(post: Posterior, X: Array, key: Array, num: int) -> Float[Array, "nu
         require_room("The covariance", (k, k), X.dtype, _ROOT_COPIES, "Ask for fewer points.")
         noise = known_value(_from_whole, inputs, draws.from_parts(parts, variances, z))
     if post._level is not None:
-        noise += jax.random.normal(keys[1], (num, 1, 1), X.dtype) * post._of_level(X).reshape(
-            1, k, m
-        )
+        level = post._of_level(Query(X, layout_of(None, m))).reshape(1, k, m)
+        noise += jax.random.normal(keys[1], (num, 1, 1), X.dtype) * level
     noise = jnp.where(jnp.isinf(variances)[None], jnp.nan, sqrt(post.amplitude) * noise)
     return post.model.predict(X).reshape(1, k, m) + noise
 

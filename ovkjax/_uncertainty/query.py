@@ -9,8 +9,10 @@ from jaxtyping import Float, Int
 
 from .._base.linalg import einsum, mm
 from .._base.pytree import Node, static
+from .._data.grid import Grid
 from .._data.layouts import Layout, layout_of
 from .._gram.build import build
+from .._gram.gridded import Reach
 from .._gram.operators import Gram
 from .._kernels.operator import Kernel
 
@@ -25,6 +27,7 @@ class Query(Node):
     X: Float[Array, "k d"]
     layout: Layout
     whole: bool = static(default=False)
+    grid: Grid | None = None  # on which the points lie, if the variances take it
 
     @property
     def task(self) -> Int[Array, " k"] | None:
@@ -48,11 +51,12 @@ class Query(Node):
         """The covariance of uᵀz, for standard normal z."""
         return einsum("atr,bsr->atbs", u, u) if self.whole else jnp.sum(u * u, 2)
 
-    def pairs(self, u: Float[Array, "k r"], T: Float[Array, "r j"]) -> Array:
+    def pairs(self, u: Reach, T: Float[Array, "r j"]) -> Array:
         """uᵀ diag(t) u between points, for each column t of T on the last axis."""
         if not self.whole:
-            return mm(u * u, T)
-        return lax.map(lambda t: mm(u * t[None], u.T), T.T).transpose(1, 2, 0)
+            return u.squared().times(T)
+        rows = u.dense()
+        return lax.map(lambda t: mm(rows * t[None], rows.T), T.T).transpose(1, 2, 0)
 
     def products(self, h: Float[Array, "k j"]) -> Array:
         """hh′ between points, for each column."""
@@ -96,6 +100,7 @@ class Support(Node):
     kernel: Kernel
     X: Float[Array, "n d"]
     task: Int[Array, " n"] | None
+    grid: Grid | None
 
 
 class Positions(Node):
@@ -126,6 +131,10 @@ class Variances(Node):
     def independent(self, support: Support, X: Array) -> Independent | None:
         """The posterior as independent functions, if it has that form."""
         raise NotImplementedError
+
+    def takes(self, grid: Grid) -> bool:
+        """Whether it gives the variances on this grid all at once."""
+        return False
 
     def bias(self, support: Support, query: Query) -> Array | float:
         """By about how much the form overstates these variances, beyond the margin for rounding."""

@@ -12,7 +12,7 @@ from .._base.linalg import divide, epsilon, sqrt
 from .._base.programs import program
 from .._base.pytree import Node
 from .._data.dataset import Dataset
-from .._gram.build import build, centered_for, check_pair, pair_conditions
+from .._gram.build import build, centered_for, check_pair, gram_of, pair_conditions
 from .._gram.matrix import KernelMatrix
 from .._gram.operators import Gram
 from .._kernels.operator import Kernel, Separable
@@ -42,7 +42,7 @@ class Sample(Node):
         conditions = [*pair_conditions(kernel, data), *_conditions(kernel, data, sharp)]
         sizes = checks.poison(tasks.total(used), conditions)
         w = used / (tasks.count * tasks.spread(sizes))
-        return cls(build(kernel, data.X, tasks, memory), w, sizes)
+        return cls(gram_of(kernel, data, memory), w, sizes)
 
     @property
     def K(self) -> KernelMatrix:

@@ -8,8 +8,10 @@ from ..._base.devices import Device
 from .. import limits
 from ..exact.each import Turns
 from ..exact.features import FeatureCholesky
+from ..exact.grid import GridSpectrum
 from ..options import Options
 from ..precondition.features import FeatureApart, FeatureEigen
+from ..precondition.filling import GridFactor
 from ..precondition.woodbury import JointLowRank, LowRank
 from ..sizes import Sizes
 from ..system import Factor
@@ -33,6 +35,7 @@ class ConjugateGradients(Method):
         by_task: whether each task has its own moments, of which Cholesky factors precondition the
             normal equations. One factor of them all does, unless there are `turns`.
         turns: for a factor of each task's normal equations.
+        filling: on a grid, the inverse of the whole grid preconditions. It is "exact" or "near".
     """
 
     max_iter: int = 0
@@ -44,6 +47,7 @@ class ConjugateGradients(Method):
     by_rows: bool = False
     by_task: bool = False
     turns: Turns | None = None
+    filling: str = ""
 
     @classmethod
     def of(cls, sizes: Sizes, options: Options, device: Device) -> Self:
@@ -53,6 +57,8 @@ class ConjugateGradients(Method):
             return cls("nystrom", options.max_iter)._on_features(sizes, device)
         if sizes.in_features(device):
             return cls("feature-cg", options.max_iter)._on_features(sizes, device)
+        if _fills_grid(sizes) and options.rank is None:
+            return cls("cg", options.max_iter)._on_grid(sizes)
         apart = sizes.complete or sizes.structure.independent or sizes.tasks > limits.FEW_TASKS
         method = cls("cg" if sizes.structure.kronecker and apart else "cg-joint", options.max_iter)
         # The numbers that a factor may hold on a device, beside the copies that building it takes.
@@ -78,6 +84,12 @@ class ConjugateGradients(Method):
         if fits and not sizes.structure.independent:
             return replace(self, by_task=True)
         return replace(self, by_task=by_task, turns=turns_for(p, sizes, device, reused=True))
+
+    def _on_grid(self, sizes: Sizes) -> Self:
+        grid: Any = sizes.structure.grid
+        if grid.products > 1 or grid.transformed:
+            return replace(self, filling="near")
+        return replace(self, filling="exact", max_iter=min(self.max_iter, limits.FILLED_PASSES))
 
     def _rank(self, sizes: Sizes, room: int) -> int:
         n, m = sizes.rows, sizes.width
@@ -133,10 +145,14 @@ class ConjugateGradients(Method):
 
     def work(self, sizes: Sizes) -> float:
         length = sizes.structure.features if self.in_features else sizes.rows
+        if sizes.structure.grid is not None:
+            length = sizes.structure.grid.work // sizes.rows
         return limits.PASSES_WORK * sizes.rows * length * max(sizes.width * sizes.solves / 4, 1)
 
     def held(self, sizes: Sizes) -> int:
         p, m = sizes.structure.features, sizes.tasks
+        if self.filling and sizes.structure.grid is not None:
+            return limits.VECTORS * sizes.structure.grid.padded * m
         if self.turns:
             return self.turns.matrices(m) * p**2
         if self.by_task:
@@ -144,6 +160,8 @@ class ConjugateGradients(Method):
         return (m + 3 * self.directions**2) * self.rank**2 if self.directions else 0
 
     def factor(self, system: Any, key: Any) -> Factor:
+        if self.filling:
+            return GridFactor(GridSpectrum.of(system.gram, exact=False), self.filling == "exact")
         if self.turns:
             return FeatureApart(self.turns)
         if self.by_task:
@@ -153,3 +171,13 @@ class ConjugateGradients(Method):
         if self.name == "cg-joint":
             return JointLowRank.of(system, self.rank, key)
         return LowRank.of(system, self.rank, key)._replace(directions=self.directions)
+
+
+def _fills_grid(sizes: Sizes) -> bool:
+    """Whether the entries fill enough of a grid whose sides can be diagonalised."""
+    grid = sizes.structure.grid
+    if grid is None or sizes.probed:
+        return False
+    decomposed = sorted(grid.sides)[: -1 if grid.transformed else None]
+    filled = limits.SPARSEST * sizes.observed >= grid.cells * sizes.tasks
+    return filled and max(decomposed, default=0) <= limits.SIDE

@@ -12,6 +12,7 @@ from ..exact.dense import DenseGram
 from ..exact.each import Turns
 from ..exact.eigen import Spectrum
 from ..exact.features import FeatureCholesky, FeatureEach
+from ..exact.grid import GridSpectrum
 from ..exact.mixed import Mixed
 from ..exact.tasks import TaskCholesky, TaskSpectra
 from ..exact.thin import ThinSpectrum
@@ -54,6 +55,36 @@ class Kronecker(DirectMethod):
 
     def padded_counts(self, counts: Counts, size: int) -> tuple[Counts | None, bool]:
         return Counts(counts.missing, size), True
+
+
+@dataclass(frozen=True)
+class GridKronecker(Kronecker):
+    """The same with more factors: one for each axis of a whole grid."""
+
+    @classmethod
+    def offers(cls, sizes: Sizes, device: Device) -> Iterator[Self]:
+        if sizes.factored:
+            yield cls()
+
+    def _sides(self, sizes: Sizes) -> tuple[int, ...]:
+        assert sizes.structure.grid is not None
+        return sizes.structure.grid.sides
+
+    def work(self, sizes: Sizes) -> float:
+        return limits.EIGEN_COST * sum(side**3 for side in self._sides(sizes))
+
+    def beats_iterating(self, sizes: Sizes, device: Device) -> bool:
+        grid = sizes.structure.grid
+        return grid is not None and not grid.transformed and max(grid.sides) <= limits.SIDE
+
+    def held(self, sizes: Sizes) -> int:
+        return 3 * sizes.rows * sizes.tasks
+
+    def refusal(self, sizes: Sizes, device: Device) -> str | None:
+        return too_large(max(self._sides(sizes)), sizes, device, True, self.held(sizes))
+
+    def factor(self, system: Any, key: Any) -> Factor:
+        return GridSpectrum.of(system.gram)
 
 
 @dataclass(frozen=True)
