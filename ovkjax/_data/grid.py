@@ -84,17 +84,23 @@ class Grid(Node):
         """The product of some axes."""
         return rows_of([self.values(X, axis) for axis in axes])
 
+    def _ends(self, axis: int, xp: Any) -> tuple[Any, Any]:
+        """The rows at the first and the last place. XLA would take seconds to fold these."""
+        if self.places is None:
+            return 0, -1
+        return xp.argmin(self.index(axis, xp)), xp.argmax(self.index(axis, xp))
+
     def step(self, X: Float[Array, "n d"], axis: int, xp: Any = jnp) -> Float[Array, ""]:
         """Of an even axis, from its two farthest rows."""
         index, x = self.index(axis, xp), X[:, self.columns[axis][0]]
-        low, high = xp.argmin(index), xp.argmax(index)
+        low, high = self._ends(axis, xp)
         return (x[high] - x[low]) / xp.maximum(index[high] - index[low], 1).astype(x.dtype)
 
     def lattice(self, X: Array, axis: int, step: Array, xp: Any = jnp) -> tuple[Array, Array]:
         """The value at place 0 of an axis with this step, and whether its rows have that step."""
         index, x = self.index(axis, xp), X[:, self.columns[axis][0]]
         starts = x - index.astype(x.dtype) * step
-        start = starts[xp.argmin(index)]
+        start = starts[self._ends(axis, xp)[0]]
         slack = _ROUNDINGS * epsilon(x) * xp.maximum(abs(x).max(), abs(start))
         return start, xp.all(abs(starts - start) <= xp.minimum(slack, abs(step) / 3))
 

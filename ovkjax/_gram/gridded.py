@@ -20,7 +20,7 @@ from .._base.tiles import map_blocks, strip_height
 from .._data.finding import LONG, MANY_ROWS
 from .._data.grid import Cells, Grid
 from .._data.layouts import Layout
-from .._kernels.pieces import expanded, factor_of, groups_of
+from .._kernels.pieces import Piece, expanded, factor_of, groups_of
 from .._kernels.scalar import ScalarKernel
 from .matrix import Gridded, KernelMatrix
 from .toeplitz import Toeplitz
@@ -90,16 +90,21 @@ class Reach(Node):
         return reduce(lambda a, b: (a[:, :, None] * b[:, None]).reshape(len(a), -1), self.factors)
 
 
+def _expanded(kernel: ScalarKernel, grid: Grid) -> list[list[Piece]]:
+    long = frozenset(axis for axis, size in enumerate(grid.sizes) if size > LONG)
+    return expanded(kernel, grid.columns, long)
+
+
 def factored(kernel: ScalarKernel, grid: Grid, groups: Groups) -> list[list[ScalarKernel]]:
     """For each product that the kernel is the sum of, its factor on each group."""
     return [
         [factor_of(product, group, grid.columns_of(group)) for group in groups]
-        for product in expanded(kernel, grid.columns)
+        for product in _expanded(kernel, grid)
     ]
 
 
 def common_groups(kernels: Sequence[ScalarKernel], grid: Grid) -> Groups:
-    products = [product for kernel in kernels for product in expanded(kernel, grid.columns)]
+    products = [product for kernel in kernels for product in _expanded(kernel, grid)]
     return groups_of(products, len(grid.sizes))
 
 

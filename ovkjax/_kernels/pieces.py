@@ -1,7 +1,7 @@
 """A scalar kernel as a sum of products, whose factors each read only some of the axes."""
 
 from collections.abc import Sequence
-from functools import reduce
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -18,6 +18,10 @@ class Piece(NamedTuple):
     kernel: ScalarKernel
     columns: tuple[int, ...]
     axes: frozenset[int]
+
+    @property
+    def stationary(self) -> bool:
+        return not self.kernel._anchored(len(self.columns)).any()
 
     def on(self, columns: tuple[int, ...]) -> ScalarKernel:
         """As a kernel of more columns."""
@@ -39,31 +43,39 @@ class One(ScalarKernel):
         return jnp.ones((len(a), 1), a.dtype)
 
 
-def expanded(kernel: ScalarKernel, axes: Sequence[Sequence[int]]) -> list[list[Piece]]:
-    """The products, given each axis's columns. No two pieces of one share an axis."""
+def expanded(
+    kernel: ScalarKernel, axes: Sequence[Sequence[int]], long: frozenset[int]
+) -> list[list[Piece]]:
+    """The products, given each axis's columns. No two pieces of one share an axis. On a `long`
+    axis, a stationary kernel is kept apart from those that are not."""
     axis_of = {column: axis for axis, columns in enumerate(axes) for column in columns}
-    return _expanded(kernel, tuple(range(len(axis_of))), axis_of)
+    return _expanded(kernel, tuple(range(len(axis_of))), axis_of, long)
 
 
-def _expanded(kernel: Any, columns: tuple[int, ...], axis_of: dict[int, int]) -> list[list[Piece]]:
+def _expanded(
+    kernel: Any, columns: tuple[int, ...], axis_of: dict[int, int], long: frozenset[int]
+) -> list[list[Piece]]:
     whole = Piece(kernel, columns, frozenset(axis_of[column] for column in columns))
-    if len(whole.axes) == 1 or kernel._supplied:
+    if kernel._supplied or (len(whole.axes) == 1 and not whole.axes & long):
         return [[whole]]
     match kernel:
         case Columns():
             chosen = np.array(columns)[kernel._index(len(columns))]
-            return _expanded(kernel.base, tuple(chosen.tolist()), axis_of)
+            return _expanded(kernel.base, tuple(chosen.tolist()), axis_of, long)
         case Scaled():
-            products = _expanded(kernel.base, columns, axis_of)
+            products = _expanded(kernel.base, columns, axis_of, long)
             return [
                 [first._replace(kernel=kernel._replace(base=first.kernel)), *others]
                 for first, *others in products
             ]
         case Sum() | Product():
-            left, right = (_expanded(k, columns, axis_of) for k in (kernel.left, kernel.right))
+            left = _expanded(kernel.left, columns, axis_of, long)
+            right = _expanded(kernel.right, columns, axis_of, long)
             if isinstance(kernel, Sum):
-                return reduce(_added, right, left)
-            return [reduce(_multiplied, b, a) for a in left for b in right]
+                products = left + right
+            else:
+                products = [reduce(_multiplied, b, a) for a in left for b in right]
+            return reduce(partial(_added, long), products, [])
     if kernel._over_inputs is None:
         return [[whole]]
     pieces = [_within(whole, axis, axis_of) for axis in sorted(whole.axes)]
@@ -86,10 +98,13 @@ def _joined(how: Any, a: Piece, b: Piece) -> Piece:
     return Piece(how(a.on(columns), b.on(columns)), columns, a.axes | b.axes)
 
 
-def _added(products: list[list[Piece]], new: list[Piece]) -> list[list[Piece]]:
+def _added(
+    long: frozenset[int], products: list[list[Piece]], new: list[Piece]
+) -> list[list[Piece]]:
     """Two kernels of the same axes stay one piece."""
     for i, old in enumerate(products):
-        if len(old) == len(new) == 1 and old[0].axes == new[0].axes:
+        alike = len(old) == len(new) == 1 and old[0].axes == new[0].axes
+        if alike and (old[0].stationary == new[0].stationary or not new[0].axes & long):
             return [*products[:i], [_joined(Sum, old[0], new[0])], *products[i + 1 :]]
     return [*products, new]
 

@@ -93,7 +93,7 @@ BLOCK, NEIGHBORS, NEIGHBOR_ROWS = 160, 512, 8192
 # grid's inverse to precondition.
 SIDE, SPARSEST = 4096, 5
 # A pass that fills a grid's gaps exactly is a solve of its own, so these many are the most.
-FILLED_PASSES = 60
+FILLED_PASSES = 100
 # The most dimensions of a subspace, and how many more for each further output that shares it. The
 # solutions of a grid over six decades take from twenty to a hundred, by how slowly the spectrum
 # falls.

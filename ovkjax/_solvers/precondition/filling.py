@@ -5,7 +5,8 @@ the gaps no coefficient, and solves a system in H's block on them (Evans and Nai
 structure for fast kernel learning"). That block is close to the identity unless the gaps are wide.
 
 A cell that has only a share s of the full weight is a partial gap. With t² = 1 - s, the inverse is
-s^-½ [H - Ht(s + tHt)⁻¹tH] s^-½. That covers weights, repeated cells and Newton's steps too.
+s^-½ [H - Ht(s + tHt)⁻¹tH] s^-½. That covers weights, repeated cells and Newton's steps too. A cell
+of more than the full weight is given the noise of a full one.
 """
 
 from typing import NamedTuple
@@ -15,16 +16,15 @@ from jax import Array
 from jaxtyping import Float
 
 from ..._base import loops
-from ..._base.linalg import divide, epsilon
+from ..._base.linalg import divide, epsilon, log
 from ..._base.pytree import static
 from ..._data.layouts import Layout
 from ..exact.grid import GridSpectrum, WholeInverse
-from ..system import DualSystem, Factor, Inverse
+from ..system import NEGLIGIBLE, DualSystem, Factor, Inverse
 
-# The full weight is at most this many times the mean. Heavier cells cost a few more passes.
-_HEAVY = 8
-# A cell with less than this share counts as a gap.
-_FAINT = 1e-3
+# The full weight is at most this many times the typical one, or a few rows would make all others
+# gaps.
+_HEAVY = 32
 # An exact H earns conjugate gradients, up to so many steps, and to this power of the rounding.
 _MOST_STEPS, _ACCURACY = 200, 0.7
 # Any other leaves the outer solve many passes anyway. So few plain steps fill narrow gaps.
@@ -39,17 +39,17 @@ class GridFactor(Factor):
         cells, layout = self.spectrum.cells, system.layout
         mass = cells.scatter(layout.scatter(system.scale))
         table = mass.reshape(-1, layout.count)
-        mean = divide(table.sum(0), jnp.sum(table > 0, 0).astype(table.dtype))
-        full = jnp.minimum(table.max(0), _HEAVY * mean)
-        share = jnp.where(full[None] > 0, jnp.minimum(divide(table, full[None]), 1), 1)
-        share = jnp.where(share > _FAINT, share, 0).reshape(mass.shape)
-        of_rows = layout.gather(cells.gather(jnp.where(share > 0, mass, 0)))
-        parts = jnp.sqrt(divide(system.scale, of_rows))
+        counted = table > NEGLIGIBLE / system.gram.diagonal().max()
+        logs = divide(jnp.sum(log(table), 0, where=counted), counted.sum(0, table.dtype))
+        full = jnp.minimum(table.max(0), jnp.where(counted.any(0), _HEAVY * jnp.exp(logs), jnp.inf))
+        share = jnp.where(full[None] > 0, divide(table, full[None]), 1).reshape(mass.shape)
+        parts = jnp.sqrt(divide(system.scale, layout.gather(cells.gather(mass))))
         return Filling(self.spectrum.whole(system, full), layout, share, parts, self.exact)
 
 
 class _Fill(NamedTuple):
     z: Array
+    filling: Array
     residual: Array
     direction: Array
     square: Array
@@ -70,28 +70,37 @@ class Filling(Inverse):
         return not self.exact
 
     def __call__(self, r: Array) -> Array:
-        cells, scale = self.whole.spectrum.cells, divide(1, jnp.sqrt(self.share))
+        cells = self.whole.spectrum.cells
 
         def on_entries(T: Array) -> Array:
             return self.parts * self.layout.gather(cells.gather(T))
 
         pooled = cells.scatter(self.layout.scatter(self.parts * r))
-        return (r - on_entries(pooled)) + on_entries(scale * self._filled(scale * pooled))
+        return (r - on_entries(pooled)) + on_entries(self._on_cells(pooled))
 
-    def _filled(self, v: Array) -> Array:
-        """Hv - Ht(s + tHt)⁻¹tHv. The first step is Hv itself, so that H is compiled once."""
-        t = jnp.sqrt(1 - self.share)
+    def _on_cells(self, r: Array) -> Array:
+        """A light cell's filling starts where it cancels r/√s, so nothing small is divided by."""
+        light, root = self.share < 0.5, jnp.sqrt(self.share)
+        t = jnp.sqrt(jnp.maximum(1 - self.share, 0))
+        scaled = r / jnp.where(light, t, root)
+        end = self._filled(jnp.where(light, 0, scaled), jnp.where(light, root * scaled, 0), t)
+        return jnp.where(light, scaled + root * end.filling, end.z) / jnp.where(light, t, root)
+
+    def _filled(self, v: Array, offset: Array, t: Array) -> _Fill:
+        """The u with (s + tHt)u = tHv - offset, and z = H(v - tu). The first step finds Hv, so that
+        H is compiled once."""
 
         def step(old: _Fill) -> _Fill:
             p, first = old.direction, old.steps == 0
             image = self.whole(jnp.where(first, -v, t * p))
-            product = self.share * p + t * image
+            product = jnp.minimum(self.share, 1) * p + t * image
             length = divide(old.square, jnp.sum(p * product)) if self.exact else 1
             length = jnp.where(first, 1, length).astype(v.dtype)
             residual = old.residual - length * product
             square = jnp.sum(residual**2)
             direction = residual + divide(square, old.square) * p if self.exact else residual
-            return _Fill(old.z - length * image, residual, direction, square, old.steps + 1)
+            z, filling = old.z - length * image, old.filling + length * p
+            return _Fill(z, filling, residual, direction, square, old.steps + 1)
 
         def unfinished(state: _Fill) -> Array:
             enough = epsilon(v) ** (2 * _ACCURACY) * jnp.sum(state.z**2) if self.exact else 0
@@ -99,5 +108,5 @@ class Filling(Inverse):
             return (state.steps == 0) | ((state.square > enough) & (state.steps <= most))
 
         zero = jnp.zeros_like(v)
-        start = _Fill(zero, zero, zero, jnp.zeros((), v.dtype), jnp.int32(0))
-        return loops.while_loop(unfinished, step, start).z
+        start = _Fill(zero, zero, -offset, zero, jnp.zeros((), v.dtype), jnp.int32(0))
+        return loops.while_loop(unfinished, step, start)
