@@ -22,6 +22,7 @@ CLAIMS = {
     "7_deep_kernel": "np.sqrt(np.mean((best.predict(X[test]) - F[test]) ** 2)) < 0.4",
     "8_tuning_at_scale": "tuned.converged and error < 0.7 * table.Y[test].var(0).mean() ** 0.5",
     "9_gaps_with_bands": "np.mean(errors**2) < 0.1 and held > 0.7",
+    "10_gaps_in_a_raster": "model.info.converged and error < 0.8 * nearest_error",
 }
 
 

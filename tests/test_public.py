@@ -30,7 +30,7 @@ MODULES = [
 ]
 # Users receive these, and never build them.
 RESULTS = {"Dataset", "GramOperator", "Learned", "Model", "Path", "SolveInfo", "Tuned", "Table"}
-RESULTS |= {"Band", "Posterior"}
+RESULTS |= {"Band", "Cartesian", "Posterior"}
 RESULTS |= {"Certificate", "Estimate", "ExcessRisk", "RankBound", "SpectralDecay"}
 RESULTS |= {"Kernel", "ScalarKernel", "Penalty", "ConvergenceWarning"}
 # Each may import only those before it.

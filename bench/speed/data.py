@@ -188,3 +188,24 @@ def linear_tasks() -> Data:
     W = rng.standard_normal((4, 32, 3)) @ rng.standard_normal((4, 3, 20)) / 60**0.5
     y = np.sum(X * W[:, task], 2) + 0.5 * rng.standard_normal(X.shape[:2])
     return Data(X=X, Y=y, task=task, qs=np.array([1, 1.5, 1.9]), lams=np.logspace(-3, -1, 5))
+
+
+def wind_grid() -> Data:
+    """The eastward wind on its three axes, with a tenth of the cells hidden."""
+    with netcdf_file(_file("navy_winds/monthly_navy_winds.cdf"), mmap=False) as file:
+        field = file.variables["UWND"][:].astype(np.float32)
+    axes = [np.arange(size, dtype=np.float32) for size in field.shape]
+    y = field.ravel() - field.mean()
+    seen = np.random.default_rng(0).random(len(y)) >= 0.1
+    scale = np.array([2, 2, 3], np.float32)
+    return Data(axes=axes, Y=y, seen=seen, scale=scale, lam=0.1 / len(y), tol=1e-4)
+
+
+def series(n: int = 10**6) -> Data:
+    """Four mixtures of two signals at n even times, with a tenth of the entries missing."""
+    rng, time = np.random.default_rng(0), np.arange(n, dtype=np.float32)
+    mix = np.array([[1.0, 0.8, -0.5, 0.2], [0.0, 0.6, 0.9, -1.0]])
+    F = np.c_[np.sin(time / 40), np.cos(time / 130)] @ mix
+    Y = np.where(rng.random(F.shape) < 0.1, np.nan, F + 0.1 * rng.standard_normal(F.shape))
+    B = mix.T @ mix + 0.1 * np.eye(4)
+    return Data(time=time, Y=Y.astype(np.float32), F=F.astype(np.float32), B=B, noise=0.01)

@@ -193,3 +193,31 @@ def large_matmul(d: Any) -> Call:
     A = jnp.ones((len(d.X) // 8,) * 2, np.float32)
     product = jax.jit(lambda A: jnp.matmul(A, A, precision="highest"))
     return lambda: {"flops": 2 * len(A) ** 3, "corner": product(A)[0, 0]}
+
+
+def wind_grid(d: Any) -> Call:
+    kernel = ovk.Separable(ovk.RBF(d.scale), ovk.OutputKernel.identity(1))
+
+    def call() -> dict[str, Any]:
+        X = ovk.cartesian(*d.axes)
+        model = ovk.fit(kernel, ovk.dataset(X, d.Y, mask=d.seen), d.lam, solver=ovk.CG(tol=d.tol))
+        return {"predicted": model.predict(X), "iterations": model.info.iterations}
+
+    return call
+
+
+def series(d: Any, share: int = 1) -> Call:
+    kernel = ovk.Separable(ovk.Matern(50.0), ovk.OutputKernel(d.B))
+    n = len(d.time) // share
+
+    def call() -> dict[str, Any]:
+        X = ovk.cartesian(d.time[:n])
+        model = ovk.fit(kernel, ovk.dataset(X, d.Y[:n]), d.noise / n)
+        error = np.mean((np.asarray(model.predict(X)) - d.F[:n]) ** 2)
+        return {"error": error, "iterations": model.info.iterations}
+
+    return call
+
+
+def tenth_of_series(d: Any) -> Call:
+    return series(d, 10)

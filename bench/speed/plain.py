@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.scipy.linalg import cho_factor, cho_solve
+from jax.scipy.sparse.linalg import cg
 from jitted import batched
 
 Call = Callable[[], dict[str, Any]]
@@ -43,3 +44,22 @@ def eigh(d: Any) -> Call:
         return {"predicted": rbf(new, X, scale) @ coef}
 
     return batched(one, d)
+
+
+def three_factors(d: Any) -> Call:
+    """Conjugate gradients on a grid's observed cells, with a product by each axis's matrix."""
+
+    @jax.jit
+    def predict(axes: list[Array], y: Array, seen: Array) -> Array:
+        A, B, C = (rbf(x[:, None], x[:, None], s) for x, s in zip(axes, d.scale, strict=True))
+        y, seen = (table.reshape(len(A), len(B), len(C)) for table in (y, seen))
+
+        def product(T: Array) -> Array:
+            return jnp.einsum("ai,bj,ck,ijk->abc", A, B, C, T)
+
+        def system(T: Array) -> Array:
+            return seen * product(seen * T) + y.size * d.lam * T
+
+        return product(cg(system, seen * y, tol=d.tol)[0]).ravel()
+
+    return lambda: {"predicted": predict(d.axes, d.Y, d.seen)}

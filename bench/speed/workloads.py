@@ -108,6 +108,16 @@ WORKLOADS = {
         {"ovkjax": "ours.winds_fit", "Nystroem + Ridge": "peers.nystroem_ridge"},
         lower_error,
     ),
+    "wind-grid": Workload(
+        data.wind_grid,
+        {"ovkjax": "ours.wind_grid", "JAX CG": "plain.three_factors"},
+        same("predicted", tol=2e-3),
+    ),
+    "series": Workload(
+        data.series,
+        {"ovkjax": "ours.series", "a tenth of the rows": "ours.tenth_of_series"},
+        partial(lower_error, factor=1.05),
+    ),
     "sarcos-tune": Workload(
         data.sarcos_standard,
         {"ovkjax": "tuning.all_rows", "five GPyTorch steps": "peers.gpytorch_steps"},

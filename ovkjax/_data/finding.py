@@ -72,7 +72,7 @@ def located(X: np.ndarray, grid: Grid, inputs: Any) -> Grid | None:
         axis = _distinct(X, columns)
         if grid.even[a]:
             known = not checks.is_traced(inputs, grid)
-            step = float(grid.step(np.asarray(inputs), a, np)) if known else None
+            step = float(grid.step(checks.on_host(inputs), a, np)) if known else None
             nodes = _nodes(axis.values[:, 0], X.dtype, step)
             if nodes is not None and nodes.max() < 2 * max(grid.sizes[a], len(nodes)):
                 axis = _on_nodes(axis, nodes)
@@ -97,7 +97,7 @@ def _determines(axis: _Axis, column: np.ndarray) -> bool:
 
 
 def _widened(axis: _Axis, columns: tuple[int, ...], X: np.ndarray) -> _Axis:
-    values = np.hstack([axis.values, X[np.ix_(_a_row_of_each(axis), columns)]])
+    values = np.hstack([axis.values, X[_a_row_of_each(axis)][:, columns]])
     return _Axis((*axis.columns, *columns), values, axis.index)
 
 
@@ -110,7 +110,7 @@ def _distinct(X: np.ndarray, columns: tuple[int, ...]) -> _Axis:
             if len(axis.values) > 1:
                 values, index = np.unique(axis.index * len(values) + index, return_inverse=True)
             axis = _Axis(columns, values, index)
-    return axis._replace(values=X[np.ix_(_a_row_of_each(axis), columns)])
+    return axis._replace(values=X[_a_row_of_each(axis)][:, columns])
 
 
 def _without_unused(axis: _Axis) -> _Axis:

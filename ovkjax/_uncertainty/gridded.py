@@ -30,7 +30,7 @@ class GridVariances(KroneckerVariances):
         values, excess = lifted(weight * spectrum.values[0].ravel(), system)
         constant = outer([U.sum(0) for U in directions]).ravel()
         fields = KroneckerVariances.fields(system, directions, values, constant)
-        return GridVariances(*fields, system.gram.parts()[0].groups), excess
+        return GridVariances(*(*fields, system.gram.parts()[0].groups)), excess
 
     def takes(self, grid: Grid) -> bool:
         sides = zip(self.groups, self.directions, strict=True)
@@ -46,7 +46,8 @@ class GridVariances(KroneckerVariances):
             scattered = query.X[:, list(grid.columns_of(group))]
             points = scattered if query.grid is None else query.grid.points(query.X, group)
             factors.append(mm(K.between(points), U))
-        return Reach(tuple(factors), query.grid and Cells.of(query.grid, self.groups))
+        cells = None if query.grid is None else Cells.of(query.grid, self.groups)
+        return Reach(tuple(factors), cells)
 
     def resized(self, rows: int, width: int) -> Variances:
         return self

@@ -167,3 +167,28 @@ def test_sums_over_tasks_are_deterministic(k):
 
     program = compiled(gradients, (20_000, 3), (20_000,), (20_000, np.int32))
     assert not re.search(r"f32\S* scatter\((?!.*unique_indices=true)", program.text)
+
+
+@pytest.mark.parametrize("gaps", [False, True])
+def test_a_grid_of_a_hundred_million_cells_fits_on_one_card(gaps):
+    def job(times, latitudes, longitudes, Y):
+        X = ovk.cartesian(times, latitudes, longitudes)
+        data = ovk.dataset(X, Y, mask=Y > 0 if gaps else None)
+        return ovk.fit(kernel(1), data, 1e-8).predict(X)
+
+    program = compiled(job, (400,), (500,), (500,), (100 * MILLION, 1))
+    assert program.total < H100.memory / 4
+    assert_stays_on_the_card(program)
+
+
+def test_a_regular_series_takes_its_products_by_fft():
+    X = ovk.cartesian(np.arange(MILLION, dtype=np.float32))
+
+    def job(Y):
+        data = ovk.dataset(X, Y, mask=Y > 0)
+        return ovk.fit(kernel(4, ovk.Matern(50.0)), data, 1e-8).coef
+
+    program = compiled(job, (MILLION, 4))
+    assert "fft" in program.text
+    assert program.total < 3000 * MB
+    assert_stays_on_the_card(program)
