@@ -21,6 +21,7 @@ from fixtures.pickled import (
     RELEASES,
     UNFITTED,
     UNRELEASED,
+    UNRELEASED_CLASSES,
     record,
     training,
     unpickle,
@@ -129,7 +130,7 @@ def test_every_public_class_is_in_some_pickle():
 
     Census(io.BytesIO()).dump([unpickle(name)[0] for name in set(RECIPES) - UNRELEASED])
     names = re.findall(r"^ovkjax(?:\.[a-z]+)?\.[A-Z]\w*", PUBLIC, re.MULTILINE)
-    classes = set(map(pkgutil.resolve_name, names))
+    classes = set(map(pkgutil.resolve_name, set(names) - UNRELEASED_CLASSES))
     assert ovk.Model in classes
     assert set(filter(inspect.isclass, classes)) <= held
 

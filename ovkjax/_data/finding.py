@@ -72,7 +72,7 @@ def located(X: np.ndarray, grid: Grid, inputs: Any) -> Grid | None:
         axis = _distinct(X, columns)
         if grid.even[a]:
             known = not checks.is_traced(inputs, grid)
-            step = float(grid.step(checks.on_host(inputs), a, np)) if known else None
+            step = float(grid.step(np.asarray(inputs), a, np)) if known else None
             nodes = _nodes(axis.values[:, 0], X.dtype, step)
             if nodes is not None and nodes.max() < 2 * max(grid.sizes[a], len(nodes)):
                 axis = _on_nodes(axis, nodes)

@@ -90,7 +90,7 @@ class Grid(Node):
             return 0, -1
         return xp.argmin(self.index(axis, xp)), xp.argmax(self.index(axis, xp))
 
-    def step(self, X: Float[Array, "n d"], axis: int, xp: Any = jnp) -> Float[Array, ""]:
+    def step(self, X: Any, axis: int, xp: Any = jnp) -> Float[Array, ""]:
         """Of an even axis, from its two farthest rows."""
         index, x = self.index(axis, xp), X[:, self.columns[axis][0]]
         low, high = self._ends(axis, xp)
