@@ -20,7 +20,8 @@ def independent(m, k=None):
 
 
 def tall(m=1):
-    return independent(m), ovk.dataset(np.zeros(MANY), np.zeros((MANY, m)))
+    scattered = np.random.default_rng(0).random(MANY)
+    return independent(m), ovk.dataset(scattered, np.zeros((MANY, m)))
 
 
 def wide(output=None):

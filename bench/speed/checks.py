@@ -134,3 +134,20 @@ def against_solves(d: Any, ours: dict[str, Any], theirs: dict[str, Any]) -> str:
     remark = " and ".join(f"{e.min():+.2%} to {e.max():+.2%}" for e in (own, *other))
     assert -1e-9 <= own.min() <= own.max() <= 0.02, remark  # float64 meets the solve to rounding
     return f"errors of the deviations {remark}; looseness {ours['looseness']:.2%}"
+
+
+def honest_bands(d: Any, ours: dict[str, Any], theirs: dict[str, Any]) -> str:
+    errors = [side["predicted"] - d.new_Y for side in (ours, theirs)]
+    sizes = [np.sqrt(np.mean(error**2)) for error in errors]
+    held = [
+        np.mean(e**2 < 1.96**2 * s["variance"]) for e, s in zip(errors, (ours, theirs), strict=True)
+    ]
+    remark = "RMSE {:.3f} and {:.3f}; the 95% bands hold {:.1%} and {:.1%}".format(*sizes, *held)
+    assert sizes[0] <= 1.55, remark
+    assert 0.92 <= held[0] <= 0.99, remark
+    return remark
+
+
+def looseness(d: Any, ours: dict[str, Any], theirs: dict[str, Any]) -> str:
+    assert np.all(ours["deviations"] > 0)
+    return f"looseness {ours['looseness']:.1%}"

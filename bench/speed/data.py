@@ -209,3 +209,32 @@ def series(n: int = 10**6) -> Data:
     Y = np.where(rng.random(F.shape) < 0.1, np.nan, F + 0.1 * rng.standard_normal(F.shape))
     B = mix.T @ mix + 0.1 * np.eye(4)
     return Data(time=time, Y=Y.astype(np.float32), F=F.astype(np.float32), B=B, noise=0.01)
+
+
+def satellite() -> Data:
+    """Land temperatures as plain rows: the cells that were seen, and those under clouds."""
+    file = np.load(_file("satellite/satellite.npz"))
+    X = np.stack(np.meshgrid(file["lat"], file["lon"], indexing="ij"), -1).reshape(-1, 2)
+    train, truth = (file[name].ravel() for name in ("train", "truth"))
+    seen, test = np.isfinite(train), np.isnan(train) & np.isfinite(truth)
+    return Data(X=X[seen], Y=train[seen], new=X[test], new_Y=truth[test])
+
+
+def wind_fields() -> Data:
+    """Both components on their three axes, with a hundredth of the cells hidden."""
+    with netcdf_file(_file("navy_winds/monthly_navy_winds.cdf"), mmap=False) as file:
+        Y = np.stack([file.variables[name][:].ravel() for name in ("UWND", "VWND")], 1)
+        axes = np.arange(132), file.variables["FNOCY"][:], file.variables["FNOCX"][:]
+    test, Y = np.random.default_rng(0).random(len(Y)) < 0.01, Y.astype(np.float32)
+    axes = tuple(axis.astype(np.float32) for axis in axes)
+    return Data(axes=axes, Y=np.where(test[:, None], np.nan, Y), test=test, new_Y=Y[test])
+
+
+def sparse_table() -> Data:
+    """2,000 rows by 250 outputs of rank five, with 4% observed, and a thousand entries to ask."""
+    rng = np.random.default_rng(0)
+    X, W = rng.standard_normal((2000, 3), np.float32), rng.standard_normal((250, 5)) / 5**0.5
+    Y = np.sin(X @ rng.standard_normal((3, 5))) @ W.T + 0.2 * rng.standard_normal((2000, 250))
+    Y = np.where(rng.random(Y.shape) < 0.04, Y, np.nan).astype(np.float32)
+    new = {"new": rng.standard_normal((1000, 3), np.float32), "task": rng.integers(250, size=1000)}
+    return Data(X=X, Y=Y, W=W, scale=1.0, lam=0.1 / 2000, **new)

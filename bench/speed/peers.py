@@ -306,3 +306,19 @@ def nystroem_ridge(d: Any) -> Call:
         return {"error": np.mean((ridge.predict(features.transform(d.new)) - d.new_Y) ** 2)}
 
     return call
+
+
+def gpboost_field(d: Any) -> Call:
+    """An exponential kernel with a constant, by 20 neighbours, with its variances."""
+    import gpboost
+
+    def call() -> dict[str, Any]:
+        model = gpboost.GPModel(
+            gp_coords=d.X, cov_function="exponential", gp_approx="vecchia", num_neighbors=20
+        )
+        model.fit(y=d.Y, X=np.ones((len(d.Y), 1)))
+        ones = np.ones((len(d.new), 1))
+        found = model.predict(gp_coords_pred=d.new, X_pred=ones, predict_var=True)
+        return {"predicted": found["mu"], "variance": found["var"]}
+
+    return call

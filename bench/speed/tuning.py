@@ -1,5 +1,6 @@
 """Tuning from no start, and what it is set beside. As in `ours`, each returns the timed call."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -38,10 +39,6 @@ def one_lengthscale(d: Any) -> Call:
     return _tuned(d, _free(d, each_input=False))
 
 
-def with_intercept(d: Any) -> Call:
-    return _tuned(d, _free(d), intercept=True)
-
-
 def some_rows(d: Any) -> Call:
     """Exact tuning on 1,200 rows, and a fit to all of them with the noise that it found."""
 
@@ -73,3 +70,48 @@ def readme_again(d: Any) -> Call:
     """In a process that has run the example once."""
     _band(*d.first)
     return lambda: _band(*d.fewer)
+
+
+def satellite(d: Any) -> Call:
+    def call() -> dict[str, Any]:
+        terms = 1.0 * ovk.Matern(np.ones(2), nu=1.5) + 1.0 * ovk.Matern(np.ones(2), nu=0.5)
+        kernel, data = ovk.Separable(terms, ovk.OutputKernel.identity(1)), ovk.dataset(d.X, d.Y)
+        tuned = ovk.tune(kernel, data, intercept=True, progress=False)
+        assert tuned.converged
+        post = ovk.posterior(tuned.kernel, data, tuned.lam, intercept=True)
+        return {
+            "predicted": post.model.predict(d.new),
+            "variance": post.variance(d.new, noise=True),
+        }
+
+    return call
+
+
+def _of_winds(months: float = 1, degrees: float = 1) -> ovk.Separable:
+    time = 1.0 * ovk.Matern(months, nu=0.5) + 1.0 * ovk.Periodic(1.0, 12.0)
+    place = ovk.Columns(ovk.Matern(degrees), [1]) * ovk.Columns(ovk.Matern(degrees), [2])
+    return ovk.Separable(ovk.Columns(time, [0]) * place, ovk.OutputKernel(np.eye(2)))
+
+
+def _on_wind_fields(d: Any, fit: Callable[[ovk.Dataset], ovk.Model]) -> Call:
+    def call() -> dict[str, Any]:
+        X = ovk.cartesian(*d.axes)
+        model = fit(ovk.dataset(X, d.Y))
+        assert model.info.converged
+        return {"error": np.mean((np.asarray(model.predict(X))[d.test] - d.new_Y) ** 2)}
+
+    return call
+
+
+def wind_fields(d: Any) -> Call:
+    def fit(data: ovk.Dataset) -> ovk.Model:
+        tuned = ovk.tune(_of_winds(), data, intercept=True, progress=False)
+        assert tuned.converged
+        return tuned.model
+
+    return _on_wind_fields(d, fit)
+
+
+def wind_fields_fit(d: Any) -> Call:
+    kernel = _of_winds(months=3, degrees=10)
+    return _on_wind_fields(d, lambda data: ovk.fit(kernel, data, 0.01 / len(d.Y), intercept=True))

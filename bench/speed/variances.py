@@ -14,3 +14,20 @@ def deviations(d: Any) -> Call:
         return {"deviations": post.variance(d.new)[:, 0] ** 0.5, "looseness": post.looseness}
 
     return call
+
+
+def _of_table(d: Any) -> tuple[ovk.Separable, ovk.Dataset, float]:
+    kernel = ovk.Separable(ovk.RBF(d.scale), ovk.OutputKernel.from_factor(d.W, 0.1))
+    return kernel, ovk.dataset(d.X, d.Y), d.lam
+
+
+def of_table(d: Any) -> Call:
+    def call() -> dict[str, Any]:
+        post = ovk.posterior(*_of_table(d))
+        return {"deviations": post.variance(d.new, d.task) ** 0.5, "looseness": post.looseness}
+
+    return call
+
+
+def table_fit(d: Any) -> Call:
+    return lambda: {"coef": ovk.fit(*_of_table(d)).coef}

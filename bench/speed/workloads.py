@@ -10,6 +10,8 @@ from checks import (
     against_float64,
     against_solves,
     higher_evidence,
+    honest_bands,
+    looseness,
     lower_error,
     members,
     residuals,
@@ -136,11 +138,15 @@ WORKLOADS = {
         {"ovkjax": "tuning.all_rows", "true kernel": "tuning.true_kernel"},
         partial(lower_error, factor=1.05),
     ),
+    "satellite-tune": Workload(
+        data.satellite,
+        {"ovkjax": "tuning.satellite", "GPBoost": "peers.gpboost_field"},
+        honest_bands,
+    ),
     "winds-tune": Workload(
-        data.winds,
-        {"ovkjax": "tuning.with_intercept", "fixed setting": "ours.winds_fit"},
+        data.wind_fields,
+        {"ovkjax": "tuning.wind_fields", "one fit": "tuning.wind_fields_fit"},
         lower_error,
-        limit=3600,
     ),
     "banded-narrow": Workload(partial(data.banded, 100, 100, 50), BANDED, same_r2),
     "banded-wide": Workload(partial(data.banded, 1000, 1000, 500), BANDED, same_r2),
@@ -175,6 +181,9 @@ for rows in ("magnetic", "sarcos"):
     WORKLOADS[f"{rows}-weighted-variances"] = Workload(
         partial(data.for_variances, rows, True), _VARIANCES, against_solves
     )
+WORKLOADS["table-variances"] = Workload(
+    data.sparse_table, {"ovkjax": "variances.of_table", "one fit": "variances.table_fit"}, looseness
+)
 WORKLOADS["fifty-fits"] = Workload(
     partial(data.synthetic, 5_000, 4, 4),
     {"ovkjax": "ours.fifty_fits", "KernelRidge": "peers.fifty_fits"},

@@ -21,7 +21,7 @@ from jaxtyping import Float
 from .._base.autodiff import known_value
 from .._base.linalg import divide, epsilon
 from .._base.programs import program
-from .._base.pytree import Node, static, take
+from .._base.pytree import Node, take
 from .._data.dataset import Dataset
 from .._kernels.task_matrix import Blocks
 from .._ridge.criterion import Case, Criterion, Examined
@@ -29,7 +29,6 @@ from .._ridge.model import Model
 from .._ridge.problem import Problem, Solution
 from .._solvers.exact.inverse import noise_of
 from .._solvers.exact.normal import Apart, Coupled, factored
-from .._solvers.options import Nystrom
 from .._solvers.route import SolveInfo
 from .._solvers.system import DualSystem, Factor
 from .formula import negative_log_evidence, standardized
@@ -39,8 +38,6 @@ from .whitened import Whitened
 class Bound(Criterion):
     """For settings that hold a `Nystrom` solver. Its solves are direct, and ignore `tol`."""
 
-    centers: int = static(default=0)  # if the model is to have more than the settings say
-
     logarithmic = True
 
     def examine(self, case: Case) -> Examined:
@@ -48,8 +45,6 @@ class Bound(Criterion):
 
     def model(self, case: Case, data: Dataset) -> Model:
         """The fit that a bound rests on. Centers that lie too close are lifted apart in both."""
-        if self.centers:
-            case = case._replace(settings=case.settings._replace(solver=Nystrom(self.centers)))
         return _model(case)
 
 

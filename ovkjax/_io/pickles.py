@@ -69,6 +69,7 @@ _ADDED: dict[type, dict[str, Any]] = {
     forms.Sampled: {"_rest": None},
     Posterior: {"_source": None},
     TaskMatrix: {"is_identity": False},
+    Tuned: {"evidence": None},
 }
 
 

@@ -30,12 +30,14 @@ from .._kernels.task_matrix import TaskMatrix
 from .._learning.output import Learned
 from .._ridge.model import Model
 from .._solvers import options
+from .._solvers.nearest import Catalog
 from .._solvers.route import SolveInfo
 from .._sweep import Path
 from .._tuning.tune import Tuned
 from .._uncertainty.conformal import Band
 from .._uncertainty.dual import JointVariances, KroneckerVariances
 from .._uncertainty.gridded import GridVariances
+from .._uncertainty.nearby import NearVariances
 from .._uncertainty.posterior import Posterior
 from .._uncertainty.primal import FeatureVariances
 
@@ -74,6 +76,8 @@ NODES = {
     "variances.kronecker": _entry(KroneckerVariances),
     "variances.grid": _entry(GridVariances),
     "variances.joint": _entry(JointVariances),
+    "variances.near": _entry(NearVariances),
+    "catalog": _entry(Catalog),
     "variances.features": _entry(FeatureVariances),
     "solve_info": _entry(SolveInfo, ("route",)),
     "kernel.separable": _entry(operator.Separable),

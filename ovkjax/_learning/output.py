@@ -91,6 +91,8 @@ def learn_output_kernel(
     have first derivatives, which are those of the optimum, to about the accuracy that `tol` gives
     B. They are NaN if the run did not converge. `gap` and `history` count as constants.
 
+    A `KeyboardInterrupt` carries the best kernel so far, as its `kernel`.
+
     Args:
         kernel: a `Separable` kernel. Its output kernel is only the starting point.
         data, solver, intercept, loss, key: as in `fit`.
@@ -211,6 +213,11 @@ class _Objective(Objective):
     profile: Profile
     shift: Array
     penalty: Penalty
+    kernel: Separable
+
+    def meaning(self, factor: Array) -> dict[str, Any]:
+        output = OutputKernel._holding(self.penalty._matrix(factor))
+        return {"kernel": self.kernel._replace(output=output)}
 
     def evaluate(self, factor: Array, extra: tuple[Any, Array]) -> Evaluation:
         B, pullback = jax.vjp(self.penalty._matrix, factor)
@@ -300,7 +307,7 @@ def learn(
 ) -> Learned:
     held = lax.stop_gradient(profile)
     shift, run = _start(lax.stop_gradient(kernel), held, lax.stop_gradient(lam), goal)
-    objective = _Objective(held, shift, goal.penalty)
+    objective = _Objective(held, shift, goal.penalty, lax.stop_gradient(kernel))
     label = "Learning A" if progress else None
     if (rough := held.rough()) is not None:
         extra = run.at.extra
@@ -310,6 +317,8 @@ def learn(
     run = loop.minimize(objective, run, goal.schedule, label)
     start, gap = run.at.extra
     best = run.best, start, run.at.objective, run.converged
-    model, value = _finish(kernel, data, lam, objective._replace(profile=profile), settings, best)
-    converged = loop.all_of(run.converged, model.info.converged)
+    with loop.offering_best(objective, run):
+        objective = objective._replace(profile=profile)
+        model, value = _finish(kernel, data, lam, objective, settings, best)
+        converged = loop.all_of(run.converged, model.info.converged)
     return Learned(model.kernel, model, value, gap, converged, run.past(), run.steps)

@@ -2,6 +2,8 @@
 
 import operator
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import reduce
 from typing import Any, NamedTuple
 
@@ -156,10 +158,29 @@ def minimize(objective: Objective, run: Run, schedule: Schedule, label: str | No
     with tqdm(total=schedule.max_steps, desc=label, **options) as bar:
         # The first step is not asked for, so that it compiles while the set-up still runs.
         while run is first or run.unfinished(schedule):
-            run = _step(objective, run, schedule)
+            with offering_best(objective, run):
+                run = jax.block_until_ready(_step(objective, run, schedule))
             bar.set_postfix_str(f"objective {float(run.at.objective):.6g}", refresh=False)
             bar.update()
     return run
+
+
+@contextmanager
+def offering_best(objective: Objective, run: Run) -> Iterator[None]:
+    """An interrupt gets the best parameters as its attributes, unless it has later ones."""
+    try:
+        yield
+    except KeyboardInterrupt as interrupt:
+        if not hasattr(interrupt, "kernel") and not checks.is_traced(objective, run):
+            found = meaning(objective, run.best)
+            vars(interrupt).update(found)
+            interrupt.add_note(f"The best so far is in this exception's {' and '.join(found)}.")
+        raise
+
+
+@light
+def meaning(objective: Objective, params: Any) -> dict[str, Any]:
+    return objective.meaning(params)
 
 
 def warn_unless_converged(result: Any, schedule: Schedule, what: str, hint: str = "") -> None:

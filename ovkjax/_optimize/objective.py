@@ -64,6 +64,10 @@ class Objective(Node):
     def evaluate(self, params: Any, extra: Any) -> Evaluation:
         raise NotImplementedError
 
+    def meaning(self, params: Any) -> dict[str, Any]:
+        """What the parameters stand for, under the names that the result gives it."""
+        raise NotImplementedError
+
 
 # Over a step this short, the trapezoid rule gives a smooth function's change almost exactly.
 _SHORT = 0.03

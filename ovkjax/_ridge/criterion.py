@@ -70,6 +70,10 @@ class Criterion(Node):
     def __call__(self, case: Case) -> tuple[Array, SolveInfo]:
         return self.examine(case)[:2]
 
+    def prepared(self, case: Case) -> Self:
+        """The same criterion, with the work done that serves every case like this one."""
+        raise NotImplementedError
+
     def system(self, case: Case) -> DualSystem:
         """The system that it solves, storing nothing that a derivative would have to store too."""
         kernel, data, _, settings = case
@@ -122,7 +126,7 @@ class ExactCriterion(Criterion):
     def hold(self, problem: Problem, y: Array, shift: Array) -> Held:
         return Held(problem, problem, y)
 
-    def holding_input(self, case: Case) -> Self:
+    def prepared(self, case: Case) -> Self:
         """The same criterion, faster, for separable kernels with this one's input kernel."""
         problem = pose_exactly(case.kernel, case.data, case.shift, case.settings, **HELD)
         return self._replace(held=self.hold(problem, case.data.Y, case.shift))

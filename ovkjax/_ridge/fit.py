@@ -13,7 +13,7 @@ from .._kernels.custom import shaped
 from .._kernels.operator import Kernel
 from .._loss import Loss
 from .._solvers import plans
-from .._solvers.options import Solver
+from .._solvers.options import CG, Solver
 from .._solvers.precondition.neighbors import wanted
 from .._solvers.sizes import Sizes
 from .arguments import (
@@ -103,10 +103,28 @@ def fit_checked(
         (eager or local) and settings.loss._is_squared and _may_be_short(kernel, rows, settings)
     ):
         return _fit(kernel, rows, lam, settings, start)._without_padding(data, rows)
+    if eager and (tried := _briefly(kernel, rows, lam, settings, start)):
+        if tried.info.converged:
+            return tried
+        start = tried
     problem, short = _pose(kernel, rows, lam, settings)
     if eager and not short:
         problem = problem._replace(route=problem.route.changing(neighbors=0))
     return _finish(problem, kernel, rows, lam, start)._without_padding(data, rows)
+
+
+def _briefly(
+    kernel: Kernel, data: Dataset, lam: Array, settings: Settings, start: Model | None
+) -> Model | None:
+    options = settings.options
+    if not (
+        passes := plans.trial_passes(
+            sizes_of(kernel, data, settings), options, devices.current(data)
+        )
+    ):
+        return None
+    solver = CG(options.tol, passes, options.memory)
+    return _fit(kernel, data, lam, settings._replace(solver=solver), start)
 
 
 def _may_be_short(kernel: Kernel, data: Dataset, settings: Settings) -> bool:

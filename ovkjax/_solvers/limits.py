@@ -49,15 +49,20 @@ CHEAP_WORK = 2048**3
 EIGEN_COST = 10
 # A whole inverse, with its factor, costs this many.
 INVERSE_COST = 4
-# The centers of a tuning that is too large for passes over K, and of its model.
-CENTERS, MODEL_CENTERS = 1024, 3072
+# One fit can afford this many times the rows that a tuning by passes over K can.
+FIT_ROWS = 2
+# The centers of a tuned model that is too large even for that: if each task or term has a
+# decomposition of its own, and if all share one.
+CENTERS, SHARED_CENTERS = 1024, 3072
 # The probes of a tuning. Their noise costs one nat for this many parameters.
 PROBES = 8
 # With more parameters, the average information costs more than the steps of L-BFGS that it saves.
 FEW_PARAMETERS = 256
-# What a tuning rehearses on, so that a step takes a fraction of a second: rows to decompose,
-# entries to factor, and rows for Nyström's bound.
-REHEARSAL, REHEARSAL_ENTRIES, REHEARSAL_BOUND = 1024, 1536, 32_768
+# So that a step of a rehearsal takes a fraction of a second: the rows to decompose, or the terms
+# of the evidence by neighbours, and the neighbours of each.
+REHEARSAL, TERMS, CONDITIONING = 1024, 6144, 30
+# With fewer entries than this to factor, the exact evidence is as fast as that by neighbours.
+REHEARSAL_ENTRIES = 2304
 # A task with fewer entries than this knows its noise to no better than a third.
 FEW_ENTRIES = 20
 # Missing entries border the eigendecomposition, at the cost of their number squared times n. It
@@ -116,6 +121,8 @@ SPARE_WORK = 2 * CHEAP_WORK
 SEARCH_REPEATS = 8
 # The ranks at which to bound variances, each tried if the last was loose. Under `jit`, the second.
 VARIANCE_RANKS = (1024, 2048, 4096)
+# Or how many entries each of the four searches around a point takes.
+NEARBY = (32, 64, 128)
 # To rank a grid of λ takes no smaller a residual than this.
 RANKING = 1e-4
 # The residuals to aim at and to accept, by the bytes of a number.

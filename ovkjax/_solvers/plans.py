@@ -18,6 +18,13 @@ def has_neighbors(rows: int, sizes: Callable[[], Sizes], options: Options, devic
     return method_for(sizes()._replace(local=True), options, device).neighbors > 0
 
 
+def trial_passes(sizes: Sizes, options: Options, device: Device) -> int:
+    """For how many passes an eager fit tries to fill a grid's gaps, before it turns to neighbours.
+    Those take longer to set up, and do not mind wide gaps."""
+    fills = method_for(sizes, options, device).filling
+    return min(limits.FILLED_PASSES, options.max_iter) * bool(fills)
+
+
 def members(
     method: Method, sizes: Sizes, options: Options, device: Device, apart: bool, centers: int
 ) -> int:
@@ -44,14 +51,15 @@ def members(
     return device.budget // (numbers * sizes.itemsize)
 
 
-def for_evidence(sizes: Sizes, options: Options, device: Device, separable: bool) -> str:
-    """Whether to tune by the "direct" evidence, its estimate by "cg", or the "nystrom" bound."""
+def for_evidence(sizes: Sizes, options: Options, device: Device) -> str:
+    """Whether to tune by the "direct" evidence, its estimate by "cg", that by "neighbors", or the
+    "nystrom" bound."""
     if options.method != "auto":
         return options.method
     if _is_exact_cheap(sizes, device):
         return "direct"
     few_rows = sizes.rows <= limits.of(device).quadratic_rows
-    return "cg" if few_rows or sizes.structure.features or not separable else "nystrom"
+    return "cg" if few_rows or sizes.structure.features else "neighbors"
 
 
 def _is_exact_cheap(sizes: Sizes, device: Device) -> bool:
@@ -70,17 +78,20 @@ def _is_exact_cheap(sizes: Sizes, device: Device) -> bool:
     return work <= max(cheap, estimating / 2)
 
 
-def centers_of_model(sizes: Sizes) -> int:
-    """After a tuning by the bound. One solve can afford more than each step, if all tasks share
-    one decomposition."""
+def centers_of_model(sizes: Sizes, device: Device, separable: bool) -> int:
+    """After a tuning by neighbours, or zero where the exact fit is in reach or the only one."""
+    few_rows = sizes.rows <= limits.FIT_ROWS * limits.of(device).quadratic_rows
+    if few_rows or sizes.structure.grid or not separable:
+        return 0
     shared = sizes.complete and sizes.structure.terms == 1
-    return limits.MODEL_CENTERS if shared else limits.CENTERS
+    return limits.SHARED_CENTERS if shared else limits.CENTERS
 
 
-def informs(sizes: Sizes, parameters: int, device: Device) -> bool:
-    """Whether to tune by the average information, which holds three columns for each parameter."""
+def informs(sizes: Sizes, parameters: int, device: Device, sampled: bool = False) -> bool:
+    """Whether to tune by the information, which holds three columns for each parameter. Those of
+    `sampled` terms are short."""
     held = 3 * parameters * sizes.rows * sizes.width * sizes.itemsize
-    return parameters <= limits.FEW_PARAMETERS and held <= device.budget
+    return parameters <= limits.FEW_PARAMETERS and (sampled or held <= device.budget)
 
 
 def informs_by_task(sizes: Sizes, own: int, shared: int, device: Device) -> bool:
@@ -91,17 +102,18 @@ def informs_by_task(sizes: Sizes, own: int, shared: int, device: Device) -> bool
     return apart and needed and fits and sizes.tasks > limits.FEW_TASKS
 
 
-def rehearsal(sizes: Sizes, evidence: str) -> int:
-    """On how many rows to tune first, or zero for none: by the bound if that is the evidence, and
-    otherwise exactly."""
-    if evidence == "nystrom":
-        rows = limits.REHEARSAL_BOUND
-    elif sizes.structure.features:  # all the rows are cheap
-        return 0
-    else:
-        rows = limits.REHEARSAL if sizes.complete else limits.REHEARSAL_ENTRIES // sizes.width
-    each = rows * sizes.observed / sizes.rows / sizes.tasks
-    return rows if 3 * rows <= 2 * sizes.rows and each >= limits.FEW_ENTRIES else 0
+def rehearsal(sizes: Sizes, evidence: str) -> str:
+    """Whether to tune first by "neighbors", exactly on some "rows", or not at all. Nyström's
+    centers are judged at what neighbours find."""
+    if evidence in ("neighbors", "nystrom"):
+        return "neighbors"
+    if sizes.structure.features:  # all the rows are cheap
+        return ""
+    if sizes.complete and sizes.tasks > limits.FEW_TASKS:  # one decomposition sees every pair
+        return "rows" * (3 * limits.REHEARSAL <= 2 * sizes.rows)
+    order = sizes.rows if sizes.complete else sizes.observed
+    seen = limits.TERMS >= limits.FEW_ENTRIES * sizes.tasks
+    return "neighbors" * (order >= limits.REHEARSAL_ENTRIES and seen)
 
 
 def variances_method(sizes: Sizes, options: Options, device: Device) -> Method:
@@ -131,7 +143,7 @@ def for_variances(sizes: Sizes, options: Options, device: Device, eager: bool) -
     if fits and (options.method == "direct" or (options.method == "auto" and small)):
         return (0,)
     ladder = limits.VARIANCE_RANKS if eager else limits.VARIANCE_RANKS[1:2]
-    asked, entries = options.rank or 0, sizes.rows * (1 if sizes.complete else sizes.width)
+    asked, entries = options.rank or 0, order
     ranks = sorted({max(rank, asked) for rank in ladder})
 
     def has_room(rank: int) -> bool:
@@ -141,3 +153,15 @@ def for_variances(sizes: Sizes, options: Options, device: Device, eager: bool) -
     halved = (limits.VARIANCE_RANKS[0] >> times for times in range(1, 5))
     ranks = ranks or [next(filter(has_room, halved), limits.RANK_STEP)]
     return tuple(0 if fits and 2 * rank >= order else rank for rank in ranks)
+
+
+def ranks_beside_neighbors(
+    sizes: Sizes, ranks: tuple[int, ...], device: Device
+) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The ranks to try before variances from neighbours, and the one to try if those are loose.
+    A loose rank takes a product with each of its vectors, which must cost only a few fits."""
+    order = sizes.rows if sizes.complete else sizes.observed
+    room = device.budget // (2 * order * sizes.itemsize)
+    first = ranks if ranks[0] <= room else (max(room, limits.RANK_STEP),)
+    products = sizes.structure.grid is None and (sizes.complete or sizes.width <= limits.FEW_TASKS)
+    return first, ranks[-1:] * products

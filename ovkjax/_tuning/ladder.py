@@ -6,7 +6,7 @@ between neighbours up to the diameter, is scored on a few small groups of entrie
 eigendecomposition scores every λ (Rasmussen and Williams, 2006, section 5.4.1).
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -31,8 +31,9 @@ from .._kernels.operator import Kernel
 from .._kernels.scalar import ScalarKernel
 from .._kernels.stationary import RBF, Periodic, Radial
 from .._kernels.supplied import is_own
+from .periods import span_of, suggested_periods
 from .subsets import ANCHORS, groups_of_entries
-from .transforms import Free, children, from_free
+from .transforms import Free, children, from_free, is_output
 
 # Entries in a group. Its eigendecomposition takes a few milliseconds.
 _GROUP = 256
@@ -46,6 +47,8 @@ _TOLL = 0.3
 _LONGEST = 10
 # A periodic or categorical lengthscale has no unit. Below this its functions are mere spikes.
 _SHORTEST_PERIODIC = 0.05
+# Periods are first tried with the lengthscales so many times below the inputs' spread.
+_BESIDE_PERIODS = 1, 2
 # A parameter of a user's own may be a length to any of these powers, and has this many rungs each.
 _POWERS, _RUNGS_OWN = (1, -1, 2, -2), 6
 # An eigenvalue below minus this share of the greatest is not rounding.
@@ -59,14 +62,19 @@ class Lengthscale(NamedTuple):
     inputs: Float[Array, "e d"]  # as its kernel sees them
     live: Bool[Array, " e"]
 
+    @property
+    def is_period(self) -> bool:
+        return not is_own(self.owner) and self.name.endswith("period")
+
 
 def lengthscales(
     node: Any, names: tuple[str, ...], X: Array, live: Array, path: str = ""
 ) -> Iterator[Lengthscale]:
-    """Those that are free. Any positive parameter of a user's own kernel may be one."""
+    """Those that are free, periods among them. Any positive parameter of a user's own kernel may
+    be one."""
     for name, domain, value in node._parameters() if isinstance(node, Parametric) else ():
         if path + name in names and (
-            domain == "positive" if is_own(node) else name == "lengthscale"
+            domain == "positive" if is_own(node) else name in ("lengthscale", "period")
         ):
             yield Lengthscale(path + name, node, value, X, live)
     if isinstance(node, Sampled):
@@ -121,16 +129,35 @@ def _own_rungs(scale: Lengthscale) -> tuple[Array, Float[Array, "r ..."]]:
 
 
 class Found(NamedTuple):
-    """The logarithms of the best lengthscales, and of the longest that have a gradient; and the
-    noise's variance over the kernel's."""
+    """The logarithms of the best lengthscales, and of the longest that have a gradient; the
+    noise's variance over the kernel's; and the span of the inputs along each period."""
 
     best: Free
     longest: Free
     ratio: Float[Array, ""]
+    spans: Free
 
 
-def climb(kernel: Kernel, data: Dataset, y: Array, names: tuple[str, ...], key: Array) -> Found:
-    """`y` holds the targets, without their intercept and in a unit that the tasks share."""
+def _periods(period: Lengthscale, data: Dataset, y: Array) -> tuple[Array, Float[Array, "r ..."]]:
+    """The span of its inputs, and the logarithms of the periods to try."""
+    shape, columns = period.value.shape, period.inputs.T[: period.value.size]
+    spans = jax.vmap(span_of, (0, None))(columns, period.live).reshape(shape)
+    if is_output(period.name):
+        return spans, jnp.log(period.value)[None]
+    found = lax.map(lambda x: suggested_periods(x, data, y), columns)
+    return spans, jnp.log(found.T).reshape(-1, *shape)
+
+
+def climb(
+    kernel: Kernel,
+    data: Dataset,
+    y: Array,
+    names: tuple[str, ...],
+    key: Array,
+    completed: Callable[[Free], Free] = dict,
+) -> Found:
+    """`y` holds the targets, without their intercept and in a unit that the tasks share.
+    `completed` adds the parameters that follow from a trial's."""
     count = min(-(-data._weights.observed(y.shape[1]) // _GROUP), ANCHORS)
     rows, columns, live = groups_of_entries(data, count, _GROUP, key)
     weights = jnp.where(live, data._entry_weights[rows, columns], 0)
@@ -140,17 +167,22 @@ def climb(kernel: Kernel, data: Dataset, y: Array, names: tuple[str, ...], key: 
 
     given, natural, rungs, longest = {}, {}, {}, {}
     for scale in lengthscales(kernel, names, *seen):
-        natural[scale.name], rungs[scale.name] = _rungs(scale)
         given[scale.name] = jnp.log(scale.value)
-        longest[scale.name] = natural[scale.name] + np.log(_LONGEST).item()
-    start, unravel = ravel_pytree(jax.tree.map(jnp.minimum, given, longest))
+        if not scale.is_period:
+            natural[scale.name], rungs[scale.name] = _rungs(scale)
+            longest[scale.name] = natural[scale.name] + np.log(_LONGEST).item()
+    spans = {}
+    if len(given) > len(natural):
+        for scale in lengthscales(kernel, names, data.X, data._entry_weights.sum(1) > 0):
+            if scale.is_period:
+                spans[scale.name], rungs[scale.name] = _periods(scale, data, y)
+    start, unravel = ravel_pytree(given | {n: jnp.minimum(given[n], longest[n]) for n in longest})
 
     def score(point: Array) -> tuple[Array, Array]:
         trial = unravel(point)
-        values, ratios = map_batched(
-            lambda g: _score(from_free(kernel, trial), data, *g), groups, 1
-        )
-        toll = sum(jnp.abs(trial[name] - natural[name]).mean() for name in trial)
+        tried = from_free(kernel, completed(trial))
+        values, ratios = map_batched(lambda g: _score(tried, data, *g), groups, 1)
+        toll = sum(jnp.abs(trial[name] - natural[name]).mean() for name in natural)
         return values.sum() + _TOLL * toll, jnp.exp(jnp.log(ratios).mean())
 
     def attempt(best: tuple[Array, Array, Array], change: tuple[Array, Array]) -> Any:
@@ -160,24 +192,48 @@ def climb(kernel: Kernel, data: Dataset, y: Array, names: tuple[str, ...], key: 
 
     never = jnp.full((), jnp.inf, y.dtype)
     first = start.astype(y.dtype), never, jnp.ones_like(never)
-    best, _, ratio = loops.fold(attempt, first, _changes(rungs, first[0]))
-    return Found(unravel(best.astype(start.dtype)), longest, ratio)
+    best, _, ratio = loops.fold(attempt, first, _changes(rungs, natural, first[0]))
+    return Found(unravel(best.astype(start.dtype)), longest, ratio, spans)
 
 
-def _changes(rungs: Free, start: Array) -> tuple[Bool[Array, "c p"], Float[Array, "c p"]]:
-    """Which parameters each attempt sets, and to what: first none, then all together, and then
-    each kernel's alone. Together they are a rung apart, so that equal terms can come to differ."""
-    tables = [rungs[name].reshape(len(rungs[name]), -1) for name in sorted(rungs)]
-    masks, values, first = [np.zeros((1, len(start)), bool)], [start[None]], 0
-    if sum(len(table) > 1 for table in tables) > 1:
-        steps = [np.minimum(np.arange(_RUNGS) + i % 3, _RUNGS - 1) for i in range(len(tables))]
-        values.append(jnp.hstack([t[s % len(t)] for t, s in zip(tables, steps, strict=True)]))
-        masks.append(np.ones(values[-1].shape, bool))
-    for table in tables:
-        sides = [(0, 0), (first, len(start) - first - table.shape[1])]
-        masks.append(np.pad(np.ones(table.shape, bool), sides))
-        values.append(jnp.pad(table, sides))
-        first += table.shape[1]
+def _changes(
+    rungs: Free, natural: Free, start: Array
+) -> tuple[Bool[Array, "c p"], Float[Array, "c p"]]:
+    """Which parameters each attempt sets, and to what: first none, then all the lengthscales
+    together, and then each alone. Together they are a rung apart, so that equal terms can come to
+    differ. Each period is tried after those, and before them beside long lengthscales, at
+    which no other term can take its cycles."""
+    tables = {name: rungs[name].reshape(len(rungs[name]), -1) for name in sorted(rungs)}
+    ends = dict(zip(tables, np.cumsum([t.shape[1] for t in tables.values()]), strict=True))
+
+    def setting(chosen: dict[str, Array]) -> tuple[np.ndarray, Array]:
+        count = max(map(len, chosen.values()), default=1)
+        mask, values = (
+            np.zeros((count, len(start)), bool),
+            jnp.zeros((count, len(start)), start.dtype),
+        )
+        for name, table in chosen.items():
+            columns = slice(int(ends[name]) - table.shape[1], int(ends[name]))
+            mask[:, columns] = True
+            values = values.at[:, columns].set(table.astype(start.dtype))
+        return mask, values
+
+    lengths = {name: table for name, table in tables.items() if name in natural}
+    spanning, cycles = [], []
+    for name in sorted(tables.keys() - natural.keys()):
+        own, period = name.removesuffix("period") + "lengthscale", {name: tables[name]}
+        smooth = period | {n: value.reshape(1, -1) for n, value in natural.items() if n == own}
+        cycles += [smooth, period]
+        for times in _BESIDE_PERIODS:
+            level = {n: value.reshape(1, -1) - np.log(times).item() for n, value in natural.items()}
+            spanning.append(level | smooth)
+    together = []
+    if sum(len(table) > 1 for table in lengths.values()) > 1:
+        steps = [np.minimum(np.arange(_RUNGS) + i % 3, _RUNGS - 1) for i in range(len(lengths))]
+        pairs = zip(lengths.items(), steps, strict=True)
+        together = [{name: table[s % len(table)] for (name, table), s in pairs}]
+    alone = [{name: table} for name, table in lengths.items()]
+    masks, values = zip(*map(setting, [{}, *spanning, *together, *alone, *cycles]), strict=True)
     return jnp.asarray(np.vstack(masks)), jnp.vstack(values)
 
 

@@ -19,15 +19,18 @@ from .._kernels.operator import Kernel, KernelSum, Separable
 from .._kernels.output import OutputKernel
 from .._optimize.objective import Evaluation, Local, Objective
 from .._ridge.criterion import Case, Criterion, ExactCriterion
+from .._solvers.limits import TOLERANCES
 from .._solvers.system import DualSystem
 from .prior import Prior
-from .transforms import Free, from_free, is_output
+from .transforms import Free, from_free, is_output, with_values
 
 # Rounding moves K's eigenvalues by about eps·√n of its diagonal. The shift stays this far above.
 _FLOOR = 30
-# Noise gives large coefficients that cancel. Rounding them leaves a float32 solve within its
-# tolerance at a shift of this many eps, times the noise's share and the root of a row's neighbours.
-_NOISY_FLOOR = 2e4
+# Noise gives large coefficients that cancel. Rounding them leaves a residual of about eps over the
+# shift, times the noise's share and the root of a row's neighbours. Iterating needs a wider margin.
+_MARGIN, _DIRECT_MARGIN = 20, 5
+# In large data n is only the rows that one is related to, of which a survey may miss so many.
+_UNSEEN = 1024
 # A decrease is not worth a step if it is below this many nats, or this much for each entry.
 _NATS, _SHARE = 0.05, 1e-5
 
@@ -40,9 +43,12 @@ class Search(Objective):
         patience: what multiplies the decrease that counts as negligible.
         curved: whether evaluations bring a stand-in for the Hessian.
         rescaled: whether each task's targets are divided by a unit of its own.
+        solves_directly: whether the last stage and the model do.
         survey: of all the data. `with_units` fills in this and the next two.
         pooled: the tasks whose λ follows the others', in proportion to `levels`.
         noise: a rehearsal's error over the targets' spread, or None if no floor rests on it.
+        periods: each free period's start, and its cycles over the data. Its parameter is by how
+            many cycles it has moved, in which the evidence is about as curved as in the others.
     """
 
     criterion: Criterion
@@ -53,10 +59,12 @@ class Search(Objective):
     prior: Prior | None = None
     curved: bool = static(default=False)
     rescaled: bool = static(default=False)
+    solves_directly: bool = static(default=False)
     survey: Any = None
     pooled: Bool[Array, " m"] | None = None
     levels: Any = None
     noise: Float[Array, ""] | None = None
+    periods: dict[str, tuple[Array, Array]] | None = None
 
     @property
     def holds_input(self) -> bool:
@@ -64,6 +72,10 @@ class Search(Objective):
         moves = any(name.startswith("input.") for name in self.names)
         exact = isinstance(self.criterion, ExactCriterion)
         return exact and isinstance(self.case.kernel, Separable) and not moves
+
+    @property
+    def has_floor(self) -> bool:
+        return "lam" in self.names and self.penalty is None
 
     def floor(self, kernel: Kernel) -> Array:
         """The least λ that the precision can tell from zero. Finitely many features need none."""
@@ -74,11 +86,14 @@ class Search(Objective):
         survey = self.survey
         size = jnp.zeros_like(survey.weights)
         for term in terms:
-            noisy = (
-                0 if self.noise is None else _NOISY_FLOOR * self.noise * survey.relatedness(term)
-            )
-            size += (_FLOOR + noisy) * survey.diagonal(term)
-        least = epsilon(size) * jnp.sqrt(survey.rows) * size * survey.weights / survey.n
+            roundings = _FLOOR * jnp.sqrt(survey.rows)
+            if self.noise is not None:
+                related = survey.rows * survey.relatedness(term) ** 2
+                roundings = _FLOOR * jnp.sqrt(jnp.minimum(survey.rows, related + _UNSEEN))
+                margin = _DIRECT_MARGIN if self.solves_directly else _MARGIN
+                roundings += margin / self._tolerance * self.noise * jnp.sqrt(related)
+            size += roundings * survey.diagonal(term)
+        least = epsilon(size) * size * survey.weights / survey.n
         return least if self.case.lam.ndim else least.max()
 
     def encode(self, kernel: Kernel, lam: Array) -> Array:
@@ -90,6 +105,8 @@ class Search(Objective):
         if self.prior is not None:
             params = self.prior.holding(params)
         kernel, lam = from_free(self.case.kernel, params), self.case.lam
+        for name, (start, cycles) in (self.periods or {}).items():
+            kernel = with_values(kernel, {name: start * jnp.exp(params[name] / cycles)})
         if "lam" not in params:
             return kernel, lam
         logs = params["lam"]
@@ -101,10 +118,17 @@ class Search(Objective):
         change = logs - jnp.log(lam)
         return kernel, lam * jnp.exp(change - change.mean())
 
+    def meaning(self, params: Free) -> dict[str, Any]:
+        return dict(zip(("kernel", "lam"), self.decode(params), strict=True))
+
     def at(self, kernel: Kernel, lam: Array) -> Case:
         """The case to judge. A part of the data has the same shift nλ as the whole."""
         stretch = self.survey.n / self.case.data.weights.sum()
         return self.case._replace(kernel=kernel, lam=lam * stretch)
+
+    @property
+    def _tolerance(self) -> float:
+        return TOLERANCES[self.case.lam.dtype.itemsize][1]
 
     @property
     def _entries(self) -> Array:
@@ -129,7 +153,8 @@ class Search(Objective):
     def gradient(self, params: Free) -> Free:
         return jax.grad(self._total, has_aux=True)(params, {})[0]
 
-    def evaluate(self, params: Free, extra: None) -> Evaluation:
+    def evaluate(self, params: Free, extra: Any) -> Evaluation:
+        """Its `extra` is the solve's residual over its tolerance."""
         nudges = jax.tree.map(jnp.zeros_like, self._outputs(params)) if self.curved else {}
         both = jax.value_and_grad(self._total, (0, 1), has_aux=True)
         (value, (found, kernel, lam)), (grad, in_outputs) = both(params, nudges)
@@ -142,7 +167,8 @@ class Search(Objective):
             local = local._replace(information=information, bend=bend)
         value = jnp.where(found.info.converged, value, jnp.nan)
         steepest = jnp.max(jnp.abs(ravel_pytree(grad)[0]))
-        return Evaluation(value, grad, steepest, found.value, None, local)
+        strain = found.info.residual.astype(lam.dtype) / self._tolerance
+        return Evaluation(value, grad, steepest, found.value, strain, local)
 
     def _curvature(
         self, params: Free, grad: Free, in_outputs: dict[int, Array], worked: Any

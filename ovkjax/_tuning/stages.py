@@ -1,4 +1,4 @@
-"""The course of a tuning: its starts, a rehearsal on a part of large data, and all the rows."""
+"""The course of a tuning: its starts, rehearsals by a cheaper evidence, and the search itself."""
 
 from functools import partial
 from typing import Any, NamedTuple
@@ -8,140 +8,160 @@ from jax import Array
 
 from .._base import devices
 from .._base.programs import light, program
-from .._base.pytree import assemble, select
+from .._base.pytree import assemble
+from .._evidence.bound import Bound
 from .._evidence.exact import Evidence
-from .._evidence.probes import ProbedEvidence
+from .._evidence.neighbors import NeighborEvidence
 from .._optimize import loop
 from .._optimize.newton import Newton
-from .._ridge.criterion import Criterion
-from .._solvers import plans
+from .._ridge.criterion import Case, Criterion
+from .._solvers import limits, plans
 from .._solvers.options import Solver
 from .._solvers.sizes import Sizes
-from . import units
+from . import retries
 from .by_task import TaskSearch, is_per_task
 from .search import Search
 from .starts import scales_tasks, starts, with_units
 from .subsets import some_rows
 from .transforms import Free, free_size, parameters
 
-# A rehearsal stops this much sooner. Parameters that its few rows leave open would run far off.
+# A rehearsal stops this much sooner. Parameters that it leaves open would run far off.
 _HASTE = 10
-# Patches are worth a rehearsal of their own in data of this many times their rows. They set the
-# start if they gain this much for each entry, which a kernel of the right form does not allow.
-_DENSE, _PATCH_GAIN = 8, 0.1
+# Sampled terms leave more noise than this in a gradient. The gain that is left decides instead.
+_SAMPLED_TOL = 1e-2
 
 
-class Course(NamedTuple):
-    """`rows` is the size of the rehearsal, or zero for none. It is `exact`, or by the same
-    criterion as the search."""
+class Stage(NamedTuple):
+    """One minimisation.
 
-    rows: int
-    exact: bool
-    lam_given: bool
+    Attributes:
+        form: the class of its search, which is `curved` if it takes Newton's steps.
+        where: what a rehearsal adds to the progress bar's label. The search itself adds nothing.
+        rows: on how many it runs, or zero for all.
+    """
+
+    criterion: Criterion
+    schedule: loop.Schedule
+    form: type[Search]
+    curved: bool
+    where: str = ""
+    rows: int = 0
+
+    def of(self, search: Search) -> Search:
+        search = assemble(self.form, vars(search))
+        search = search._replace(criterion=self.criterion, curved=self.curved)
+        if self.where:
+            search = search._replace(patience=_HASTE * search.patience.clip(max=1))
+        return _on_part(search, self.rows) if self.rows else search
+
+
+class Ended(NamedTuple):
+    search: Search
+    run: loop.Run
 
 
 def plan(
-    search: Search, sizes: Sizes, kind: str, schedule: loop.Schedule, lam_given: bool
-) -> tuple[Search, loop.Schedule, Course]:
+    search: Search, sizes: Sizes, kind: str, schedule: loop.Schedule
+) -> tuple[Search, list[Stage]]:
     """`kind` is the policy's name for the evidence."""
     kernel, data, lam, _ = search.case
     everything = parameters(kernel) | {"lam": ("positive", lam)}
     free = {name: everything[name] for name in search.names}
     count = sum(free_size(*pair) for pair in free.values())
     own = sum(value.size for name, (_, value) in free.items() if is_per_task(name, value))
+    device, evidence = devices.current(data), schedule.method.ours and search.criterion.logarithmic
+
+    def stage(criterion: Criterion, *more: Any) -> Stage:
+        informed = evidence and criterion.informed and search.penalty is None
+        exact, sampled = isinstance(criterion, Evidence), isinstance(criterion, NeighborEvidence)
+        by_task = informed and exact and plans.informs_by_task(sizes, own, count - own, device)
+        curved = by_task or (informed and plans.informs(sizes, count, device, sampled))
+        steps = schedule._replace(method=Newton()) if curved else schedule
+        if sampled and steps.method.ours:
+            steps = steps._replace(tol=max(steps.tol, _SAMPLED_TOL))
+        return Stage(criterion, steps, TaskSearch if by_task else Search, curved, *more)
 
     # Independent tasks whose B cannot follow their units are brought to one unit. That changes no
     # fit, but otherwise the loudest task would set the amplitude for all.
     apart = sizes.structure.independent and sizes.tasks > 1 and not sizes.intercept.couples
     own_noise = search.criterion.logarithmic and lam.ndim == 1
     rescaled = apart and own_noise and not scales_tasks(kernel, search.names)
+    search = search._replace(rescaled=rescaled, solves_directly=kind == "direct")
 
-    device, evidence = devices.current(data), schedule.method.ours and search.criterion.logarithmic
-    informed = evidence and search.criterion.informed and search.penalty is None
-    by_task = (
-        informed and kind == "direct" and plans.informs_by_task(sizes, own, count - own, device)
-    )
-    curved = by_task or (informed and plans.informs(sizes, count, device))
-    fields = vars(search) | {"curved": curved, "rescaled": rescaled}
-    search = assemble(TaskSearch if by_task else Search, fields)
-    schedule = schedule._replace(method=Newton()) if curved else schedule
-    rows = plans.rehearsal(sizes, kind) if evidence else 0
-    return search, schedule, Course(rows, kind != "nystrom", lam_given)
+    rehearsal = plans.rehearsal(sizes, kind) if evidence else ""
+    rehearsals = []
+    if rehearsal == "rows":
+        rehearsals = [stage(Evidence(), f", on {limits.REHEARSAL:,} rows", limits.REHEARSAL)]
+    if rehearsal == "neighbors":
+        # The first round's kernel says what is near in the second.
+        rounds = 1 if kind == "neighbors" else 2
+        rehearsals = rounds * [stage(NeighborEvidence(), ", from neighbours")]
+    if rehearsals and kind in ("cg", "neighbors") and lam.dtype.itemsize == 4:
+        search = search._replace(noise=jnp.zeros((), lam.dtype))
+    return search, [*rehearsals, stage(search.criterion)]
 
 
 def run(
-    search: Search, schedule: loop.Schedule, course: Course, label: str | None
-) -> tuple[Search, loop.Run, Array | None]:
-    """The search as it was run on all the rows, how that ended, and the targets' divisors."""
-    search, divisors, run = _begin(search, schedule, course.lam_given)
+    search: Search, stages: list[Stage], lam_given: bool, label: str | None
+) -> tuple[list[Ended], Array | None]:
+    """How each stage ended, and the targets' divisors."""
+    search, divisors, run = _begin(search, stages[0].schedule, lam_given)
+    ended: list[Ended] = []
+    for i, stage in enumerate(stages):
+        with loop.offering_best(search, run):
+            if i:
+                alike = stage.schedule.method == stages[i - 1].schedule.method
+                search, run = _go_on(search, run, stage.schedule, alike)
+            staged = stage.of(search)
+            if staged.holds_input or isinstance(stage.criterion, NeighborEvidence):
+                staged = staged._replace(criterion=_prepared(staged, run.trial))
+            again = _retries(staged, stage.schedule, i == 0, i == len(stages) - 1)
+            where = label and label + stage.where
+            staged, run = retries.minimize(staged, run, stage.schedule, again, where)
+        ended.append(Ended(staged, run))
+    return ended, divisors
 
-    def minimize(search: Search, run: loop.Run, where: str = "") -> tuple[Search, loop.Run]:
-        if search.holds_input:
-            search = search._replace(criterion=_factored(search, run.trial))
-        return search, loop.minimize(search, run, schedule, label and label + where)
 
-    if course.rows:
-        part = _on_part(search, course, "graded" if course.exact else "uniform")
-        run = minimize(part, run, f", on {course.rows:,} rows")[1]
-        if course.exact and len(search.case.data.X) >= _DENSE * course.rows:
-            patches = _on_part(search, course, "patches")
-            run = _either(run, minimize(patches, _afresh(run, schedule), ", on dense patches")[1])
-        search, run = _go_on(search, run, schedule)
-    return *minimize(search, run), divisors
+def _retries(search: Search, schedule: loop.Schedule, first: bool, last: bool) -> list[Any]:
+    """Only our own optimisers start again, and only on the evidence."""
+    if not (schedule.method.ours and search.criterion.logarithmic):
+        return []
+    parting = retries.Parting.of(search)
+    retreats = (
+        last and search.has_floor and not isinstance(search.criterion, NeighborEvidence | Bound)
+    )
+    return [parting] * (first and bool(parting.pairs)) + [retries.Retreat()] * retreats
 
 
 @partial(light, static_argnames="lam_given")
 def _begin(search: Search, schedule: loop.Schedule, lam_given: bool) -> Any:
     search, divisors = with_units(search, lam_given)
     search, params, rival = starts(search, lam_given)
-    return search, divisors, loop.start(params, None, schedule, search.case.lam.dtype, rival)
+    dtype = search.case.lam.dtype
+    return search, divisors, loop.start(params, jnp.zeros((), dtype), schedule, dtype, rival)
 
 
-@partial(program, static_argnames=("course", "how"))
-def _on_part(search: Search, course: Course, how: Any) -> Search:
-    case = search.case
-    case = case._replace(data=some_rows(case.data, course.rows, case.settings.key, how))
-    part = search._replace(case=case, patience=_HASTE * jnp.minimum(search.patience, 1))
-    if not course.exact:
-        return part
-    case = case._replace(settings=case.settings._replace(solver=Solver()))
-    return part._replace(criterion=Evidence(), case=case)
+@partial(program, static_argnames="rows")
+def _on_part(search: Search, rows: int) -> Search:
+    kernel, data, lam, settings = search.case
+    part = some_rows(data, rows, settings.key)
+    return search._replace(case=Case(kernel, part, lam, settings._replace(solver=Solver())))
 
 
-@light
-def _afresh(run: loop.Run, schedule: loop.Schedule) -> loop.Run:
-    # With the same fields as the first run, it shares that one's programs.
-    rival = None if run.rival is None else run.best
-    return loop.start(run.best, None, schedule, run.history.dtype, rival)
-
-
-@light
-def _either(sparse: loop.Run, dense: loop.Run) -> loop.Run:
-    return select(dense.history[0] - dense.at.objective > _PATCH_GAIN, dense, sparse)
-
-
-@light
-def _go_on(search: Search, run: loop.Run, schedule: loop.Schedule) -> tuple[Search, loop.Run]:
-    params, dtype = run.best, search.case.lam.dtype
-    if "lam" in params and search.penalty is None:
-        # A few rows can look free of noise, and a λ that sank to its floor has no gradient there.
-        found = search.decode(params)
-        if isinstance(search.criterion, ProbedEvidence) and dtype.itemsize == 4:
-            search = search._replace(noise=_noise_share(search, run.at.objective))
-        params = params | {"lam": search.encode(*found)}
-        params = params if search.prior is None else search.prior.confined(params)
-    fresh = loop.start(params, None, schedule, dtype)
-    return search, fresh._replace(state=schedule.method.carry(params, run.state))
-
-
-def _noise_share(search: Search, evidence: Array) -> Array:
-    """The evidence is about the logarithm of the error in predicting an entry."""
-    data = search.case.data
-    spreads = units.spreads(data, units.deviations(data, search.case.settings.intercept))
-    share = jnp.exp(evidence - jnp.mean(jnp.log(spreads), where=spreads > 0))
-    return jnp.minimum(jnp.nan_to_num(share), 1)
+@partial(light, static_argnames="alike")
+def _go_on(
+    search: Search, run: loop.Run, schedule: loop.Schedule, alike: bool
+) -> tuple[Search, loop.Run]:
+    """From the best of the last stage. If the optimisers are `alike`, curvature carries over."""
+    params = run.best
+    if search.has_floor:
+        search, params = retries.above_floor(search, run, noisy=search.noise is not None)
+    fresh = loop.start(params, run.at.extra, schedule, search.case.lam.dtype)
+    if alike:
+        fresh = fresh._replace(state=schedule.method.carry(params, run.state))
+    return search, fresh
 
 
 @program
-def _factored(search: Any, params: Free) -> Criterion:
-    return search.criterion.holding_input(search.at(*search.decode(params)))
+def _prepared(search: Search, params: Free) -> Criterion:
+    return search.criterion.prepared(search.at(*search.decode(params)))

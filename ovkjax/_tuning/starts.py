@@ -10,14 +10,13 @@ from .._base.pytree import cast
 from .._kernels.operator import Kernel
 from .._solvers.limits import FEW_ENTRIES
 from . import units
+from .balance import POWERS, absorbed_origins, balanced, shifted
 from .ladder import climb
 from .search import Search
 from .transforms import Free, from_free, parameters, to_free
 
 # With noise of more than this many times the kernel's variance, λ has next to no gradient.
 _LOUDEST = 100
-# What multiplies the logarithm of a task's unit, in each parameter that can scale one task alone.
-_POWERS = {"matrix": 1, "factor": 1, "coupling": -1, "diagonal": 2}
 
 
 def _power(name: str, value: Any) -> int:
@@ -25,7 +24,7 @@ def _power(name: str, value: Any) -> int:
     *path, last = name.split(".")
     if path[-1:] != ["output"] or (last == "diagonal" and value.ndim != 1):
         return 0
-    return _POWERS.get(last, 0)
+    return POWERS.get(last, 0)
 
 
 def scales_tasks(kernel: Kernel, names: tuple[str, ...]) -> bool:
@@ -36,20 +35,16 @@ def scales_tasks(kernel: Kernel, names: tuple[str, ...]) -> bool:
 
 
 def _in_units(params: Free, logs: Float[Array, " m"]) -> Free:
-    def moved(value: Any, power: int) -> Any:
-        if isinstance(value, dict):
-            return value | {"log_scale": value["log_scale"] + power * logs[:, None]}
-        return value + power * logs
-
     powers = {name: _power(name, value) for name, value in params.items()}
-    return params | {name: moved(params[name], power) for name, power in powers.items() if power}
+    return params | {name: shifted(params[name], p * logs) for name, p in powers.items() if p}
 
 
 def with_units(search: Search, lam_given: bool) -> tuple[Search, Float[Array, " m"] | None]:
     """The search, knowing how far each task's targets are from the size that the kernel gives them,
     and what it has divided them by, if anything."""
     kernel, data, lam, settings = search.case
-    kernel, survey = cast(kernel, lam.dtype), units.Survey.of(data)
+    kernel, absorbed = cast(kernel, lam.dtype), absorbed_origins(kernel, data.X.shape[1])
+    survey = units.Survey.of(data, absorbed & settings.intercept.fitted)
     priors = survey.prior_variances(kernel)
     off = jnp.ones_like(priors)
     if settings.loss._is_squared:
@@ -72,7 +67,16 @@ def starts(search: Search, lam_given: bool) -> tuple[Search, Free, Free | None]:
     (kernel, data, given_lam, settings), survey = search.case, search.survey
     y = units.deviations(data, settings.intercept)
     y /= data._layout.spread(survey.relative_units(units.spreads(data, y)))
-    found = climb(kernel, data, y, search.names, settings.key)
+    given = to_free(kernel, search.names, nudge=0.1)
+
+    def completed(trial: Free) -> Free:
+        return balanced(kernel, given | trial, survey.centered(survey.X), settings.intercept.fitted)
+
+    centered = data._replace(X=survey.centered(data.X))
+    found = climb(kernel, centered, y, search.names, settings.key, completed)
+    starts = {name: jnp.exp(found.best[name]) for name in found.spans}
+    periods = {name: (start, found.spans[name] / start + 1) for name, start in starts.items()}
+    search = search._replace(periods=lax.stop_gradient(periods))
 
     def noise(params: Free, ratio: Any) -> Array:
         """The λ at which each task's noise has this ratio to its kernel."""
@@ -82,12 +86,12 @@ def starts(search: Search, lam_given: bool) -> tuple[Search, Free, Free | None]:
     def with_lam(params: Free, lam: Array) -> Free:
         if "lam" in search.names:
             params = params | {"lam": search.encode(from_free(kernel, params), lam)}
+        params = params | {n: (params[n] - found.best[n]) * c for n, (_, c) in periods.items()}
         return params if search.prior is None else search.prior.confined(params)
 
-    given = to_free(kernel, search.names, nudge=0.1)
-    suggested = given | found.best
+    suggested = completed(found.best)
     if scalable := scales_tasks(kernel, search.names):
-        sizes = survey.prior_variances(kernel) * survey.weights
+        sizes = survey.prior_variances(from_free(kernel, suggested)) * survey.weights
         suggested = _in_units(suggested, jnp.log(search.levels / sizes) / 2)
     lam = noise(suggested, found.ratio)
     if not lam_given:

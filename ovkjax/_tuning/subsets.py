@@ -2,11 +2,8 @@
 
 A uniform sample of a large set has no near neighbours, so a fast signal looks like noise in it.
 Here a row's chance falls as one over its rank in distance from an anchor: the nearest rows are all
-kept, and each doubling of the distance adds about as many more. Patches keep only the nearest, and
-show what the bulk of a dense set's evidence rests on.
+kept, and each doubling of the distance adds about as many more.
 """
-
-from typing import Literal
 
 import jax
 import jax.numpy as jnp
@@ -16,16 +13,14 @@ from jaxtyping import Bool, Float, Int
 from .._base.linalg import divide, magnitude
 from .._data.dataset import Dataset
 
-ANCHORS, _PATCHES = 4, 8
+ANCHORS = 4
 # More than the logarithm of any rank, so that one task's rows all come before the next one's.
 _TURN = 64
 # The fewest tasks that a group may draw on, where they share their rows.
 _COLUMNS = 8
 
 
-def _priorities(
-    data: Dataset, anchors: int, key: Array, graded: bool = True
-) -> Float[Array, "g n"]:
+def _priorities(data: Dataset, anchors: int, key: Array) -> Float[Array, "g n"]:
     """For each anchor, a number for each row: the least are taken first."""
     live = data._entry_weights.sum(1) > 0
     X = jnp.where(live[:, None], data.X - data.X[jnp.argmax(live)][None], 0)
@@ -37,20 +32,13 @@ def _priorities(
         distances = jnp.sum((X - X[jnp.argmax(jnp.where(live, first, -1))][None]) ** 2, 1)
         order = jnp.argsort(jnp.where(live, distances, jnp.inf))
         ranks = jnp.zeros_like(second).at[order].set(jnp.arange(1, len(X) + 1, dtype=X.dtype))
-        return jnp.where(live, jnp.log(ranks * (second + 1e-7 if graded else 1)), jnp.inf)
+        return jnp.where(live, jnp.log(ranks * (second + 1e-7)), jnp.inf)
 
     return lax.map(around, jax.random.split(key, anchors))
 
 
-def some_rows(
-    data: Dataset, count: int, key: Array, how: Literal["uniform", "graded", "patches"]
-) -> Dataset:
-    if how == "uniform":
-        chances = jax.random.uniform(key, data.weights.shape, data.X.dtype)
-        priority = jnp.where(data.weights > 0, chances, jnp.inf)
-    else:
-        graded = how == "graded"
-        priority = _priorities(data, ANCHORS if graded else _PATCHES, key, graded).min(0)
+def some_rows(data: Dataset, count: int, key: Array) -> Dataset:
+    priority = _priorities(data, ANCHORS, key).min(0)
     return data._rows(jnp.argsort(priority)[:count], jnp.ones(count, data.weights.dtype))
 
 

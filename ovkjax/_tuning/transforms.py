@@ -152,6 +152,10 @@ def from_free(kernel: K, params: Free) -> K:
     return _map_parameters(replace, kernel)
 
 
+def with_values(kernel: K, values: dict[str, Any]) -> K:
+    return _map_parameters(lambda name, _, value: values.get(name, value), kernel)
+
+
 def unconstrain(kernel: K, *, fixed: Any = ()) -> tuple[Free, Callable[[Free], K]]:
     """Free parameters for an optimiser, and the function that makes a valid kernel of them.
 

@@ -12,11 +12,13 @@ from jaxtyping import Bool, Float, Int
 from .._base import checks, devices
 from .._base.autodiff import forbid_derivative, known_value
 from .._base.programs import is_eager, light, program
-from .._base.pytree import Node
+from .._base.pytree import Node, static
+from .._data.copies import without_copies
 from .._data.dataset import Dataset
 from .._data.splits import read_splits
 from .._evidence.bound import Bound
 from .._evidence.exact import Evidence
+from .._evidence.neighbors import NeighborEvidence
 from .._evidence.probes import ProbedEvidence
 from .._gram.build import origin_for
 from .._kernels.custom import shaped
@@ -35,13 +37,15 @@ from .._solvers import limits, plans
 from .._solvers.options import Nystrom, Solver
 from .._solvers.sizes import Sizes
 from .._validation.scores import Holdout, LeaveOneOut
-from . import stages, verdict
+from . import centers, stages, verdict
 from .search import Search
 from .starts import with_units
 from .transforms import Free, free_names, is_output
 
 # The default tolerance, by the bytes of a number.
 _TOLERANCES = {4: 1e-3, 8: 1e-4}
+# What `Tuned` calls each of the policy's kinds of evidence.
+_EVIDENCE = {"direct": "exact", "cg": "estimated", "neighbors": "neighbors", "nystrom": "bound"}
 _ROOT = (
     "In a kernel of your own, a norm or a root has no gradient at x = z: write "
     "jnp.sqrt(jnp.sum(d**2) + 1e-12). "
@@ -58,7 +62,9 @@ class Tuned(Node):
         converged: whether it reached an optimum that explains more than noise does, with no task
             drowned by another's units, and the final solve converged.
         history: `objective` after each step. Traced, it is padded with NaN to `max_steps`.
-        steps: the number of steps on all the rows.
+        steps: the number of steps, without those of a rehearsal.
+        evidence: which it minimised: "exact", "estimated", "neighbors" or "bound". It is None for
+            another objective.
     """
 
     kernel: Kernel
@@ -68,6 +74,7 @@ class Tuned(Node):
     converged: Bool[Array, ""]
     history: Float[Array, " steps"]
     steps: Int[Array, ""]
+    evidence: str | None = static(default=None)
 
 
 def tune(
@@ -96,7 +103,9 @@ def tune(
     free matrix. Pass `intercept=True` unless the outputs are centred.
 
     It works under `jit` and `vmap`. The result has first derivatives in the data and in what is
-    held, by implicit differentiation, unless the evidence is estimated or bounded.
+    held, by implicit differentiation, if the evidence is exact.
+
+    A `KeyboardInterrupt` carries the best parameters so far, as its `kernel` and `lam`.
 
     Args:
         kernel: its form, and a starting point.
@@ -107,8 +116,9 @@ def tune(
             `objective(kernel, data, lam)` is minimised as it is. `tol` is then in its units, so
             return the logarithm of an error.
         solver: for the evidence, `Direct()` makes it exact, `CG()` estimates it from random
-            probes, and `Nystrom(centers)` bounds it. The default picks by size, and `model` is a
-            Nyström model if it picks that. Otherwise as in `fit`.
+            probes, and `Nystrom(centers)` bounds it. The default picks one of the first two by
+            size, and beyond 100,000 rows takes the evidence by neighbours. `model` is then still
+            exact, unless that is out of reach. Otherwise as in `fit`.
         key: seeds the probes and the coarse search, and all that it does in `fit`.
         cv: the splits for "holdout", as in `sweep`. The default is five folds.
         fixed: names to hold, as in `unconstrain`, and "lam".
@@ -141,7 +151,7 @@ def tune(
     )
     names = _read_names(kernel, fixed, lam_given, penalty)
     sizes = sizes_of(kernel, data, settings)
-    kind, criterion, settings = _read_criterion(objective, cv, kernel, data, settings, sizes)
+    kind, criterion = _read_criterion(objective, cv, kernel, data, settings, sizes)
     if not is_eager(kernel, data, lam):
         # In Y and not in λ, or the coarse search would replace a bad start, and hide it.
         valid = checks.poison(jnp.ones((), dtype), [checks.positive(lam, "lam")])
@@ -150,6 +160,8 @@ def tune(
     label = "Tuning" if callable(objective) else f"Tuning by {objective}"
 
     def run(kernel: Kernel, data: Dataset, settings: Settings, lam: Array) -> Tuned:
+        if not callable(objective) and objective != "holdout":
+            data = without_copies(data)
         search = Search(criterion, Case(kernel, data, lam, settings), patience, names, penalty)
         return find(search, kind, schedule, lam_given, label if progress else None)
 
@@ -162,44 +174,80 @@ def find(
     search: Search, kind: str, schedule: loop.Schedule, lam_given: bool, label: str | None = None
 ) -> Tuned:
     """Run a search. `kind` is the policy's name for how its criterion is computed."""
-    given, criterion = search.case, search.criterion
+    given = search.case
     rows = _padded(search)
     search = search._replace(case=given._replace(data=rows))
     sizes = sizes_of(given.kernel, rows, given.settings)
-    search, schedule, course = stages.plan(search, sizes, kind, schedule, lam_given)
-    ran, run, divisors = stages.run(_held(search), schedule, course, label)
+    search, course = stages.plan(search, sizes, kind, schedule)
+    ended, divisors = stages.run(_held(search), course, lam_given, label)
+    with loop.offering_best(*ended[-1]):
+        return _finish(search, given.data, kind, course[-1].schedule, lam_given, ended, divisors)
 
+
+def _finish(
+    search: Search,
+    data: Dataset,
+    kind: str,
+    schedule: loop.Schedule,
+    lam_given: bool,
+    ended: list[stages.Ended],
+    divisors: Array | None,
+) -> Tuned:
+    """The model of the best parameters, and the verdict. `search` holds the data with padding."""
+    (ran, run), criterion = ended[-1], search.criterion
     params, traced = run.best, checks.is_traced(search)
     if traced:  # what the run has worked out has no derivative
         moving = _differentiable(search, lam_given, kind)
         lam = moving.case.lam if lam_given else ran.case.lam
-        ran = moving._replace(noise=ran.noise, case=moving.case._replace(lam=lam))
+        moving = moving._replace(noise=ran.noise, periods=ran.periods)
+        ran = moving._replace(case=moving.case._replace(lam=lam))
         params = at_optimum(_gradient, params, ran, run.converged)
     kernel, lam, noise, disparity = _conclude(ran, params, run.at.objective)
-    best = Case(kernel, rows, lam, given.settings)
-    # A factor of the rescaled data serves as well, since only the targets differ.
-    model = ran.criterion.model(best, given.data)
-    mixed = verdict.mixed_units(disparity, _held(model), _held(given.data), given.settings.shards)
+    best = Case(kernel, search.case.data, lam, search.case.settings)
+    model, settings, trial = _model(ran.criterion, best, data, kind, ended)
+    mixed = verdict.mixed_units(disparity, _held(model), _held(data), settings.shards)
 
     value = run.at.objective
     if traced or (divisors is not None and np.any(np.asarray(divisors) != 1)):
         value, history = _in_own_units(criterion, best, value, run.history, divisors)
         run = run._replace(history=history)
-    tuned = Tuned(kernel, lam, model, value, run.converged, run.past(), run.steps)
-    _warn(_held(tuned), schedule, noise, mixed)
-    warn_if_failed(model.info, given.settings)
-    good = ~checks.concrete(noise), ~checks.concrete(mixed)
-    return tuned._replace(converged=loop.all_of(run.converged, model.info.converged, *good))
-
-
-def _warn(tuned: Tuned, schedule: loop.Schedule, noise: Any, mixed: Any) -> None:
-    judged = not checks.is_traced(noise, mixed, tuned.objective) and np.isfinite(tuned.objective)
+    evidence = _EVIDENCE[kind] if criterion.logarithmic else None
+    tuned = Tuned(kernel, lam, model, value, run.converged, run.past(), run.steps, evidence)
+    lost = np.False_ if trial is None else trial.lost
+    judged = not checks.is_traced(noise, mixed, lost, _held(value)) and np.isfinite(_held(value))
     if judged and mixed:
-        verdict.warn_of_units(one_lam=tuned.lam.ndim == 0)
+        verdict.warn_of_units(one_lam=lam.ndim == 0)
+    elif judged and trial is not None and lost:
+        centers.warn(trial, settings.solver._centers)
     elif judged and noise:
         verdict.warn_of_noise()
     else:
-        loop.warn_unless_converged(tuned, schedule, "Tuning", _ROOT * is_supplied(tuned.kernel))
+        loop.warn_unless_converged(_held(tuned), schedule, "Tuning", _ROOT * is_supplied(kernel))
+    warn_if_failed(model.info, settings)
+    good = (~checks.concrete(fault) for fault in (noise, mixed, lost))
+    return tuned._replace(converged=loop.all_of(run.converged, model.info.converged, *good))
+
+
+def _model(
+    criterion: Criterion, best: Case, data: Dataset, kind: str, ended: list[stages.Ended]
+) -> tuple[Model, Settings, centers.Trial | None]:
+    """The fit, the settings that gave it, and how its centers fared if it has any."""
+    kernel, settings, near = best.kernel, best.settings, _held(best)
+    if kind == "neighbors":
+        sizes, device = sizes_of(kernel, data, settings), devices.current(data)
+        if count := plans.centers_of_model(sizes, device, kernel._all_separable):
+            criterion, settings = Bound(), settings._replace(solver=Nystrom(count))
+    elif kind == "nystrom" and len(ended) > 1:
+        search, run = ended[-2]
+        near = near._replace(**loop.meaning(search, run.best))
+    best = best._replace(settings=settings)
+    # A factor of the rescaled data serves as well, since only the targets differ.
+    model = criterion.model(best, data)
+    return (
+        model,
+        settings,
+        centers.tried(_held(best), near) if isinstance(criterion, Bound) else None,
+    )
 
 
 def _held(tree: Any) -> Any:
@@ -221,10 +269,10 @@ def _read_names(kernel: Kernel, fixed: Any, lam_given: bool, penalty: Any) -> tu
 
 def _read_criterion(
     objective: Any, cv: Any, kernel: Kernel, data: Dataset, settings: Settings, sizes: Sizes
-) -> tuple[str, Criterion, Settings]:
-    """The policy's name for how the criterion is computed, the criterion, and its settings."""
+) -> tuple[str, Criterion]:
+    """The policy's name for how the criterion is computed, and the criterion."""
     if objective == "holdout":
-        return "direct", Holdout(read_splits(5 if cv is None else cv, data)), settings
+        return "direct", Holdout(read_splits(5 if cv is None else cv, data))
     if objective not in ("evidence", "loo") and not callable(objective):
         raise ValueError(
             f'objective must be "evidence", "loo" or "holdout", or a function; got {objective!r}.'
@@ -233,16 +281,18 @@ def _read_criterion(
         raise ValueError(f'cv applies only to objective="holdout", not to "{objective}".')
     if callable(objective):
         names = data._input_names, data._output_names
-        return "direct", Supplied(objective, names, origin_for(kernel, data)), settings
+        return "direct", Supplied(objective, names, origin_for(kernel, data))
     if objective == "loo" or not settings.loss._is_squared:
         check_exact(settings, f'objective="{objective}"')
-        return "direct", LeaveOneOut(), settings
-    kind = plans.for_evidence(sizes, settings.options, devices.current(data), kernel._all_separable)
-    if kind == "nystrom" and settings.options.method == "auto":
-        settings = settings._replace(solver=Nystrom(limits.CENTERS))
-        return kind, Bound(plans.centers_of_model(sizes)), settings
-    probed = ProbedEvidence(limits.PROBES, rough=True)
-    return kind, {"direct": Evidence(), "cg": probed, "nystrom": Bound()}[kind], settings
+        return "direct", LeaveOneOut()
+    kind = plans.for_evidence(sizes, settings.options, devices.current(data))
+    criteria = {
+        "direct": Evidence(),
+        "cg": ProbedEvidence(limits.PROBES, rough=True),
+        "neighbors": NeighborEvidence(),
+        "nystrom": Bound(),
+    }
+    return kind, criteria[kind]
 
 
 def _padded(search: Search) -> Dataset:
@@ -257,7 +307,7 @@ def _padded(search: Search) -> Dataset:
 def _differentiable(search: Search, lam_given: bool, kind: str) -> Search:
     if kind != "direct":
         message = (
-            "A kernel that is tuned by an estimate or a bound of the evidence has no derivative. "
+            "A kernel that is tuned by any evidence but the exact one has no derivative. "
             "Pass solver=ovk.Direct(), or differentiate ovk.objectives instead."
         )
         search = forbid_derivative(search, message)

@@ -3,6 +3,7 @@
 import math
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jaxtyping import Float
 
@@ -24,32 +25,39 @@ class Survey(Node):
 
     Attributes:
         X: a few rows.
+        origin: what an intercept takes from the inputs of linear terms, if anything.
         counts, weights: how many entries each task has, and their mean weight.
         rows, n: how many rows have weight, and the sum of that.
     """
 
     X: Float[Array, "a d"]
+    origin: Float[Array, " d"] | None
     counts: Float[Array, " m"]
     weights: Float[Array, " m"]
     rows: Float[Array, ""]
     n: Float[Array, ""]
 
     @classmethod
-    def of(cls, data: Dataset) -> "Survey":
+    def of(cls, data: Dataset, absorbed: np.ndarray) -> "Survey":
         layout, W = data._layout, data._entry_weights
         counts = layout.total((W > 0).astype(W.dtype))
         means = divide(layout.total(W), counts)
         means = jnp.where(means > 0, means, means.max())
         rows = jnp.sum(data.weights > 0).astype(W.dtype)
-        return cls(data.X[data._evenly(_ROWS)], counts, means, rows, data.weights.sum())
+        X = data.X[data._evenly(_ROWS)]
+        origin = jnp.where(absorbed, X.mean(0), 0) if absorbed.any() else None
+        return cls(X, origin, counts, means, rows, data.weights.sum())
+
+    def centered(self, X: Float[Array, "n d"]) -> Float[Array, "n d"]:
+        return X if self.origin is None else X - self.origin[None]
 
     def diagonal(self, kernel: Kernel) -> Float[Array, " m"]:
         """Each task's mean K(x, x)."""
         return kernel._diagonal(self.X).mean(0)
 
     def prior_variances(self, kernel: Kernel) -> Float[Array, " m"]:
-        """The same, but a task that has none takes the mean of the others'."""
-        sizes = self.diagonal(kernel)
+        """What an intercept leaves of that. A task that has none takes the mean of the others'."""
+        sizes = kernel._diagonal(self.centered(self.X)).mean(0)
         return jnp.where(sizes > 0, sizes, jnp.where(sizes.mean() > 0, sizes.mean(), 1))
 
     def relatedness(self, term: Kernel) -> Float[Array, ""]:

@@ -16,6 +16,7 @@ from .._base.pytree import take
 from .._base.sharding import Shards
 from .._data.dataset import Dataset
 from .._evidence.formula import negative_log_evidence, standardized
+from .._evidence.neighbors import NeighborEvidence
 from .._kernels.operator import Kernel
 from .._kernels.scalar import ScalarKernel
 from .._kernels.stationary import Radial
@@ -59,7 +60,10 @@ def all_noise(search: Search, kernel: Kernel, lam: Array, objective: Array) -> B
 
     system = Criterion().system(case)
     count, log_det = noise_of(system)
-    if search.criterion.logarithmic:
+    if isinstance(search.criterion, NeighborEvidence):
+        of_noise, count = search.criterion.of_noise(case)
+        gain = of_noise - objective
+    elif search.criterion.logarithmic:
         y, unit = standardized(system, data.Y)
         of_noise = negative_log_evidence(jnp.sum(system.scale * y**2), log_det, count)
         gain = jnp.log(unit) + of_noise - objective

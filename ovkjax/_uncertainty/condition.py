@@ -24,7 +24,7 @@ from .._solvers import plans
 from .._solvers.exact.inverse import noise_of
 from .._solvers.intercept import Intercept
 from .._solvers.options import Solver
-from .evaluate import margin, projection_for, variances_of
+from .evaluate import Bounded, bound_for, margin, variances_of
 from .low_rank import Projection
 from .posterior import Posterior
 from .query import Query
@@ -51,9 +51,10 @@ def posterior(
     entry of weight w, and a flat prior on intercepts. The variances are that process's, so they are
     as good as the kernel and λ: `tune` them by the evidence, or calibrate with `conformal`.
 
-    A small problem's variances are exact. A large one's come from a low-rank factor, and are never
-    understated. `looseness` says how far above they may be, and a warning follows beyond 5%. The
-    rank grows as needed outside `jit`. `CG(rank=)` sets the least rank, and so the one under `jit`.
+    A small problem's variances are exact. A large one's come from a low-rank factor, or if the
+    kernel is short from each point's nearest entries, and are never understated. `looseness` says
+    how far above they may be, and a warning follows beyond 5%. Under `jit`, or with `CG(rank=)`,
+    they always come from a factor, and that argument sets its least rank.
 
     Under `Nystrom` they are the sparse model's, with the prior variance that the centers miss added
     back. Far from the centers that returns to the prior. Near them it can be too small.
@@ -129,7 +130,7 @@ def _posterior(
     wide, models = source._replace(data=rows), (model, ones)
     if rows is not data:
         models = model._padded(len(rows.X)), ones and ones._padded(len(rows.X))
-    space = projection_for(_unshared(wide), sizes_of(kernel, rows, settings))
+    space = bound_for(_unshared(wide), sizes_of(kernel, rows, settings))
     result, count = _assemble(*models, wide, space, amplitude)
     if rows is not data:
         result = result._resized(len(data.X))
@@ -155,7 +156,11 @@ def _of_ones(source: Source) -> Source:
 
 @tiny
 def _assemble(
-    model: Model, ones: Model | None, source: Source, space: Projection | None, amplitude: Any
+    model: Model,
+    ones: Model | None,
+    source: Source,
+    space: Projection | Bounded | None,
+    amplitude: Any,
 ) -> tuple[Posterior, Array]:
     """The posterior, and how many entries are left after the intercepts."""
     system = source.system()

@@ -12,7 +12,7 @@ from .._base.linalg import divide, einsum, epsilon, mm
 from .._base.padding import resized
 from .._base.pytree import take
 from .._base.sharding import put_beside
-from .._data.layouts import PerTask, Shared, layout_of
+from .._data.layouts import Shared, layout_of
 from .._gram.build import build, separable
 from .._gram.gridded import Reach
 from .._kernels.task_matrix import TaskMatrix
@@ -56,7 +56,9 @@ class KroneckerVariances(Variances):
         K = system.gram.parts()[0]
         root = jnp.sqrt(system.weights.rows / system.hardest)[:, None]
         gram = separable(Shared(1), K, TaskMatrix(jnp.ones(1, root.dtype)), 0)
-        return InNoiseUnits(gram, root, root.T[: int(system.intercept.fitted)])
+        return InNoiseUnits(
+            gram, root, root.T[: int(system.intercept.fitted)], jnp.arange(len(root))
+        )
 
     @staticmethod
     def of(system: DualSystem, space: Projection | None) -> tuple[Variances, Array]:
@@ -156,9 +158,10 @@ class JointVariances(Variances):
 
     @staticmethod
     def scaled(system: DualSystem) -> InNoiseUnits:
-        constants = _constants(system, jnp.arange(system.root.size)).T
+        index = _observed(system)
+        constants = _constants(system, index).T
         constants = constants if system.intercept.fitted else constants[:0]
-        return InNoiseUnits(system.gram, system.root, constants)
+        return InNoiseUnits(system.gram, system.root, constants, index)
 
     @staticmethod
     def of(system: DualSystem, space: Projection | None) -> tuple[Variances, Array]:
@@ -170,8 +173,7 @@ class JointVariances(Variances):
             lift = _LIFT * epsilon(P) * jnp.abs(P).sum(1).max()
             noise, excess = 1 + lift, 2 * lift
         else:
-            index = jnp.argsort(root == 0)[: system.weights.observed(system.layout.width)]
-            basis, P = space.U[:, index], space.P
+            index, basis, P = _observed(system), space.U, space.P
             noise, excess = jnp.ones((), P.dtype), space.excess
         cholesky = lapack.cholesky(P + noise * jnp.eye(len(P), dtype=P.dtype))
         plain = JointVariances(index, root[index], basis, cholesky, None, None, None)
@@ -196,17 +198,6 @@ class JointVariances(Variances):
         own = (tasks[:, None] == query.spread(tasks).ravel()[None]).astype(u.dtype)
         v = lapack.solve_lower(self.level_cholesky, own - mm(self.levels.T, u))
         return c + query.inner(v.T.reshape(*query.shape, -1)) + query.levels(self.unseen)
-
-    def independent(self, support: Support, X: Array) -> Independent | None:
-        m = support.kernel._num_tasks(X.shape[1])
-        if not build(support.kernel, X, Shared(m)).structure.independent:
-            return None
-
-        def covariance(j: Array) -> Array:
-            query = Query(X, PerTask(m, jnp.full(len(X), j)), whole=True)
-            return self.between(support, query)[:, 0, :, 0]
-
-        return Independent(covariance, None, jnp.ones(m, X.dtype))
 
     def at_positions(self, support: Support, X: Array, at: Positions) -> Array:
         layout = layout_of(support.task, len(at.weights))
@@ -235,7 +226,12 @@ class JointVariances(Variances):
         return self._replace(index=put_beside(index, self.index))
 
     def rounding(self) -> float:
-        return _ROUNDINGS * epsilon(self.root)
+        """Measured errors reach 0.4 times the root of the factor's order."""
+        return max(len(self.cholesky) ** 0.5 / 2, _ROUNDINGS / 4) * epsilon(self.root)
+
+
+def _observed(system: DualSystem) -> Int[Array, " e"]:
+    return jnp.argsort(system.root.ravel() == 0)[: system.weights.observed(system.layout.width)]
 
 
 def _constants(system: DualSystem, index: Int[Array, " e"]) -> Float[Array, "e m"]:

@@ -1,7 +1,7 @@
 """Making a posterior's variances, and reading them with the right derivatives."""
 
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,27 +12,49 @@ from .._base import devices
 from .._base.autodiff import forbid_derivative, moving_leaves, tangent_of
 from .._base.programs import is_eager, program
 from .._base.tiles import map_blocks, tile_size
-from .._solvers import plans
+from .._solvers import limits, plans
 from .._solvers.sizes import Sizes
 from .._solvers.system import DualSystem
 from .dual import JointVariances, KroneckerVariances
 from .gridded import GridVariances
 from .low_rank import InNoiseUnits, Projection, subspace
+from .nearby import NearVariances, from_neighbors
 from .primal import from_features
 from .query import Query, Support, Variances, prior_of
 from .solved import Source, solved
 
+# Beyond this τ at the first rank, no affordable rank is likely to be tight.
+_HOPELESS = 4.0
+# The excess of a variance, for 5% in a deviation.
+_LOOSE = 0.1
 
-def projection_for(source: Source, sizes: Sizes) -> Projection | None:
-    """The subspace to bound the variances in, or None if they are to be exact."""
-    settings = source.settings
+
+class Bounded(NamedTuple):
+    """Variances that are complete already, and the share by which they may be too large."""
+
+    variances: Variances
+    excess: Float[Array, ""]
+
+
+def bound_for(source: Source, sizes: Sizes) -> Projection | Bounded | None:
+    """What bounds the variances: a subspace, or nearby entries. None if they are to be exact."""
+    settings, eager = source.settings, is_eager(source)
     if sizes.structure.features or settings.options.method == "nystrom":
         return None
-    ranks = plans.for_variances(sizes, settings.options, devices.current(source), is_eager(source))
+    ranks = plans.for_variances(sizes, settings.options, devices.current(source), eager)
     if not ranks[0]:
         return None
     scaled, key = _in_noise_units(source)
-    return subspace(scaled, ranks, key)
+    curves = any(term._sampled for term in source.kernel.terms)  # they need whole rows
+    if not eager or not ranks[-1] or curves or settings.options.rank:
+        return subspace(scaled, ranks, key)
+    first, further = plans.ranks_beside_neighbors(sizes, ranks, devices.current(source))
+    if (space := subspace(scaled, first, key, _HOPELESS)) and space.excess <= _LOOSE:
+        return space
+    near = Bounded(*from_neighbors(source, limits.NEARBY, _LOOSE))
+    if space is None and further and near.excess > _LOOSE:
+        space = subspace(scaled, further, key)
+    return space if space is not None and space.excess < near.excess else near
 
 
 def _form(system: DualSystem, source: Source) -> Any:
@@ -48,8 +70,12 @@ def _in_noise_units(source: Source) -> tuple[InNoiseUnits, Array]:
     return _form(system, source).scaled(system), source.settings.key
 
 
-def variances_of(source: Source, space: Projection | None) -> tuple[Variances, Float[Array, ""]]:
+def variances_of(
+    source: Source, space: Projection | Bounded | None
+) -> tuple[Variances, Float[Array, ""]]:
     """The form that suits the problem, and the share by which they may be too large."""
+    if isinstance(space, Bounded):
+        return space
     system = lax.stop_gradient(source).system()
     if system.gram.structure.features:
         return from_features(system, source.settings.key)
@@ -73,7 +99,7 @@ def _held(variances: Variances, support: Support, query: Query) -> Array:
 
     if query.whole or query.grid is not None:
         return tile(query)
-    width = query.layout.width if isinstance(variances, JointVariances) else 1
+    width = query.layout.width if isinstance(variances, JointVariances | NearVariances) else 1
     return map_blocks(tile, query, max(tile_size() // width, 1))
 
 

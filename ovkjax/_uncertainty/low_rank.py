@@ -12,9 +12,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
-from .._base import lapack
+from .._base import devices, lapack
 from .._base.linalg import divide, epsilon, mm, symmetrize
 from .._base.programs import is_eager, program
 from .._base.pytree import Node
@@ -32,20 +32,33 @@ _STEP = 64  # kept ranks are multiples of this, so that few programs are compile
 
 
 class InNoiseUnits(Node):
-    """A Gram matrix in units of the noise, and the directions that intercepts need."""
+    """A Gram matrix on the entries `index`, in units of the noise, and the directions that
+    intercepts need."""
 
     gram: Gram
-    root: Float[Array, "n k"]
+    table: Float[Array, "n k"]  # the root of each entry's weight over its shift
     constants: Float[Array, "g N"]
+    index: Int[Array, " N"]
+
+    @property
+    def root(self) -> Float[Array, " N"]:
+        return self.table.ravel()[self.index]
 
     def diagonal(self) -> Float[Array, " N"]:
-        return jnp.broadcast_to(self.gram.diagonal(), self.root.shape).ravel()
+        return jnp.broadcast_to(self.gram.diagonal(), self.table.shape).ravel()[self.index]
+
+    def columns(self, j: Int[Array, " b"]) -> Float[Array, "N b"]:
+        return self.gram.submatrix(self.index, self.index[j])
 
     def times(self, V: Float[Array, "c N"]) -> Float[Array, "c N"]:
         def one(v: Array) -> Array:
-            return (self.root * self.gram.matvec(self.root * v.reshape(self.root.shape))).ravel()
+            spread = jnp.zeros(self.table.size, v.dtype).at[self.index].set(v, unique_indices=True)
+            product = self.gram.matvec(self.table * spread.reshape(self.table.shape))
+            return self.root * product.ravel()[self.index]
 
-        return map_batched(one, V, 8 * _PROBES)
+        return map_batched(
+            one, V, max(min(8 * _PROBES, devices.budget() // (32 * self.table.size)), 1)
+        )
 
     def levels(self) -> Float[Array, "g N"]:
         norms = jnp.linalg.norm(self.constants, axis=1, keepdims=True)
@@ -60,8 +73,11 @@ class Projection(Node):
     excess: Float[Array, ""]
 
 
-def subspace(scaled: InNoiseUnits, ranks: tuple[int, ...], key: Array) -> Projection | None:
-    """At the first of `ranks` that is tight, or else the last. None on reaching a rank of 0."""
+def subspace(
+    scaled: InNoiseUnits, ranks: tuple[int, ...], key: Array, most: float = math.inf
+) -> Projection | None:
+    """At the first of `ranks` that is tight, or else the last. None on reaching a rank of 0, or
+    one whose τ is over the `most` that is worth going on from."""
     F: Any
     for rank in ranks:
         if not rank:
@@ -71,6 +87,8 @@ def subspace(scaled: InNoiseUnits, ranks: tuple[int, ...], key: Array) -> Projec
         eager = is_eager(F)
         if not eager or tau <= _TIGHT or filled < rank:
             break
+        if tau > most:
+            return None
     F = F[: max(int(filled), 1)] if eager else F
     values, vectors = _spectrum(scaled, F, filled)
     if eager:
@@ -82,7 +100,7 @@ def subspace(scaled: InNoiseUnits, ranks: tuple[int, ...], key: Array) -> Projec
 @partial(program, static_argnames="rank")
 def _factor(scaled: InNoiseUnits, rank: int, key: Array) -> tuple[Array, Array, Array]:
     """F, how many of its rows are filled, and τ."""
-    weights, columns = scaled.root.ravel() ** 2, partial(scaled.gram.submatrix, None)
+    weights, columns = scaled.root**2, scaled.columns
     shift = jnp.asarray(10 * _TIGHT, weights.dtype)
     matrix = scaled.diagonal(), columns, weights
     F, filled, left = pivoted_cholesky(*matrix, shift, rank, WHOLE, key, below=True)
@@ -134,9 +152,9 @@ def _project(
 
 def _sampled_excess(scaled: InNoiseUnits, U: Array, P: Array, key: Array) -> Array:
     """The most excess at a few training entries: it is below the squared residual of the solve."""
-    root = scaled.root.ravel()
+    root = scaled.root
     index = sample_rows(root, _PROBES, WHOLE, key)
-    g = root[:, None] * scaled.gram.submatrix(None, index) * root[None, index]
+    g = root[:, None] * scaled.columns(index) * root[None, index]
     seen = mm(U, g)
     weights = lapack.cho_solve(lapack.cholesky(P + jnp.eye(len(P), dtype=P.dtype)), seen)
     a = mm(weights.T, U)

@@ -10,7 +10,7 @@ from jaxtyping import Float, Int
 from .._base.linalg import einsum, mm
 from .._base.pytree import Node, static
 from .._data.grid import Grid
-from .._data.layouts import Layout, layout_of
+from .._data.layouts import Layout, PerTask, Shared, layout_of
 from .._gram.build import build
 from .._gram.gridded import Reach
 from .._gram.operators import Gram
@@ -130,7 +130,15 @@ class Variances(Node):
 
     def independent(self, support: Support, X: Array) -> Independent | None:
         """The posterior as independent functions, if it has that form."""
-        raise NotImplementedError
+        m = support.kernel._num_tasks(X.shape[1])
+        if not build(support.kernel, X, Shared(m)).structure.independent:
+            return None
+
+        def covariance(j: Array) -> Array:
+            query = Query(X, PerTask(m, jnp.full(len(X), j)), whole=True)
+            return self.between(support, query)[:, 0, :, 0]
+
+        return Independent(covariance, None, jnp.ones(m, X.dtype))
 
     def takes(self, grid: Grid) -> bool:
         """Whether it gives the variances on this grid all at once."""

@@ -28,6 +28,7 @@ class Method:
     # What the options of conjugate gradients are for every other method.
     rank = neighbors = subspace = 0
     by_rows = False
+    filling = ""
 
     @property
     def in_features(self) -> bool:

@@ -58,7 +58,9 @@ class ConjugateGradients(Method):
         if sizes.in_features(device):
             return cls("feature-cg", options.max_iter)._on_features(sizes, device)
         if _fills_grid(sizes) and options.rank is None:
-            return cls("cg", options.max_iter)._on_grid(sizes)
+            filled = cls("cg", options.max_iter)._on_grid(sizes)
+            if filled.filling == "exact" or not _takes_neighbors(sizes, device):
+                return filled
         apart = sizes.complete or sizes.structure.independent or sizes.tasks > limits.FEW_TASKS
         method = cls("cg" if sizes.structure.kronecker and apart else "cg-joint", options.max_iter)
         # The numbers that a factor may hold on a device, beside the copies that building it takes.
@@ -111,13 +113,8 @@ class ConjugateGradients(Method):
         if self.name == "cg" and not sizes.complete and not sizes.structure.independent:
             order = min(int((limits.COUPLING_PASSES * n * n * m) ** (1 / 3)), limits.MOST_RANK)
             directions = min(order // min(self.rank, n), m - 1)
-
-        large = n >= limits.NEIGHBOR_ROWS and sizes.devices == 1 and not sizes.structure.features
-        fits = (limits.NEIGHBORS + 2 * limits.BLOCK) * n * m * sizes.itemsize <= device.budget
-        # Each constant conditions the evidence's probes.
-        few_constants = sizes.tasks * sizes.intercept.per_task <= limits.RANK_STEP
-        local = sizes.local and large and fits and few_constants
-        return replace(self, directions=directions, neighbors=limits.NEIGHBORS if local else 0)
+        neighbors = limits.NEIGHBORS * _takes_neighbors(sizes, device)
+        return replace(self, directions=directions, neighbors=neighbors)
 
     def _sharing(self, sizes: Sizes, options: Options, device: Device, room: int) -> Self:
         """With a subspace, where a job has enough columns to solve for."""
@@ -171,6 +168,15 @@ class ConjugateGradients(Method):
         if self.name == "cg-joint":
             return JointLowRank.of(system, self.rank, key)
         return LowRank.of(system, self.rank, key)._replace(directions=self.directions)
+
+
+def _takes_neighbors(sizes: Sizes, device: Device) -> bool:
+    n, m = sizes.rows, sizes.width
+    large = n >= limits.NEIGHBOR_ROWS and sizes.devices == 1 and not sizes.structure.features
+    fits = (limits.NEIGHBORS + 2 * limits.BLOCK) * n * m * sizes.itemsize <= device.budget
+    # Each constant conditions the evidence's probes.
+    few_constants = sizes.tasks * sizes.intercept.per_task <= limits.RANK_STEP
+    return sizes.local and large and fits and few_constants
 
 
 def _fills_grid(sizes: Sizes) -> bool:

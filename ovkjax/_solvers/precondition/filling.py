@@ -35,7 +35,7 @@ class GridFactor(Factor):
     spectrum: GridSpectrum
     exact: bool = static()
 
-    def inverse(self, system: DualSystem) -> "Filling":
+    def inverse(self, system: DualSystem) -> "Filled":
         cells, layout = self.spectrum.cells, system.layout
         mass = cells.scatter(layout.scatter(system.scale))
         table = mass.reshape(-1, layout.count)
@@ -44,7 +44,7 @@ class GridFactor(Factor):
         full = jnp.minimum(table.max(0), jnp.where(counted.any(0), _HEAVY * jnp.exp(logs), jnp.inf))
         share = jnp.where(full[None] > 0, divide(table, full[None]), 1).reshape(mass.shape)
         parts = jnp.sqrt(divide(system.scale, layout.gather(cells.gather(mass))))
-        return Filling(self.spectrum.whole(system, full), layout, share, parts, self.exact)
+        return Filled(self.spectrum.whole(system, full), layout, share, parts, self.exact)
 
 
 class _Fill(NamedTuple):
@@ -56,7 +56,7 @@ class _Fill(NamedTuple):
     steps: Array
 
 
-class Filling(Inverse):
+class Filled(Inverse):
     """`parts` maps the entries onto their cells, and keeps norms. M is the identity on the rest."""
 
     whole: WholeInverse
