@@ -45,6 +45,12 @@ class Worked(Node):
     def batch(self) -> int:
         return self.problem.solves_at_once()
 
+    @property
+    def misfit(self) -> Float[Array, ""]:
+        """The training residuals' share of the targets, in units of each entry's noise."""
+        scale = self.problem.on_entries(self.shift).scale
+        return jnp.sqrt(jnp.sum(divide(self.coef**2, scale)) / jnp.sum(scale * self.y**2))
+
     def information(
         self, changes: Callable[[Callable[[DualSystem], Array]], Float[Array, "p n k"]]
     ) -> Float[Array, "p p"]:

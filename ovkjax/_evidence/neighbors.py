@@ -18,7 +18,7 @@ from jaxtyping import Float, Int
 
 from .._base import lapack
 from .._base.linalg import divide, magnitude, mm
-from .._base.pytree import Node, static
+from .._base.pytree import Node, static, take
 from .._base.sharding import WHOLE
 from .._base.tiles import map_blocks, strip_height
 from .._data.dataset import Dataset
@@ -38,6 +38,8 @@ from .formula import negative_log_evidence, standardized
 
 # The directions in which the information differentiates a block of terms at once.
 _DIRECTIONS = 4
+# It takes one of so many terms, since Newton's steps forgive a rough matrix.
+_STRIDE = 3
 
 
 class Terms(NamedTuple):
@@ -49,8 +51,9 @@ class Terms(NamedTuple):
 
 
 class NeighborEvidence(Criterion):
-    """From so many terms. Each has `count` neighbours in its own task, and as many in others if
-    the tasks are coupled. Once `prepared`, it keeps its terms while the kernel moves."""
+    """From so many terms. Each has `count` neighbours in its own task, or if the tasks are coupled
+    two thirds as many there and in the others. Once `prepared`, it keeps its terms while the
+    kernel moves."""
 
     terms: int = static(default=limits.TERMS)
     count: int = static(default=limits.CONDITIONING)
@@ -86,7 +89,8 @@ class NeighborEvidence(Criterion):
             steps = jax.random.randint(key, entries.shape, 1, m, jnp.int32)
             favored = (system.layout.locate(entries)[1].astype(jnp.int32) + steps) % m
             wanted = Wanted(jnp.array([True, False]), jnp.stack([turns, turns], 1), favored)
-        places = catalog.nearest(gram, entries, wanted, self.count)
+        count = self.count if wanted.favored is None else 2 * self.count // 3
+        places = catalog.nearest(gram, entries, wanted, count)
         neighbors = jnp.where(places < 0, -1, catalog.entries.ravel()[places])
         return jnp.hstack([neighbors, entries[:, None]])
 
@@ -94,9 +98,19 @@ class NeighborEvidence(Criterion):
         terms, system = self.held or self.prepared(case).held, self.system(case)
         assert terms is not None
         y, unit = standardized(lax.stop_gradient(system), case.data.Y)
-        value, y = _evidence(system, terms, *_whiteners(system, terms.members), y)
+        weights, deviations = _whiteners(system, terms.members)
+        value, y = _evidence(system, terms, weights, deviations, y)
         info = SolveInfo(jnp.isfinite(value), jnp.zeros_like(value), jnp.int32(0))
-        return Examined(jnp.log(unit) + value, info, _Conditionals(terms, lax.stop_gradient(y)))
+        # An entry's coefficient is about its residual over its variance.
+        coef, scale = (
+            jnp.sum(weights * y, 1) / deviations**2,
+            system.scale.ravel()[terms.members[:, -1]],
+        )
+        squares = divide(coef**2, scale), scale * y[:, -1] ** 2
+        misfit = jnp.sqrt(jnp.sum(terms.shares * squares[0]) / jnp.sum(terms.shares * squares[1]))
+        stride = _STRIDE if len(y) == self.terms else 1
+        worked = _Conditionals(take(terms, slice(0, None, stride)), y[::stride], misfit)
+        return Examined(jnp.log(unit) + value, info, lax.stop_gradient(worked))
 
     def of_noise(self, case: Case) -> tuple[Array, Array]:
         """On the same terms, so that their sampling cancels."""
@@ -179,12 +193,13 @@ class _Conditionals(Node):
 
     terms: Terms
     y: Float[Array, "t k"]
+    misfit: Float[Array, ""]
 
     error = variance = 0.0
     batch = _DIRECTIONS
 
     def information(self, changes: Callable[[Callable[[DualSystem], Array]], Array]) -> Array:
-        shares = self.terms.shares
+        shares = self.terms.shares / self.terms.shares.sum()
 
         def moments(system: DualSystem) -> Float[Array, "2 t"]:
             """Each term's residual and log deviation, in units in which they tell as much. The

@@ -18,8 +18,8 @@ from .._base.linalg import divide, epsilon, mm
 from .._base.pytree import select
 from .objective import Evaluation, Local, Move, lost_in, rounding
 
-# How many steps correct the matrix, and the longest over which the curvature counts as constant.
-_PAIRS, _NEAR = 6, 0.05
+# How many steps correct the matrix.
+_PAIRS = 6
 # The parameters are logarithms or of order one, so a step of a few units is a long one.
 _LONGEST = 2.0
 # A failed step is cut to this share, at most so often.
@@ -45,6 +45,10 @@ class _Memory(NamedTuple):
 
 
 class Newton(NamedTuple):
+    """`near` is the longest step over which the curvature counts as constant."""
+
+    near: float = 0.05
+
     @property
     def ours(self) -> bool:
         return True
@@ -71,7 +75,7 @@ class Newton(NamedTuple):
         accept = finite & ((change < 0) | level)
 
         # A random gradient's differences say nothing of the curvature.
-        near = ~first & (jnp.max(jnp.abs(old.step)) <= _NEAR) & (local.variance == 0)
+        near = ~first & (jnp.max(jnp.abs(old.step)) <= self.near) & (local.variance == 0)
         pair = jnp.stack([old.step, grad - old.grad])[None]
         pairs = jnp.where(near, jnp.concatenate([old.pairs[1:], pair]), 0)
         step, freedom = _direction(grad, local, pairs)

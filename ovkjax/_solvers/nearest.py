@@ -1,8 +1,9 @@
 """The training entries that are most correlated with an entry, and its regression on them.
 
 Entries are sorted by task, and then along a space-filling curve, so that a run of them is compact.
-A search scores the first entry of each run, and then every entry of the best runs. A run's first
-entry is its earliest in a random order, so a search among early entries misses none of them.
+A search scores every entry of a few runs: those whose boxes are nearest, and those whose first
+entries are most correlated, which a periodic kernel may find far away. A run's first entry is its
+earliest in a random order, so a search among early entries misses none of them.
 """
 
 import math
@@ -22,6 +23,8 @@ from .system import DualSystem
 
 # Up to so many entries, a search scores them all.
 _RUNS = 8192
+# The curve and the boxes take so many of the kernel's coordinates, the widest.
+_AXES = 6
 # An entry of another task than the favoured one counts for this much.
 _UNFAVORED = 1e-3
 
@@ -47,12 +50,15 @@ class Catalog(Node):
         entries: their flat indices.
         turns: their places in the random order, from 0 to 1.
         noise, gains: the variance of their noise, and one over their whole deviation.
+        axes, boxes: some of the kernel's coordinates, and each run's least and greatest on them.
     """
 
     entries: Int[Array, "runs size"]
     turns: Float[Array, "runs size"]
     noise: Float[Array, "runs size"]
     gains: Float[Array, "runs size"]
+    axes: Int[Array, " q"]
+    boxes: Float[Array, "2 q runs"]
 
     @classmethod
     def of(cls, system: DualSystem, key: Array) -> "Catalog":
@@ -60,7 +66,11 @@ class Catalog(Node):
         m, observed = layout.count, system.weights.observed(layout.width)
         rows, tasks = layout.locate(jnp.arange(len(live), dtype=jnp.int32))
         bits = 31 - m.bit_length()
-        codes = _along_curve(system.gram.coordinates(), jnp.any(system.root > 0, 1), bits)
+        points, used = system.gram.coordinates(), jnp.any(system.root > 0, 1, keepdims=True)
+        low, high = _box(points, used, 0)
+        spans, axes = lax.top_k(high - low, min(_AXES, len(low)))
+        points = points[:, axes]
+        codes = _along_curve(points - low[None, axes], spans, bits)
         tasks = jnp.where(live, tasks, m).astype(jnp.int32)
         order = jnp.argsort((tasks << bits) + codes[rows]).astype(jnp.int32)[:observed]
 
@@ -77,7 +87,9 @@ class Catalog(Node):
         turns, entries = lax.sort((jnp.where(present, draws, jnp.inf), entries), num_keys=1)
         noise = divide(1, system.scale.ravel()[entries])
         prior = jnp.broadcast_to(system.gram.diagonal(), system.root.shape).ravel()[entries]
-        return cls(entries, turns, noise, divide(1, jnp.sqrt(prior + noise)))
+        boxes = _box(points[layout.locate(entries)[0]], jnp.isfinite(turns)[:, :, None], 1)
+        gains = divide(1, jnp.sqrt(prior + noise))
+        return cls(entries, turns, noise, gains, axes, jnp.stack(boxes).swapaxes(1, 2))
 
     def nearest(
         self, gram: Gram, entries: Int[Array, " e"], wanted: Wanted, count: int
@@ -86,8 +98,7 @@ class Catalog(Node):
         The Gram operator's first rows are the training rows."""
         runs, size = self.entries.shape
         firsts = size * jnp.arange(runs, dtype=jnp.int32)
-        # Where entries are sparse a run is wide, and its first may lie far from its nearest.
-        most = min(max(count, runs // (4 * size) * (size > 1)), runs)
+        points = gram.coordinates()[:, self.axes]
 
         def scores(
             item: tuple[Array, Array | None], places: Array, own: Array, before: Array
@@ -101,12 +112,16 @@ class Catalog(Node):
             return jnp.where(allowed, score, -1).astype(jnp.float32)
 
         def search(item: tuple[Array, Array | None], own: Array, before: Array) -> Array:
-            best, index = lax.top_k(scores(item, firsts, own, before), most)
-            places = firsts[index]
+            places = firsts
             if size > 1:
-                places = (places[:, None] + jnp.arange(size, dtype=jnp.int32)[None]).ravel()
-                best, index = lax.top_k(scores(item, places, own, before), min(count, len(places)))
-                places = places[index]
+                point = points[gram.layout.locate(item[0])[0], :, None]
+                gaps = jnp.sum((point - jnp.clip(point, *self.boxes)) ** 2, 0)
+                score = scores(item, firsts, own, before)
+                near = lax.top_k(jnp.where(score >= 0, -gaps, -jnp.inf), min(count, runs))[1]
+                chosen = lax.top_k(score.at[near].set(jnp.inf), min(2 * count, runs))[1]
+                places = (firsts[chosen, None] + jnp.arange(size, dtype=jnp.int32)[None]).ravel()
+            best, index = lax.top_k(scores(item, places, own, before), min(count, len(places)))
+            places = places[index]
             return jnp.where(best >= 0, places, -1)
 
         def around(item: tuple[Array, Array | None], before: Array) -> Array:
@@ -114,19 +129,23 @@ class Catalog(Node):
             return jnp.where(jnp.tril(found[:, None] == found[None], -1).any(1), -1, found)
 
         items = (entries, wanted.favored), wanted.before
-        height = strip_height(len(wanted.own) * (runs + most * size))
+        height = strip_height(len(wanted.own) * (runs + 2 * count * size))
         return map_blocks(lambda block: jax.vmap(around)(*block), items, height)
 
 
-def _along_curve(points: Float[Array, "n q"], live: Array, bits: int) -> Int[Array, " n"]:
-    """Morton's code of each point. Each bit halves the box across its longest side."""
-    low = points.min(0, where=live[:, None], initial=jnp.inf)
-    spans = points.max(0, where=live[:, None], initial=-jnp.inf) - low
+def _box(points: Array, used: Array, axis: int) -> tuple[Array, Array]:
+    return points.min(axis, where=used, initial=jnp.inf), points.max(
+        axis, where=used, initial=-jnp.inf
+    )
+
+
+def _along_curve(points: Float[Array, "n q"], spans: Array, bits: int) -> Int[Array, " n"]:
+    """Morton's code of each point in a box at the origin. Each bit halves its longest side."""
 
     def halve(state: tuple[Array, Array], _: Array) -> tuple[Array, Array]:
         codes, sides = state
         j = jnp.argmax(sides)
-        upper = jnp.floor(divide(points[:, j] - low[j], sides[j]) * 1.999999) % 2 == 1
+        upper = jnp.floor(divide(points[:, j], sides[j]) * 1.999999) % 2 == 1
         return 2 * codes + upper.astype(jnp.int32), sides.at[j].divide(2)
 
     return loops.fold(halve, (jnp.zeros(len(points), jnp.int32), spans), jnp.arange(bits))[0]

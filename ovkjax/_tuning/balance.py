@@ -18,7 +18,7 @@ from .._kernels.dot import Linear
 from .._kernels.operator import Kernel, KernelSum, Separable
 from .._kernels.scalar import Product, ScalarKernel, Scaled, Sum
 from .._kernels.stationary import RBF
-from .transforms import Free, children, from_free
+from .transforms import Free, children, from_free, nodes_of
 
 # What multiplies the logarithm of a unit of the targets, in each parameter of B that follows it.
 POWERS = {"matrix": 1, "factor": 1, "coupling": -1, "diagonal": 2}
@@ -44,14 +44,10 @@ class _Part(NamedTuple):
 
 def balanced(kernel: Kernel, params: Free, X: Float[Array, "a d"], centered: bool) -> Free:
     """If `centered`, a size is that of what an intercept leaves, which is little of a long term."""
-    if not any(isinstance(node, Sum | KernelSum) for node in _nodes(kernel)):
+    if not any(isinstance(node, Sum | tuple) for node in nodes_of(kernel).values()):
         return params
     changes = _measured(from_free(kernel, params), "", params, X, centered).changes
     return params | {name: shifted(params[name], change) for name, change in changes.items()}
-
-
-def _nodes(node: Any) -> list[Any]:
-    return [node, *(inner for _, child in children(node, "") for inner in _nodes(child))]
 
 
 def _measured(node: Any, path: str, free: Free, X: Array, centered: bool) -> _Part:

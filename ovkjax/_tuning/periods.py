@@ -54,8 +54,7 @@ def suggested_periods(x: Float[Array, " n"], data: Dataset, y: Array) -> Float[A
         power = jnp.sum(jnp.abs(jnp.fft.rfft(table, _FINE * cells)) ** 2, 0)
         power = jnp.log(power[: len(cycles)] + 1e-30)
         peak = possible & (power == _windows(power, lax.max, -jnp.inf, _FINE))
-        around = _windows(power, lax.add, 0.0, _AROUND * _FINE)
-        around /= _windows(jnp.ones_like(power), lax.add, 0.0, _AROUND * _FINE)
+        around = _windows(power, lax.add, 0.0, _AROUND * _FINE) / (2 * _AROUND * _FINE + 1)
         return lax.top_k(
             jnp.where(peak[None], jnp.stack([power, power - around]), -jnp.inf), _PEAKS
         )[1]
@@ -66,7 +65,9 @@ def suggested_periods(x: Float[Array, " n"], data: Dataset, y: Array) -> Float[A
 
 
 def _windows(values: Array, combine: Any, start: float, reach: int) -> Array:
-    return lax.reduce_window(values, start, combine, (2 * reach + 1,), (1,), "SAME")
+    return lax.reduce_window(
+        jnp.pad(values, reach, "reflect"), start, combine, (2 * reach + 1,), (1,), "VALID"
+    )
 
 
 def _detrended(u: Float[Array, " n"], data: Dataset, y: Array) -> Float[Array, "2 n k"]:

@@ -14,13 +14,12 @@ from jax import Array, lax
 from .._base import checks, loops
 from .._base.programs import light
 from .._base.pytree import select
+from .._kernels.scalar import Sum
 from .._kernels.stationary import Radial
 from .._optimize import loop
-from . import units
 from .balance import balanced
-from .ladder import lengthscales
 from .search import Search
-from .transforms import Free
+from .transforms import Free, is_output, nodes_of
 
 # Two terms have merged if their lengthscales' logarithms are this close. One then starts again so
 # many times shorter, and the other so many times longer.
@@ -31,40 +30,48 @@ _STRAINED = 0.3
 
 @dataclass(frozen=True)
 class Parting:
-    """Two terms of one kind and one lengthscale act as one, and no gradient parts them."""
+    """Two terms of one lengthscale act as one, and no gradient parts them. Nor does any lead two
+    terms of different kinds to exchange the long scale for the short.
 
-    pairs: tuple[tuple[str, str], ...]
+    Attributes:
+        pairs: the names of two terms' lengthscales, and whether the terms are alike.
+    """
+
+    pairs: tuple[tuple[str, str, bool], ...]
 
     @classmethod
     def of(cls, search: Search) -> "Parting":
-        kernel, data = search.case[:2]
-        found: list[Any] = []
-        jax.eval_shape(
-            lambda k, X: found.extend(lengthscales(k, search.names, X, X[:, 0] > 0)), kernel, data.X
-        )
-        kinds = {
-            s.name: (jax.tree.structure(s.owner), s.value.shape)
-            for s in found
-            if isinstance(s.owner, Radial)
-        }
-        return cls(tuple((a, b) for a, b in combinations(kinds, 2) if kinds[a] == kinds[b]))
-
-    def _merged(self, params: Free) -> list[Any]:
-        logs = {name: checks.concrete(params[name]) for pair in self.pairs for name in pair}
-        return [abs(logs[a] - logs[b]).max() < _MERGED for a, b in self.pairs]
+        nodes, pairs = nodes_of(search.case.kernel), []
+        free = [
+            p
+            for p, node in nodes.items()
+            if isinstance(node, Radial) and f"{p}lengthscale" in search.names and not is_output(p)
+        ]
+        for a, b in combinations(free, 2):
+            joint = max((p for p in nodes if a.startswith(p) and b.startswith(p)), key=len)
+            summed = isinstance(nodes[joint], Sum | tuple)
+            if summed and nodes[a].lengthscale.shape == nodes[b].lengthscale.shape:
+                alike = jax.tree.structure(nodes[a]) == jax.tree.structure(nodes[b])
+                pairs.append((f"{a}lengthscale", f"{b}lengthscale", alike))
+        return cls(tuple(pairs))
 
     def is_needed(self, run: loop.Run) -> Any:
-        return sum(self._merged(run.best)) > 0
+        return sum(_merged(run.best, a, b) | (not alike) for a, b, alike in self.pairs) > 0
 
     def start(self, search: Search, run: loop.Run) -> tuple[Search, Free, loop.Run]:
         """The search, its start, and the run that the new one must beat."""
         params, survey = dict(run.best), search.survey
-        for (a, b), merged in zip(self.pairs, self._merged(run.best), strict=True):
-            params[a] -= jnp.where(merged, np.log(_SHORTER).item(), 0)
-            params[b] += jnp.where(merged, np.log(_LONGER).item(), 0)
+        for a, b, alike in self.pairs:
+            parted = params[a] - np.log(_SHORTER).item(), params[b] + np.log(_LONGER).item()
+            others = (params[a], params[b]) if alike else (params[b], params[a])
+            params[a], params[b] = select(_merged(params, a, b), parted, others)
         kernel, fitted = search.decode(params)[0], search.case.settings.intercept.fitted
         moving = {name: params[name] for name in params if name not in (search.periods or {})}
         return search, params | balanced(kernel, moving, survey.centered(survey.X), fitted), run
+
+
+def _merged(params: Free, a: str, b: str) -> Any:
+    return abs(checks.concrete(params[a]) - checks.concrete(params[b])).max() < _MERGED
 
 
 @dataclass(frozen=True)
@@ -73,7 +80,9 @@ class Retreat:
     goes on above a floor for λ, which rests on the noise that it has found."""
 
     def is_needed(self, run: loop.Run) -> Any:
-        strain, stuck, value = map(checks.concrete, (run.at.extra, run.stuck, run.at.value))
+        strain, stuck, value = map(
+            checks.concrete, (run.at.extra.residual, run.stuck, run.at.value)
+        )
         return (stuck | (strain > _STRAINED)) & (value < np.inf)
 
     def start(self, search: Search, run: loop.Run) -> tuple[Search, Free, loop.Run]:
@@ -85,11 +94,7 @@ def above_floor(search: Search, run: loop.Run, noisy: bool) -> tuple[Search, Fre
     """A λ that sank to its floor has no gradient. If `noisy`, the floor follows the run's noise."""
     found = search.decode(run.best)
     if noisy:
-        # The evidence is about the logarithm of the error in predicting an entry.
-        data = search.case.data
-        spreads = units.spreads(data, units.deviations(data, search.case.settings.intercept))
-        share = jnp.exp(run.at.objective - jnp.mean(jnp.log(spreads), where=spreads > 0))
-        search = search._replace(noise=jnp.minimum(jnp.nan_to_num(share), 1))
+        search = search._replace(noise=jnp.minimum(jnp.nan_to_num(run.at.extra.misfit), 1))
     params = run.best | {"lam": search.encode(*found)}
     return search, params if search.prior is None else search.prior.confined(params)
 

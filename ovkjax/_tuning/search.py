@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -35,6 +35,13 @@ _UNSEEN = 1024
 _NATS, _SHARE = 0.05, 1e-5
 
 
+class Strain(NamedTuple):
+    """A solve's residual over its tolerance, and the share of the targets that its fit leaves."""
+
+    residual: Float[Array, ""]
+    misfit: Float[Array, ""]
+
+
 class Search(Objective):
     """The parameters are those of `unconstrain`, and "lam", the logarithm of λ above its floor.
 
@@ -46,7 +53,7 @@ class Search(Objective):
         solves_directly: whether the last stage and the model do.
         survey: of all the data. `with_units` fills in this and the next two.
         pooled: the tasks whose λ follows the others', in proportion to `levels`.
-        noise: a rehearsal's error over the targets' spread, or None if no floor rests on it.
+        noise: an earlier descent's `Strain.misfit`, or None if no floor rests on it.
         periods: each free period's start, and its cycles over the data. Its parameter is by how
             many cycles it has moved, in which the evidence is about as curved as in the others.
     """
@@ -153,8 +160,7 @@ class Search(Objective):
     def gradient(self, params: Free) -> Free:
         return jax.grad(self._total, has_aux=True)(params, {})[0]
 
-    def evaluate(self, params: Free, extra: Any) -> Evaluation:
-        """Its `extra` is the solve's residual over its tolerance."""
+    def evaluate(self, params: Free, extra: Strain) -> Evaluation:
         nudges = jax.tree.map(jnp.zeros_like, self._outputs(params)) if self.curved else {}
         both = jax.value_and_grad(self._total, (0, 1), has_aux=True)
         (value, (found, kernel, lam)), (grad, in_outputs) = both(params, nudges)
@@ -167,7 +173,8 @@ class Search(Objective):
             local = local._replace(information=information, bend=bend)
         value = jnp.where(found.info.converged, value, jnp.nan)
         steepest = jnp.max(jnp.abs(ravel_pytree(grad)[0]))
-        strain = found.info.residual.astype(lam.dtype) / self._tolerance
+        misfit = extra.misfit if found.worked is None else found.worked.misfit
+        strain = Strain(found.info.residual.astype(lam.dtype) / self._tolerance, misfit)
         return Evaluation(value, grad, steepest, found.value, strain, local)
 
     def _curvature(

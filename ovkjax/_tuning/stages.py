@@ -20,7 +20,7 @@ from .._solvers.options import Solver
 from .._solvers.sizes import Sizes
 from . import retries
 from .by_task import TaskSearch, is_per_task
-from .search import Search
+from .search import Search, Strain
 from .starts import scales_tasks, starts, with_units
 from .subsets import some_rows
 from .transforms import Free, free_size, parameters
@@ -29,6 +29,8 @@ from .transforms import Free, free_size, parameters
 _HASTE = 10
 # Sampled terms leave more noise than this in a gradient. The gain that is left decides instead.
 _SAMPLED_TOL = 1e-2
+# Their information is what the model expects, and so longer steps must correct it too.
+_SAMPLED_NEAR = 0.5
 
 
 class Stage(NamedTuple):
@@ -76,7 +78,8 @@ def plan(
         exact, sampled = isinstance(criterion, Evidence), isinstance(criterion, NeighborEvidence)
         by_task = informed and exact and plans.informs_by_task(sizes, own, count - own, device)
         curved = by_task or (informed and plans.informs(sizes, count, device, sampled))
-        steps = schedule._replace(method=Newton()) if curved else schedule
+        newton = Newton(near=_SAMPLED_NEAR) if sampled else Newton()
+        steps = schedule._replace(method=newton) if curved else schedule
         if sampled and steps.method.ours:
             steps = steps._replace(tol=max(steps.tol, _SAMPLED_TOL))
         return Stage(criterion, steps, TaskSearch if by_task else Search, curved, *more)
@@ -110,7 +113,7 @@ def run(
     for i, stage in enumerate(stages):
         with loop.offering_best(search, run):
             if i:
-                alike = stage.schedule.method == stages[i - 1].schedule.method
+                alike = stage.curved == stages[i - 1].curved
                 search, run = _go_on(search, run, stage.schedule, alike)
             staged = stage.of(search)
             if staged.holds_input or isinstance(stage.criterion, NeighborEvidence):
@@ -138,7 +141,11 @@ def _begin(search: Search, schedule: loop.Schedule, lam_given: bool) -> Any:
     search, divisors = with_units(search, lam_given)
     search, params, rival = starts(search, lam_given)
     dtype = search.case.lam.dtype
-    return search, divisors, loop.start(params, jnp.zeros((), dtype), schedule, dtype, rival)
+    return (
+        search,
+        divisors,
+        loop.start(params, Strain(*jnp.zeros(2, dtype)), schedule, dtype, rival),
+    )
 
 
 @partial(program, static_argnames="rows")

@@ -33,6 +33,14 @@ def children(node: Any, path: str) -> Iterator[tuple[str, Any]]:
         yield from ((inner, getattr(node, name)) for name, inner in _fields(node, path))
 
 
+def nodes_of(node: Any, path: str = "") -> dict[str, Any]:
+    """Every part by its path. The terms of a sum of operator-valued kernels are a tuple."""
+    found = {path: node}
+    for inner, child in children(node, path):
+        found |= nodes_of(child, inner)
+    return found
+
+
 def _map_parameters(function: Callable[[str, str, Any], Any], node: Any, path: str = "") -> Any:
     """Replace each parameter by `function(name, domain, value)`. Names are attribute paths."""
     if isinstance(node, tuple):
