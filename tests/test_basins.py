@@ -1,6 +1,7 @@
 """The search does not depend on units, origins or the sizes of terms, and finds periods."""
 
 import warnings
+from functools import partial
 
 import jax
 import numpy as np
@@ -104,3 +105,36 @@ def test_ratings_that_agree_by_chance_are_no_copies():
     data = ovk.dataset(x, np.round(np.sin(x) + 0.5 * rng.normal(size=120)))
     tuned = ovk.tune(single(ovk.RBF()), data)
     assert tuned.objective == pytest.approx(ovk.objectives.evidence(tuned.kernel, data, tuned.lam))
+
+
+def test_a_cheap_and_a_dear_output_keep_a_short_and_a_long_term():
+    def dear(x):
+        return (6 * x - 2) ** 2 * np.sin(12 * x - 4)
+
+    x, seen = np.linspace(0, 1, 25), [0, 9, 15, 24]
+    Y = np.c_[0.5 * dear(x) + 10 * x - 10, np.full(25, np.nan)]
+    Y[seen, 1] = dear(x[seen])
+    Y += 0.05 * np.random.default_rng(0).normal(size=Y.shape)
+    kernel = sum(ovk.Separable(ovk.RBF(), ovk.OutputKernel(np.eye(2))) for _ in range(2))
+    tuned = ovk.tune(kernel, ovk.dataset(x, Y), intercept=True)
+    assert rms(tuned.model.predict(x)[:, 1] - dear(x)) < 0.5
+
+
+@pytest.mark.parametrize("traced", [False, True])
+def test_a_pure_sinusoid_stays_where_float32_solves(traced):
+    x = np.arange(150, dtype=np.float32)
+    truth = 2 * np.sin(2 * np.pi * x / 40)
+    y = truth + 0.3 * np.random.default_rng(0).normal(size=150).astype(np.float32)
+    tune = partial(ovk.tune, single(ovk.Periodic(1.0, 40.0)), intercept=True)
+    tuned = (jax.jit(tune) if traced else tune)(ovk.dataset(x, y))
+    assert tuned.converged
+    assert rms(tuned.model.predict(x) - truth) < 0.1
+
+
+def test_the_posterior_of_a_float32_optimum_is_tight():
+    rng = np.random.default_rng(1)
+    x = rng.uniform(0, 8, 120).astype(np.float32)
+    Y = np.c_[np.cos(x), 3 * np.cos(x), np.sin(x)] + 0.1 * rng.normal(size=(120, 3))
+    data = ovk.dataset(x, np.float32(Y), mask=(x[:, None] < [9, 4.5, 9]))
+    tuned = ovk.tune(ovk.Separable(ovk.RBF(), ovk.OutputKernel(np.eye(3))), data)
+    assert ovk.posterior(tuned.kernel, data, tuned.lam).looseness < 0.05

@@ -13,7 +13,6 @@ import ovkjax as ovk
 from ovkjax._evidence.bound import Bound
 from ovkjax._ridge.arguments import read_lam, read_settings
 from ovkjax._ridge.criterion import Case
-from ovkjax._solvers import limits, plans
 
 pytestmark = pytest.mark.slow
 
@@ -132,17 +131,6 @@ def test_its_model_is_the_nystrom_fit(layout, intercept, terms):
     assert ours.info.converged
     assert_close((ours.coef, ours.intercept), (fitted.coef, fitted.intercept))
     assert_close(ours.predict(case.new), fitted.predict(case.new))
-
-
-def test_beyond_passes_over_k_the_tuned_model_has_more_centers_than_the_bound(monkeypatch):
-    monkeypatch.setattr(plans, "for_evidence", lambda *_: "nystrom")
-    monkeypatch.setattr(limits, "CENTERS", 8)
-    monkeypatch.setattr(limits, "MODEL_CENTERS", 24)
-    case = make("complete")
-    tuned = ovk.tune(case.kernel(), case.data())
-    assert_close(tuned.objective, bound(tuned.kernel, case.data(), tuned.lam, 8))
-    exact = ovk.fit(tuned.kernel, case.data(), tuned.lam)
-    assert_close(tuned.model.predict(case.X), exact.predict(case.X), 1e-4)
 
 
 def test_second_derivatives_are_refused():

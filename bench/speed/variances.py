@@ -1,5 +1,6 @@
 """Posterior standard deviations at new rows, and their errors."""
 
+import warnings
 from typing import Any
 
 from ours import Call, independent
@@ -23,7 +24,9 @@ def _of_table(d: Any) -> tuple[ovk.Separable, ovk.Dataset, float]:
 
 def of_table(d: Any) -> Call:
     def call() -> dict[str, Any]:
-        post = ovk.posterior(*_of_table(d))
+        with warnings.catch_warnings():  # the check reports how loose they are
+            warnings.filterwarnings("ignore", "The standard deviations may be")
+            post = ovk.posterior(*_of_table(d))
         return {"deviations": post.variance(d.new, d.task) ** 0.5, "looseness": post.looseness}
 
     return call

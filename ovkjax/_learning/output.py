@@ -213,7 +213,7 @@ class _Objective(Objective):
     profile: Profile
     shift: Array
     penalty: Penalty
-    kernel: Separable
+    kernel: Kernel
 
     def meaning(self, factor: Array) -> dict[str, Any]:
         output = OutputKernel._holding(self.penalty._matrix(factor))

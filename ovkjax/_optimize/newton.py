@@ -20,6 +20,8 @@ from .objective import Evaluation, Local, Move, lost_in, rounding
 
 # How many steps correct the matrix.
 _PAIRS = 6
+# A gain is clear of a random gradient's noise if it is this many times what that would promise.
+_CLEAR = 10
 # The parameters are logarithms or of order one, so a step of a few units is a long one.
 _LONGEST = 2.0
 # A failed step is cut to this share, at most so often.
@@ -74,8 +76,9 @@ class Newton(NamedTuple):
         level = (change <= 100 * epsilon(x) + 4 * local.error + 2 * noise) & (slopes < 0)
         accept = finite & ((change < 0) | level)
 
-        # A random gradient's differences say nothing of the curvature.
-        near = ~first & (jnp.max(jnp.abs(old.step)) <= self.near) & (local.variance == 0)
+        # A random gradient's differences tell of the curvature only while they are far above noise.
+        clear = (local.variance == 0) | (old.gain > _CLEAR * local.variance * len(x))
+        near = ~first & (jnp.max(jnp.abs(old.step)) <= self.near) & clear
         pair = jnp.stack([old.step, grad - old.grad])[None]
         pairs = jnp.where(near, jnp.concatenate([old.pairs[1:], pair]), 0)
         step, freedom = _direction(grad, local, pairs)

@@ -102,6 +102,13 @@ def informs_by_task(sizes: Sizes, own: int, shared: int, device: Device) -> bool
     return apart and needed and fits and sizes.tasks > limits.FEW_TASKS
 
 
+def solves_directly(sizes: Sizes, evidence: str, device: Device) -> bool:
+    """Whether the solves of a tuning and of its model rest on an exact inverse."""
+    if evidence == "neighbors":
+        return method_for(sizes, Options(), device).filling == "exact"
+    return evidence == "direct"
+
+
 def rehearsal(sizes: Sizes, evidence: str) -> str:
     """Whether to tune first by "neighbors", exactly on some "rows", or not at all. Nyström's
     centers are judged at what neighbours find."""
@@ -109,11 +116,11 @@ def rehearsal(sizes: Sizes, evidence: str) -> str:
         return "neighbors"
     if sizes.structure.features:  # all the rows are cheap
         return ""
-    if sizes.complete and sizes.tasks > limits.FEW_TASKS:  # one decomposition sees every pair
+    # One decomposition sees every pair of tasks, but few rows misjudge the bulk of dense data.
+    if sizes.complete and (sizes.tasks > limits.FEW_TASKS or sizes.rows < limits.NEIGHBOR_ROWS):
         return "rows" * (3 * limits.REHEARSAL <= 2 * sizes.rows)
-    order = sizes.rows if sizes.complete else sizes.observed
     seen = limits.TERMS >= limits.FEW_ENTRIES * sizes.tasks
-    return "neighbors" * (order >= limits.REHEARSAL_ENTRIES and seen)
+    return "neighbors" * (sizes.observed >= limits.REHEARSAL_ENTRIES and seen)
 
 
 def variances_method(sizes: Sizes, options: Options, device: Device) -> Method:

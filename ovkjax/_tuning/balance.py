@@ -13,6 +13,7 @@ from jaxtyping import Float
 
 from .._base.linalg import log
 from .._kernels.blocks import ScaledBlocks
+from .._kernels.columns import Columns
 from .._kernels.custom import Features
 from .._kernels.dot import Linear
 from .._kernels.operator import Kernel, KernelSum, Separable
@@ -74,7 +75,7 @@ def _measured(node: Any, path: str, free: Free, X: Array, centered: bool) -> _Pa
         powers = {name: power for name, power in names.items() if name in free}
         size = inner.size * node.output._resolve(X.dtype).diagonal().mean()
         return _Part(size, powers or inner.powers, inner.changes)
-    if isinstance(node, ScalarKernel) and not node._supplied and "base" in vars(node):
+    if isinstance(node, Columns | Features):
         return part("base", node._select(X))
     rows = node._embed(X) if isinstance(node, ScalarKernel) else X
     size = node._diagonal(rows).mean()
@@ -87,7 +88,9 @@ def _measured(node: Any, path: str, free: Free, X: Array, centered: bool) -> _Pa
 def _evened(parts: list[_Part]) -> _Part:
     """Each takes the size of one that cannot follow, or else of the first."""
     target = next((part for part in parts if not part.powers), parts[0]).size
-    sizes, powers, changes = [], {}, {}
+    sizes: list[Array] = []
+    powers: dict[str, int] = {}
+    changes: dict[str, Array] = {}
     for part in parts:
         unit = (log(target) - log(part.size)) / 2
         moved = {name: part.changes.get(name, 0) + p * unit for name, p in part.powers.items()}

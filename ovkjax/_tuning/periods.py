@@ -61,6 +61,8 @@ def suggested_periods(x: Float[Array, " n"], data: Dataset, y: Array) -> Float[A
 
     found = cycles[lax.map(peaks, _detrended(u, data, y / magnitude(y))).ravel()]
     fundamentals = found[None] / jnp.arange(1, _HARMONICS + 1, dtype=jnp.float32)[:, None]
+    # Without a peak of its own, a period must repeat more often to be believed.
+    fundamentals = jnp.where(fundamentals >= 2 * _FEWEST_CYCLES, fundamentals, found[None])
     return span / jnp.maximum(fundamentals, _FEWEST_CYCLES).ravel().astype(x.dtype)
 
 

@@ -51,7 +51,7 @@ class Parting:
             joint = max((p for p in nodes if a.startswith(p) and b.startswith(p)), key=len)
             summed = isinstance(nodes[joint], Sum | tuple)
             if summed and nodes[a].lengthscale.shape == nodes[b].lengthscale.shape:
-                alike = jax.tree.structure(nodes[a]) == jax.tree.structure(nodes[b])
+                alike = len({jax.tree.structure(nodes[p]) for p in (a, b)}) == 1
                 pairs.append((f"{a}lengthscale", f"{b}lengthscale", alike))
         return cls(tuple(pairs))
 

@@ -9,7 +9,6 @@ from jax import Array
 from .._base import devices
 from .._base.programs import light, program
 from .._base.pytree import assemble
-from .._evidence.bound import Bound
 from .._evidence.exact import Evidence
 from .._evidence.neighbors import NeighborEvidence
 from .._optimize import loop
@@ -29,8 +28,8 @@ from .transforms import Free, free_size, parameters
 _HASTE = 10
 # Sampled terms leave more noise than this in a gradient. The gain that is left decides instead.
 _SAMPLED_TOL = 1e-2
-# Their information is what the model expects, and so longer steps must correct it too.
-_SAMPLED_NEAR = 0.5
+# On large data a wrong model puts the information far off, and so longer steps correct it too.
+_FAR = 0.5
 
 
 class Stage(NamedTuple):
@@ -78,7 +77,7 @@ def plan(
         exact, sampled = isinstance(criterion, Evidence), isinstance(criterion, NeighborEvidence)
         by_task = informed and exact and plans.informs_by_task(sizes, own, count - own, device)
         curved = by_task or (informed and plans.informs(sizes, count, device, sampled))
-        newton = Newton(near=_SAMPLED_NEAR) if sampled else Newton()
+        newton = Newton() if exact else Newton(near=_FAR)
         steps = schedule._replace(method=newton) if curved else schedule
         if sampled and steps.method.ours:
             steps = steps._replace(tol=max(steps.tol, _SAMPLED_TOL))
@@ -89,16 +88,16 @@ def plan(
     apart = sizes.structure.independent and sizes.tasks > 1 and not sizes.intercept.couples
     own_noise = search.criterion.logarithmic and lam.ndim == 1
     rescaled = apart and own_noise and not scales_tasks(kernel, search.names)
-    search = search._replace(rescaled=rescaled, solves_directly=kind == "direct")
+    search = search._replace(
+        rescaled=rescaled, solves_directly=plans.solves_directly(sizes, kind, device)
+    )
 
     rehearsal = plans.rehearsal(sizes, kind) if evidence else ""
     rehearsals = []
     if rehearsal == "rows":
         rehearsals = [stage(Evidence(), f", on {limits.REHEARSAL:,} rows", limits.REHEARSAL)]
     if rehearsal == "neighbors":
-        # The first round's kernel says what is near in the second.
-        rounds = 1 if kind == "neighbors" else 2
-        rehearsals = rounds * [stage(NeighborEvidence(), ", from neighbours")]
+        rehearsals = [stage(NeighborEvidence(), ", from neighbours")]
     if rehearsals and kind in ("cg", "neighbors") and lam.dtype.itemsize == 4:
         search = search._replace(noise=jnp.zeros((), lam.dtype))
     return search, [*rehearsals, stage(search.criterion)]
@@ -130,9 +129,7 @@ def _retries(search: Search, schedule: loop.Schedule, first: bool, last: bool) -
     if not (schedule.method.ours and search.criterion.logarithmic):
         return []
     parting = retries.Parting.of(search)
-    retreats = (
-        last and search.has_floor and not isinstance(search.criterion, NeighborEvidence | Bound)
-    )
+    retreats = last and search.has_floor and isinstance(search.criterion, Evidence)
     return [parting] * (first and bool(parting.pairs)) + [retries.Retreat()] * retreats
 
 

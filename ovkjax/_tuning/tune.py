@@ -61,7 +61,8 @@ class Tuned(Node):
         objective: its value there, as `ovk.objectives` gives it, without any penalty.
         converged: whether it reached an optimum that explains more than noise does, with no task
             drowned by another's units, and the final solve converged.
-        history: `objective` after each step of the last descent. Traced, it is padded with NaN to `max_steps`.
+        history: `objective` after each step of the last descent. Traced, it is padded with NaN to
+            `max_steps`.
         steps: how many that last descent took. A rehearsal's are not counted.
         evidence: which it minimised: "exact", "estimated", "neighbors" or "bound". It is None for
             another objective.

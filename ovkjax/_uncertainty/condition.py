@@ -12,6 +12,7 @@ from .._base import checks, devices
 from .._base.programs import is_eager, tiny
 from .._base.pytree import take
 from .._data.dataset import Dataset
+from .._data.layouts import PerTask
 from .._kernels.closures import with_all_closures
 from .._kernels.custom import shaped
 from .._kernels.operator import Kernel
@@ -26,6 +27,7 @@ from .._solvers.intercept import Intercept
 from .._solvers.options import Solver
 from .evaluate import Bounded, bound_for, margin, variances_of
 from .low_rank import Projection
+from .nearby import NearVariances
 from .posterior import Posterior
 from .query import Query
 from .solved import Source
@@ -198,7 +200,10 @@ def _looseness(post: Posterior, data: Dataset) -> Float[Array, ""]:
     """In a standard deviation, with the margin for rounding, which counts most at the data."""
     post, data = lax.stop_gradient((post, data))
     rows = data._evenly(_CHECKED_ROWS)
-    query, held = Query(data.X[rows], take(data._layout, rows)), post._variances
+    layout, held = take(data._layout, rows), post._variances
+    if isinstance(held, NearVariances) and data.task is None:  # each entry is a solve of its own
+        layout = PerTask(layout.count, jnp.arange(_CHECKED_ROWS) * layout.count // _CHECKED_ROWS)
+    query = Query(data.X[rows], layout)
     spare, total = margin(held, post._support, query), post._unit(query)
     spare += held.bias(post._support, query) / 2  # which falls only one way
     rounding = jnp.max(jnp.where(spare == 0, 0, 2 * spare / jnp.maximum(total - spare, 0)))
