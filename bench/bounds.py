@@ -7,7 +7,9 @@ import gzip
 import os
 import time
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
@@ -98,13 +100,13 @@ def fashion_tasks() -> tuple[ovk.Dataset, ovk.Dataset]:
 
 
 def certificate(
-    loss: str, lams: tuple[float, ...] = (3e-2, 1e-2, 3e-3, 1e-3)
-) -> tuple[float, ovk.bounds.Certificate, float]:
+    loss: str, lams: tuple[float, ...] = (3e-2, 1e-2, 3e-3, 1e-3), bound: Any = ovk.bounds.certify
+) -> tuple[float, Any, float]:
     """The λ whose certificate is least, that certificate, and the error on the held-out rows."""
     train, test = fashion_tasks()
     kernel = ovk.Separable(ovk.RBF(7.0), ovk.OutputKernel.identity(len(PAIRS)))
     models = [ovk.fit(kernel, train, lam, loss=loss) for lam in lams]
-    results = [ovk.bounds.certify(model, train, kernel_candidates=1) for model in models]
+    results = [bound(model, train, kernel_candidates=1) for model in models]
     best = int(np.argmin([result.value for result in results]))
     wrong = np.sign(models[best].predict(test.X, test.task)) != test.Y[:, 0]
     return lams[best], results[best], float(np.mean(np.asarray(wrong)))
@@ -123,8 +125,8 @@ def main() -> None:
     print(f"\nTheorem 5 on 2,000,000 rows\n{risk}")
     print(f"The largest excess risk of {len(actual)} fits: {max(actual):.3g}")
 
-    for loss in ("squared", "hinge"):
-        lam, result, error = certificate(loss)
+    for bound, loss in product((ovk.bounds.certify, ovk.bounds.pac_bayes), ("squared", "hinge")):
+        lam, result, error = certificate(loss, bound=bound)
         print(f"\nFashion-MNIST, {loss} loss, lam = {lam:g}\n{result}\nHeld-out error: {error:.4f}")
     print(f"\n{time.perf_counter() - start:.0f} s")
 

@@ -1,5 +1,6 @@
 """Theorem 1, against a dense computation and the true error, and the benchmark's claims."""
 
+import pickle
 import runpy
 from pathlib import Path
 
@@ -7,6 +8,7 @@ import jax
 import numpy as np
 import pytest
 from reference import assert_close, linear, rbf
+from scipy import optimize, stats
 
 import ovkjax as ovk
 from ovkjax import bounds
@@ -195,3 +197,69 @@ def test_theorem_5_holds_where_its_condition_is_met(bench):
 def test_fashion_mnist_certificate_is_not_vacuous(bench):
     _, result, error = bench["certificate"]("squared", lams=(1e-2,))
     assert error < result.value < 0.5
+
+
+def dense_pac_bayes(model, k, fixed, candidates, delta):
+    X, y, task = draw()
+    K, C = k(X, X, 1.3), np.eye(3)[task] * np.asarray(model.coef)[:, None]
+    margins = y * (K @ C @ B)[np.arange(600), task]
+    squared = np.trace(C.T @ K @ C @ (B if fixed else B @ B))
+    deviations = np.sqrt(np.diag(K) * (np.diag(B)[task] if fixed else 1))
+
+    def bound(log_scale):
+        scale = np.exp(log_scale)
+        p = stats.norm.cdf(-scale * margins / deviations).mean()
+        most = (scale**2 * squared / 2 + np.log(2 * 600**0.5 * candidates / delta)) / 600
+        return 2 * optimize.brentq(
+            lambda q: stats.entropy([p, 1 - p], [q, 1 - q]) - most, p, 1 - 1e-15
+        )
+
+    return optimize.minimize_scalar(bound, bounds=(-2, 2.5)).fun
+
+
+@pytest.mark.parametrize(
+    ("k", "dense", "fixed"),
+    [(ovk.RBF, rbf, False), (ovk.RBF, rbf, True), (ovk.Linear, linear, False)],
+)
+def test_pac_bayes_matches_a_dense_computation(k, dense, fixed):
+    model, data = fitted(k)
+    found = bounds.pac_bayes(model, data, kernel_candidates=3, delta=0.1, fixed_coupling=fixed)
+    wanted = dense_pac_bayes(model, dense, fixed, 3, 0.1)
+    assert wanted <= found.value < wanted * 1.0005
+    assert not found.vacuous
+    assert pickle.loads(pickle.dumps(found)).value == found.value
+
+
+@pytest.mark.slow
+def test_pac_bayes_is_never_below_the_true_error_with_a_learned_coupling():
+    kernel = ovk.Separable(ovk.RBF(1.0), ovk.OutputKernel.identity(3))
+    X, y, task = draw([20 * size for size in SIZES], seed=1000)
+    for seed in range(12):
+        rng, rows = np.random.default_rng(seed), draw(seed=seed)
+        flips = [np.where(rng.random(len(t)) < 0.04 * seed, -1, 1) for t in (rows[1], y)]
+        data = ovk.dataset(rows[0], rows[1] * flips[0], task=rows[2])
+        model = ovk.learn_output_kernel(kernel, data, 10.0 ** -(1 + seed % 4)).model
+        error = np.mean(np.sign(model.predict(X, task)) != y * flips[1])
+        assert error < bounds.pac_bayes(model, data, kernel_candidates=1).value
+
+
+def test_pac_bayes_has_a_gradient_and_shares_the_refusals(pair):
+    model, data = pair
+
+    @jax.jit
+    def value(lam, data):
+        return bounds.pac_bayes(ovk.fit(model.kernel, data, lam), data, kernel_candidates=1).value
+
+    slope = (value(0.01001, data) - value(0.00999, data)) / 2e-5
+    assert_close(jax.grad(value)(0.01, data), slope, 1e-4)
+    X, y, task = draw()
+    assert np.isnan(value(0.01, ovk.dataset(X, (y + 1) / 2, task=task)))
+    with pytest.raises(ValueError, match="intercept"):
+        bounds.pac_bayes(fitted(intercept=True)[0], data, kernel_candidates=1)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("real_data")
+def test_pac_bayes_on_fashion_mnist(bench):
+    _, result, error = bench["certificate"]("squared", (1e-3,), bounds.pac_bayes)
+    assert error < result.value <= 0.28

@@ -31,7 +31,7 @@ MODULES = [
 # Users receive these, and never build them.
 RESULTS = {"Dataset", "GramOperator", "Learned", "Model", "Path", "SolveInfo", "Tuned", "Table"}
 RESULTS |= {"Band", "Cartesian", "Posterior"}
-RESULTS |= {"Certificate", "Estimate", "ExcessRisk", "RankBound", "SpectralDecay"}
+RESULTS |= {"Certificate", "Estimate", "ExcessRisk", "PACBayes", "RankBound", "SpectralDecay"}
 RESULTS |= {"Kernel", "ScalarKernel", "Penalty", "ConvergenceWarning"}
 # Each may import only those before it.
 LAYERS = ["_base", "_data", "_kernels", "_gram", "_solvers", "_loss", "losses", "_ridge"]

@@ -140,6 +140,7 @@ PICKLED = NODES | {
     "bounds.decay": _entry(bounds.SpectralDecay),
     "bounds.estimate": _entry(bounds.Estimate),
     "bounds.excess_risk": _entry(bounds.ExcessRisk),
+    "bounds.pac_bayes": _entry(bounds.PACBayes),
     "bounds.rank": _entry(bounds.RankBound),
     "gram": _entry(GramOperator),
     "gram.separable": _entry(operators.SeparableGram),

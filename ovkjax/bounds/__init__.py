@@ -1,4 +1,4 @@
-"""Risk bounds of De Vito and Caponnetto (2005), and Rademacher bounds of Maurer (2006).
+"""Risk bounds of De Vito and Caponnetto (2005), Maurer's Rademacher bounds (2006), and PAC-Bayes.
 
 Each function refuses data on which its theorem cannot hold: with a `ValueError` that gives the
 reason, or with NaN where the data are traced.
@@ -8,6 +8,7 @@ from ._certificate import Certificate, certify
 from ._decay import SpectralDecay, spectral_decay
 from ._dimension import effective_dimension, estimate_effective_dimension
 from ._monte_carlo import estimate_rademacher
+from ._pac_bayes import PACBayes, pac_bayes
 from ._rademacher import rademacher, rademacher_graph
 from ._report import Estimate
 from ._risk import ExcessRisk, excess_risk, minimize_excess_risk
@@ -23,6 +24,7 @@ __all__ = [
     "Certificate",
     "Estimate",
     "ExcessRisk",
+    "PACBayes",
     "RankBound",
     "SpectralDecay",
     "certify",
@@ -33,6 +35,7 @@ __all__ = [
     "expected_rademacher_rank",
     "expected_rademacher_schatten",
     "minimize_excess_risk",
+    "pac_bayes",
     "rademacher",
     "rademacher_graph",
     "rademacher_rank",

@@ -33,8 +33,8 @@ RADII = 2.0 ** (np.arange(-64, 64) / 4)
 _EXPONENTS = (2, 4 / 3, 1)
 
 _SHARED = (
-    "Theorem 1 needs independent tasks, but these share their inputs. Give each task rows of its "
-    "own, and pass them as ovk.dataset(X, y, task=ids)."
+    "A certificate needs independent tasks, but these share their inputs. Give each task rows of "
+    "its own, and pass them as ovk.dataset(X, y, task=ids)."
 )
 
 
@@ -107,13 +107,21 @@ def certify(
         >>> print(f"{ovk.bounds.certify(model, data, kernel_candidates=1).value:.1f}")
         0.3
     """
+    arguments = read_arguments(model, data, kernel_candidates, delta, fixed_coupling)
+    return _certify(*arguments, fixed_coupling)
+
+
+def read_arguments(
+    model: Any, data: Any, kernel_candidates: Any, delta: Any, fixed_coupling: Any
+) -> tuple[Model, Dataset, Any, float, Array]:
+    """The model, the data, whether the kernel is one, the candidates' logarithm, and δ."""
     if not isinstance(model, Model):
         raise ValueError(f"model must come from ovk.fit; got {type(model).__name__}.")
     check_sample(model.kernel, data, separable="A certificate")
     model, data = model._local, model._aligned(data, "data")
     if data.layout == "complete" and data.num_tasks > 1:
         raise ValueError(_SHARED)
-    checks.require(_conditions(model, data))
+    checks.require(conditions(model, data))
     if data.task is not None and not checks.is_traced(data):
         checks.require([(not _copied_across_tasks(data), _SHARED)])
     checks.fixed(fixed_coupling, "fixed_coupling")
@@ -124,7 +132,7 @@ def certify(
     warn_if_rounded(model)
     valid = _is_kernel(model, data)
     checks.require([(valid, NOT_A_KERNEL)])
-    return _certify(model, data, valid, math.log(candidates), delta, fixed_coupling)
+    return model, data, valid, math.log(candidates), delta
 
 
 def _is_kernel(model: Model, data: Dataset) -> Any:
@@ -149,7 +157,7 @@ def _is_semidefinite(kernel: Separable, rows: tuple[Array, ...]) -> Array:
     return is_semidefinite(KernelMatrix(k, k._embed(X)).dense())
 
 
-def _conditions(model: Model, data: Dataset) -> Iterator[checks.Condition]:
+def conditions(model: Model, data: Dataset) -> Iterator[checks.Condition]:
     used = checks.concrete(data.weights)[:, None] > 0
     if data.mask is not None:
         used = used & checks.concrete(data.mask)
@@ -194,7 +202,7 @@ def _classes(model: Model, sample: Sample, fixed_coupling: bool) -> tuple[Array,
     return jnp.stack(sizes), jnp.stack(squares)
 
 
-def _margins(model: Model, data: Dataset, sample: Sample) -> tuple[Array, Array]:
+def margins_of(model: Model, data: Dataset, sample: Sample) -> tuple[Array, Array]:
     """y·f(x) at each entry, and the same less what rounding may have added."""
     margins = data.Y * model._at(data)
     lengths = sqrt(sample.K.diagonal())[:, None]
@@ -215,9 +223,9 @@ def _certify(
 ) -> Certificate:
     m, dtype = data.num_tasks, data.X.dtype
     sample, radii = Sample.of(model.kernel, data), jnp.asarray(RADII, dtype)
-    w = checks.poison(sample.w, [*_conditions(model, data), (valid, NOT_A_KERNEL)])
+    w = checks.poison(sample.w, [*conditions(model, data), (valid, NOT_A_KERNEL)])
     sizes, squares = (v.astype(dtype) for v in _classes(model, sample, fixed_coupling))
-    margins, least = _margins(model, data, sample)
+    margins, least = margins_of(model, data, sample)
 
     def ramp_losses(radius: Array) -> Array:
         """Of f, rescaled to the edge of each class. That changes no sign."""
