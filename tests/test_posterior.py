@@ -153,14 +153,25 @@ def test_the_rank_grows_until_the_bound_is_tight(layout, intercept, ranks):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("layout", ["complete", "masked"])
-def test_a_loose_bound_is_still_a_bound_and_says_so(layout, ranks):
+def test_a_loose_bound_is_still_a_bound_and_says_so(layout, ranks, monkeypatch):
     ranks(32)
+    monkeypatch.setattr(limits, "NEARBY", (2,))
     case = make(layout, n=300, m=2).but(lengthscale=0.4, lam=1e-3)
     with pytest.warns(ovk.ConvergenceWarning, match="too large, though never too small"):
         post = ovk.posterior(case.kernel(), case.data(), case.lam, intercept=True, solver=ovk.CG())
     over = excess(case, post, True)
     assert over.min() > 0
     assert 0.05 < over.max() < post.looseness
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", ["complete", "masked"])
+def test_neighbors_tighten_a_bound_that_the_rank_leaves_loose(layout, ranks):
+    ranks(32)
+    case = make(layout, n=300, m=2).but(lengthscale=0.4, lam=1e-3)
+    post = ovk.posterior(case.kernel(), case.data(), case.lam, intercept=True, solver=ovk.CG())
+    over = excess(case, post, True)
+    assert 0 < over.min() <= over.max() <= post.looseness < 0.05
 
 
 @pytest.mark.slow
