@@ -71,13 +71,15 @@ def plan(
     count = sum(free_size(*pair) for pair in free.values())
     own = sum(value.size for name, (_, value) in free.items() if is_per_task(name, value))
     device, evidence = devices.current(data), schedule.method.ours and search.criterion.logarithmic
+    rehearsal = plans.rehearsal(sizes, kind) if evidence else ""
 
     def stage(criterion: Criterion, *more: Any) -> Stage:
         informed = evidence and criterion.informed and search.penalty is None
         exact, sampled = isinstance(criterion, Evidence), isinstance(criterion, NeighborEvidence)
         by_task = informed and exact and plans.informs_by_task(sizes, own, count - own, device)
         curved = by_task or (informed and plans.informs(sizes, count, device, sampled))
-        newton = Newton() if exact else Newton(near=_FAR)
+        large = sampled or (bool(rehearsal) and not exact)
+        newton = Newton(near=_FAR) if large else Newton()
         steps = schedule._replace(method=newton) if curved else schedule
         if sampled and steps.method.ours:
             steps = steps._replace(tol=max(steps.tol, _SAMPLED_TOL))
@@ -92,7 +94,6 @@ def plan(
         rescaled=rescaled, solves_directly=plans.solves_directly(sizes, kind, device)
     )
 
-    rehearsal = plans.rehearsal(sizes, kind) if evidence else ""
     rehearsals = []
     if rehearsal == "rows":
         rehearsals = [stage(Evidence(), f", on {limits.REHEARSAL:,} rows", limits.REHEARSAL)]
