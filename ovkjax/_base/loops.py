@@ -4,7 +4,7 @@ There a loop's state must vary over the same mesh axes before a step as after it
 starts as a constant varies over none.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -56,3 +56,8 @@ def cond(condition: Any, yes: Callable[[], T], no: Callable[[], T]) -> T:
     if isinstance(condition, jax.core.Tracer):
         return lax.cond(condition, yes, no)
     return yes() if condition else no()
+
+
+def switch(index: Any, branches: Sequence[Callable[[], T]], like: Any) -> T:
+    """`lax.switch`, with results that all vary as `like` does."""
+    return lax.switch(index, [lambda f=f: vary(f(), like) for f in branches])

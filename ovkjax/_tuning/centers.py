@@ -31,7 +31,7 @@ _HELD, _SHARE = 4096, 0.1
 _MORE, _OF_VARIANCE, _CHANCE = 0.1, 1e-3, 2
 
 
-class Trial(NamedTuple):
+class Comparison(NamedTuple):
     """Mean squared errors, as shares of each task's variance."""
 
     centers: Float[Array, ""]
@@ -39,7 +39,7 @@ class Trial(NamedTuple):
     lost: Bool[Array, ""]
 
 
-def tried(case: Case, near: Case) -> Trial:
+def tried(case: Case, near: Case) -> Comparison:
     """`near` has the same data, with the parameters that neighbours found."""
     training, rows = _split(case.data, case.settings.key)
     model = Bound().model(case._replace(data=training), training)
@@ -55,7 +55,7 @@ def _split(data: Dataset, key: Array) -> tuple[Dataset, Int[Array, " h"]]:
 
 
 @program
-def _compare(model: Model, near: Case, data: Dataset, rows: Int[Array, " h"]) -> Trial:
+def _compare(model: Model, near: Case, data: Dataset, rows: Int[Array, " h"]) -> Comparison:
     held, width = data._rows(rows, jnp.ones(len(rows), data.X.dtype)), data.Y.shape[1]
     entries = (rows[:, None] * width + jnp.arange(width, dtype=rows.dtype)[None]).ravel()
     of_neighbors = NeighborEvidence().errors(near, entries, data.Y).reshape(held.Y.shape)
@@ -67,10 +67,10 @@ def _compare(model: Model, near: Case, data: Dataset, rows: Int[Array, " h"]) ->
     errors = jnp.sum(shares * centers), jnp.sum(shares * neighbors)
     excess = errors[0] - errors[1]
     chance = _CHANCE * jnp.linalg.norm(shares * (centers - neighbors - excess))
-    return Trial(*errors, excess - chance > jnp.maximum(_MORE * errors[1], _OF_VARIANCE))
+    return Comparison(*errors, excess - chance > jnp.maximum(_MORE * errors[1], _OF_VARIANCE))
 
 
-def warn(trial: Trial, count: int) -> None:
+def warn(trial: Comparison, count: int) -> None:
     checks.warn(
         f"Tuning did not converge to a good model: Nystrom's {count:,} centers miss part of the "
         f"signal. On held-out rows their squared error is {trial.centers:.2g} of Y's variance, and "

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from .._base import checks, loops
 from .._base.programs import light
@@ -145,9 +145,8 @@ def _in_one_loop(
     def descend(state: Any, turn: Array) -> Any:
         noise, fresh, kept = state
         kept = _better(loop.minimize(search._replace(noise=noise), fresh, schedule), kept)
-        return lax.switch(
-            turn, [partial(following, retry) for retry in (*retries, None)], noise, kept
-        )
+        branches = [partial(following, retry, noise, kept) for retry in (*retries, None)]
+        return loops.switch(turn, branches, like=kept)
 
     noise = search.noise
     if noise is None and any(isinstance(retry, Retreat) for retry in retries):

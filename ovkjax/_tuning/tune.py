@@ -231,7 +231,7 @@ def _finish(
 
 def _model(
     criterion: Criterion, best: Case, data: Dataset, kind: str, ended: list[stages.Ended]
-) -> tuple[Model, Settings, centers.Trial | None]:
+) -> tuple[Model, Settings, centers.Comparison | None]:
     """The fit, the settings that gave it, and how its centers fared if it has any."""
     kernel, settings, near = best.kernel, best.settings, _held(best)
     if kind == "neighbors":

@@ -1,6 +1,5 @@
 """Variances from the posterior of the weights of features: a linear kernel's, or Nyström's."""
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float
@@ -18,6 +17,9 @@ from .._kernels.dot import Linear
 from .._solvers.exact.normal import Coupled, factored
 from .._solvers.system import DualSystem
 from .query import Independent, Positions, Query, Support, Variances, prior_at, prior_of
+
+# A sum over many rows or centers gathers about so many roundings.
+_ROUNDINGS = 4
 
 
 class FeatureVariances(Variances):
@@ -137,7 +139,7 @@ class FeatureVariances(Variances):
         return query.mixed(jnp.broadcast_to(c, (*c.shape[:-1], len(self.d))), self.Q, self.d)
 
     def rounding(self) -> float:
-        return 4 * epsilon(self.d) if self.centers else 0
+        return _ROUNDINGS * epsilon(self.d) if self.centers else 0
 
 
 def from_features(system: DualSystem, key: Array) -> tuple[FeatureVariances, Float[Array, ""]]:
@@ -175,4 +177,7 @@ def _whitening(strength: Float[Array, "p p"]) -> tuple[Float[Array, "p p"], Floa
     """W with WWᵀ = (I + strength)⁻¹, and an estimate of that inverse's relative error."""
     identity = jnp.eye(len(strength), dtype=strength.dtype)
     W = lapack.solve_lower(lapack.cholesky(strength + identity), identity).T
-    return W, epsilon(W) * jnp.max(jnp.diagonal(strength) * jax.vmap(jnp.vdot)(W, W))
+    # Each entry is rounded in proportion to its diagonal, so this is the inverse that amplifies it.
+    # A weak direction is shared among the coordinates, and no one of them shows its whole size.
+    scaled = jnp.sqrt(jnp.abs(jnp.diagonal(strength)))[:, None] * W
+    return W, _ROUNDINGS * epsilon(W) * jnp.linalg.norm(mm(scaled, scaled.T))
