@@ -1,8 +1,9 @@
 """Accuracy on public data. Every setting is chosen on training rows.
 
-python bench/accuracy.py [convex] [school] [jura] [fx2007] [landmine]
+python bench/accuracy.py [convex] [school] [jura] [fx2007] [landmine] [wheat]
 """
 
+import os
 import sys
 import warnings
 from collections import defaultdict
@@ -156,9 +157,29 @@ def landmine() -> None:
         report(name, values)
 
 
+def wheat() -> None:
+    """Correlation with the hidden yields in each of three environments, over 20 partitions."""
+    table, scores = np.load(f"{os.environ['OVKJAX_DATA']}/wheat/wheat.npz"), defaultdict(list)
+    X, Y = table["X"].astype(float), table["Y"][:, 1:]
+    X = (X - X.mean(0)) / X.std(0) / X.shape[1] ** 0.5
+    kernel = ovk.Separable(ovk.Linear(), Output(np.eye(3)))
+    for seed in range(20):
+        lines = np.random.default_rng(seed).permutation(len(X))[:540].reshape(3, 180)
+        hidden = np.stack([np.isin(np.arange(len(X)), own) for own in lines], 1)
+        data = ovk.dataset(X, Y, mask=~hidden)
+        for name, lam in {"a λ for each": None, "a matrix λ": 1e-3 * np.eye(3)}.items():
+            tuned = ovk.tune(kernel, data, lam, intercept=True, progress=False)
+            filled = np.asarray(tuned.model.impute(data))
+            for t, own in enumerate(lines):
+                found = np.corrcoef(filled[own, t], Y[own, t])[0, 1]
+                scores[f"{name}, environment {t + 2}"].append(found)
+    for name, values in scores.items():
+        report(name, values)
+
+
 if __name__ == "__main__":
     jax.config.update("jax_enable_x64", True)
-    tasks = {task.__name__: task for task in (convex, school, jura, fx2007, landmine)}
+    tasks = {task.__name__: task for task in (convex, school, jura, fx2007, landmine, wheat)}
     for name in sys.argv[1:] or tasks:
         print(f"{name}: {tasks[name].__doc__}", flush=True)
         tasks[name]()

@@ -24,7 +24,7 @@ from ._kernels.gradient import WithGradient
 from ._kernels.operator import Kernel, Separable
 from ._kernels.output import OutputKernel
 from ._kernels.scalar import ScalarKernel
-from ._kernels.stationary import RBF, Matern, Periodic, RationalQuadratic
+from ._kernels.stationary import RBF, Laplacian, Matern, Periodic, RationalQuadratic
 from ._learning.output import Learned, learn_output_kernel
 from ._ridge.fit import fit
 from ._ridge.model import Model
@@ -35,6 +35,7 @@ from ._tuning.transforms import unconstrain
 from ._tuning.tune import Tuned, tune
 from ._uncertainty.condition import posterior
 from ._uncertainty.conformal import Band, conformal
+from ._uncertainty.functions import Draws
 from ._uncertainty.posterior import Posterior
 
 __all__ = [
@@ -51,9 +52,11 @@ __all__ = [
     "Dataset",
     "Direct",
     "DivFree",
+    "Draws",
     "Features",
     "GramOperator",
     "Kernel",
+    "Laplacian",
     "Learned",
     "Linear",
     "Matern",

@@ -1,9 +1,10 @@
-"""Scalars to minimise over a kernel's parameters and λ, for `tune` or a loop of your own.
+"""Scalars that judge a kernel's parameters and λ, for `tune` or a loop of your own.
 
 All are differentiable in every array, at repeated eigenvalues too. If the solve behind one
 fails, its value is NaN, and an eager call warns.
 """
 
+import math
 from typing import Any, Literal
 
 import jax.numpy as jnp
@@ -21,12 +22,22 @@ from ._evidence.probes import ProbedEvidence
 from ._kernels.custom import shaped
 from ._kernels.operator import Kernel
 from ._loss import Loss
-from ._ridge.arguments import Settings, guarded, localized, read_lam, read_settings, warn_if_failed
+from ._ridge.arguments import (
+    Settings,
+    guarded,
+    localized,
+    read_amplitude,
+    read_noise,
+    read_settings,
+    warn_if_failed,
+)
 from ._ridge.criterion import Case, Criterion
+from ._solvers.exact.inverse import noise_of
 from ._solvers.options import Solver
+from ._solvers.route import SolveInfo
 from ._validation.scores import Holdout, LeaveOneOut
 
-__all__ = ["evidence", "holdout", "loo"]
+__all__ = ["evidence", "holdout", "log_likelihood", "loo"]
 
 
 def evidence(
@@ -64,9 +75,57 @@ def evidence(
     """
     kernel = shaped(kernel, data)
     settings = read_settings(kernel, data, solver, intercept, "squared", key)
-    probed = ProbedEvidence(checks.count(probes, "probes"))
-    criteria = {"cg": probed, "nystrom": Bound()}
-    return _value(criteria.get(settings.options.method, Evidence()), kernel, data, lam, settings)
+    return _value(_evidence(settings, probes), kernel, data, lam, settings)
+
+
+def log_likelihood(
+    kernel: Kernel,
+    data: Dataset,
+    lam: Any,
+    amplitude: Any = 1.0,
+    *,
+    solver: Solver | None = None,
+    intercept: bool | Literal["shared"] = False,
+    key: Array | None = None,
+    probes: int = 16,
+) -> Float[Array, ""]:
+    """log p(y) = -½[yᵀHy/σ² + log det H⁻¹ + N log(2πσ²)], for samplers and for comparing models.
+
+    It is the density of the N observed entries, if f has the prior σ²K and the noise the variance
+    σ²nλ/w. Unlike the other objectives it is to be maximised. An intercept is integrated out under
+    a flat prior of density one, so compare only models that have the same intercept.
+
+    Args:
+        kernel, data, lam, intercept: as in `fit`.
+        amplitude: σ².
+        solver, key, probes: as in `evidence`. `Nystrom` gives a lower bound. `CG` gives an
+            estimate, which no sampler should take for the density.
+
+    Example:
+        >>> kernel = ovk.Separable(ovk.RBF(1.0), ovk.OutputKernel.identity(1))
+        >>> value = ovk.objectives.log_likelihood(kernel, ovk.dataset([0.0], [0.0]), lam=1.0)
+        >>> print(f"{value:.4f} {-np.log(4 * np.pi) / 2:.4f}")
+        -1.2655 -1.2655
+    """
+    kernel = shaped(kernel, data)
+    settings = read_settings(kernel, data, solver, intercept, "squared", key)
+    criterion = _evidence(settings, probes)._replace(amplitude=read_amplitude(amplitude, data))
+    return _value(_Likelihood(criterion), kernel, data, lam, settings)
+
+
+def _evidence(settings: Settings, probes: Any) -> Criterion:
+    criteria = {"cg": ProbedEvidence(checks.count(probes, "probes")), "nystrom": Bound()}
+    return criteria.get(settings.options.method, Evidence())
+
+
+class _Likelihood(Criterion):
+    evidence: Criterion  # at a given amplitude
+
+    def __call__(self, case: Case) -> tuple[Array, SolveInfo]:
+        case = case.plain
+        value, info = self.evidence(case)
+        count = noise_of(self.system(case))[0]
+        return -count * (value + math.log(2 * math.pi) / 2), info
 
 
 def loo(
@@ -105,7 +164,8 @@ def holdout(
 def _value(
     criterion: Criterion, kernel: Kernel, data: Dataset, lam: Any, settings: Settings
 ) -> Array:
-    lam = guarded(read_lam(lam, data), kernel, data)
+    lam, settings = read_noise(lam, data, settings)
+    lam = guarded(lam, kernel, data)
     data, settings, _ = localized(kernel, data, settings)
     value, info = _evaluate(criterion, Case(kernel, data, lam, settings))
     warn_if_failed(info, settings)

@@ -57,6 +57,8 @@ class Dataset(Node):
     _output_names: Names = static(default=None)
     # Where the rows lie on a product of axes, if they do.
     _grid: Grid | None = None
+    # Inside a call with a matrix λ: what the system's diagonal leaves of a row's noise.
+    _noise: Float[Array, "m m"] | None = None
 
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
         raise TypeError("Make a Dataset with ovk.dataset(X, Y), in lower case.")
@@ -91,6 +93,12 @@ class Dataset(Node):
     def _shift(self, lam: Array) -> Array:
         """nλ, where n is the sum of the rows' weights."""
         return jnp.sum(self.weights) * lam
+
+    def _covariance(self, shift: Float[Array, "m m"]) -> Float[Array, "m m"]:
+        """Of a row of weight one. A task's weight divides its variance, and not a correlation."""
+        if self._task_weights is None:
+            return shift
+        return shift / jnp.sqrt(jnp.outer(self._task_weights, self._task_weights))
 
     def _rows(self, index: Int[Array, " a"], copies: Float[Array, " a"]) -> "Dataset":
         """These rows, with their weights multiplied by `copies`."""

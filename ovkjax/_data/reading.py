@@ -129,7 +129,7 @@ def _read(X: Any, Y: Any, task: Any, mask: Any, num_tasks: int | None, weights: 
         "_targets": targets,
     }
     private |= jax.tree.map(to_device, {"_rest": rest, "_grid": grid})
-    data = assemble(Dataset, public | private | names)
+    data = assemble(Dataset, public | private | names | {"_noise": None})
     return _balance(data) if balanced and data.layout != "complete" else data
 
 

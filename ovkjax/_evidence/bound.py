@@ -38,17 +38,21 @@ from .whitened import Whitened
 class Bound(Criterion):
     """For settings that hold a `Nystrom` solver. Its solves are direct, and ignore `tol`."""
 
+    amplitude: Array | None = None  # or else the best
+
     logarithmic = True
 
     def examine(self, case: Case) -> Examined:
-        return Examined(*_solve(case)[:2])
+        return Examined(*_solve(case.plain, self.amplitude)[:2])
 
     def model(self, case: Case, data: Dataset) -> Model:
         """The fit that a bound rests on. Centers that lie too close are lifted apart in both."""
         return _model(case)
 
 
-def _solve(case: Case) -> tuple[Array, SolveInfo, Callable[[], Solution]]:
+def _solve(
+    case: Case, amplitude: Array | None = None
+) -> tuple[Array, SolveInfo, Callable[[], Solution]]:
     (kernel, data, _, settings), shift = case, case.shift
     gram = settings.gram(kernel, data)
     # N jumps as a weight leaves zero, so there is no derivative there: the row stays absent.
@@ -58,9 +62,10 @@ def _solve(case: Case) -> tuple[Array, SolveInfo, Callable[[], Solution]]:
     problem = Problem(gram, weights, settings.intercept, route, settings.key, Factor())
     sparse = _Sparse.of(problem, shift)
     count, noise = noise_of(sparse.entries)
-    y, unit = standardized(sparse.entries, data.Y)
+    y, unit = standardized(sparse.entries, data.Y, amplitude)
     quadratic, complexity, residual, normal, z = _terms(sparse, y)
-    value = jnp.log(unit) + negative_log_evidence(quadratic, complexity + noise, count)
+    profiled = amplitude is None
+    value = jnp.log(unit) + negative_log_evidence(quadratic, complexity + noise, count, profiled)
 
     # The value is off by about the residual's square.
     converged = (residual <= epsilon(y) ** 0.25) & jnp.isfinite(complexity)
@@ -78,7 +83,8 @@ def _solve(case: Case) -> tuple[Array, SolveInfo, Callable[[], Solution]]:
 
 @program
 def _model(case: Case) -> Model:
-    return Model._of(case.kernel, case.data, case.lam, _solve(case)[2]())
+    case, plain = case.uncorrelated()
+    return plain.restored(Model._of(case.kernel, case.data, case.lam, _solve(case)[2]()))
 
 
 class _Fit(Node):

@@ -1,6 +1,6 @@
 """The exact evidence. It has two derivatives, neither of which differentiates a factorisation."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,8 +9,9 @@ from jax import Array, lax
 from .._base import loops
 from .._base.autodiff import Leaves, known_value, moving_leaves
 from .._base.linalg import divide, log
-from .._base.pytree import with_leaves
+from .._base.pytree import Node, static, with_leaves
 from .._ridge.criterion import ExactCriterion, Examined, Held
+from .._ridge.noise import Uncorrelated
 from .._ridge.problem import Problem
 from .._solvers.exact.inverse import noise_of
 from .._solvers.system import DualSystem
@@ -23,16 +24,20 @@ _COPIES, _COPIES_TWICE = 9, 20
 
 
 class Evidence(ExactCriterion):
+    amplitude: Array | None = None  # or else the best
+
     logarithmic = informed = True
 
-    def of(self, problem: Problem, y: Array, shift: Array, inverse: Any) -> Examined:
+    def of(self, problem: Problem, y: Array, inverse: Any, plain: Uncorrelated) -> Examined:
+        shift = plain.shift
         # N jumps as a weight leaves zero, so there is no derivative there: the entry stays absent.
         weights = jax.tree.map(lambda w: jnp.where(w > 0, w, 0), problem.weights)
         problem = problem._replace(weights=weights)
-        y, unit = standardized(problem.on_entries(shift), y)
+        y, unit = standardized(problem.on_entries(shift), y, self.amplitude)
         fixed, fixed_y, fixed_shift = lax.stop_gradient((problem, y, shift))
         solution = fixed.solve(fixed_y, fixed_shift, None, inverse)
-        value = jnp.log(unit) + _evidence(_Inputs(problem, shift, y, solution.coef, inverse))
+        inputs = _Inputs(problem, shift, y, solution.coef, inverse, self.amplitude is None)
+        value = jnp.log(unit) + _evidence(inputs)
         worked = Worked(fixed, inverse, fixed_shift, fixed_y, solution.coef)
         return Examined(value, solution.info, worked)
 
@@ -43,12 +48,13 @@ class Evidence(ExactCriterion):
         return Held(problem, reduced, y, (before - after) / (2 * count))
 
 
-class _Inputs(NamedTuple):
+class _Inputs(Node):
     problem: Problem
     shift: Array
     y: Array
     coef: Array  # c = Hy, which like the inverse comes without a derivative
     inverse: Any
+    profiled: bool = static()
 
     @property
     def system(self) -> DualSystem:
@@ -62,7 +68,7 @@ class _Inputs(NamedTuple):
 def _evidence(inputs: _Inputs) -> Array:
     count, noise = noise_of(inputs.system)
     quadratic, log_det = jnp.sum(inputs.y * inputs.coef), inputs.inverse.log_determinant()
-    return negative_log_evidence(quadratic, log_det + noise, count)
+    return negative_log_evidence(quadratic, log_det + noise, count, inputs.profiled)
 
 
 def _gradient(inputs: _Inputs, moving: tuple[int, ...], *, twice: bool) -> Leaves:
@@ -76,7 +82,8 @@ def _gradient(inputs: _Inputs, moving: tuple[int, ...], *, twice: bool) -> Leave
         system, inverse = moved.system, inputs.inverse
         quadratic = jnp.sum(c * (2 * moved.y - system.product(c) + misfit * log(system.scale)))
         log_det = inverse.log_determinant_near(system) if twice else inverse.first_order(system)
-        return (quadratic / jnp.sum(inputs.y * c) + log_det / count) / 2
+        expected = jnp.sum(inputs.y * c) if inputs.profiled else count
+        return (quadratic / expected + log_det / count) / 2
 
     # Inside `shard_map`, the gradient in a value that all devices share would be their sum.
     leaves = jax.tree.leaves(inputs)

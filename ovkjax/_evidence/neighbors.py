@@ -23,6 +23,7 @@ from .._base.sharding import WHOLE
 from .._base.tiles import map_blocks, strip_height
 from .._data.dataset import Dataset
 from .._gram.build import build
+from .._gram.noise import NoisyGram
 from .._gram.operators import Gram, SeparableGram, SumGram
 from .._gram.sampling import by_priority
 from .._kernels.task_matrix import TaskMatrix
@@ -63,11 +64,11 @@ class NeighborEvidence(Criterion):
 
     def system(self, case: Case) -> DualSystem:
         kernel, data, _, settings = case
-        gram = build(kernel, data.X, data._layout)
+        gram = NoisyGram.of(build(kernel, data.X, data._layout), data.weights, data._noise)
         return DualSystem.of(gram, data._weights, settings.intercept, case.shift)
 
     def prepared(self, case: Case) -> Self:
-        system = lax.stop_gradient(self.system(case))
+        system = lax.stop_gradient(self.system(case.plain))
         order, sample, partners = jax.random.split(case.settings.key, 3)
         system = system._replace(gram=_fully_coupled(system.gram))
         catalog = Catalog.of(system, order)
@@ -95,6 +96,7 @@ class NeighborEvidence(Criterion):
         return jnp.hstack([neighbors, entries[:, None]])
 
     def examine(self, case: Case) -> Examined:
+        case = case.plain
         terms, system = self.held or self.prepared(case).held, self.system(case)
         assert terms is not None
         y, unit = standardized(lax.stop_gradient(system), case.data.Y)
@@ -126,12 +128,14 @@ class NeighborEvidence(Criterion):
     def model(self, case: Case, data: Dataset) -> Model:
         return fit_checked(case.kernel, data, case.lam, case.settings, local=True)
 
-    def errors(self, case: Case, entries: Int[Array, " e"], y: Array) -> Float[Array, " e"]:
-        """In predicting these entries of y, which have no weight, from their neighbours."""
-        system, key = self.system(case), case.settings.key
+    def errors(self, case: Case, entries: Int[Array, " e"], y: Array) -> Float[Array, "h k"]:
+        """In predicting these entries of y, whole rows that have no weight, from neighbours."""
+        case, plain = case.uncorrelated()
+        system, key, y = self.system(case), case.settings.key, plain.targets(y)
         last = jnp.ones(len(entries), jnp.float32)
         members = self._around(system, Catalog.of(system, key), entries, last, key)
-        return jnp.sum(_whiteners(system, members)[0] * system.center(y).ravel()[members], 1)
+        errors = jnp.sum(_whiteners(system, members)[0] * system.center(y).ravel()[members], 1)
+        return plain.residuals(errors.reshape(-1, y.shape[1]))
 
 
 def _fully_coupled(gram: Gram) -> Gram:
@@ -145,7 +149,7 @@ def _fully_coupled(gram: Gram) -> Gram:
 
     if gram.structure.independent:
         return gram
-    return SumGram(gram.layout, tuple(map(of_term, gram.summands())))
+    return SumGram(gram.layout, tuple(map(of_term, gram.noiseless.summands())))
 
 
 def _whiteners(system: DualSystem, members: Int[Array, "t k"]) -> tuple[Array, Array]:

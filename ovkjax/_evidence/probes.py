@@ -40,10 +40,12 @@ class ProbedEvidence(Criterion):
 
     probes: int = static()
     rough: bool = static(default=False)
+    amplitude: Array | None = None  # or else the best
 
     logarithmic = informed = True
 
     def examine(self, case: Case) -> Examined:
+        case = case.plain
         system = self.system(case)
         kernel, data, shift = lax.stop_gradient((case.kernel, case.data, system.shift))
         settings = case.settings
@@ -52,8 +54,9 @@ class ProbedEvidence(Criterion):
         if self.rough and settings.options.tol is None:
             problem = problem.aiming_at(limits.RANKING)
         inverse = problem.inverse(shift)
-        y, unit = standardized(problem.on_entries(shift), data.Y)
-        found = _estimate(problem, inverse, y, shift, self.probes)
+        y, unit = standardized(problem.on_entries(shift), data.Y, self.amplitude)
+        y, profiled = lax.stop_gradient(y), self.amplitude is None
+        found = _estimate(problem, inverse, y, shift, self.probes, profiled)
 
         linearized = partial(_linearized, problem.solves_at_once())
         refusal = "The estimate of the evidence has no second derivatives. The exact evidence has."
@@ -76,10 +79,12 @@ class _Probed(Node):
     count: Float[Array, ""]  # N
     solved: Float[Array, "p n k"]
     near: Float[Array, "p n k"]
-    squares: Float[Array, " p"]  # yᵀHy, and then each zᵀP⁻¹z
+    squares: Float[Array, " p"]  # N times the amplitude, and then each zᵀP⁻¹z
 
 
-def _estimate(problem: Problem, inverse: Any, y: Array, shift: Array, probes: int) -> _Probed:
+def _estimate(
+    problem: Problem, inverse: Any, y: Array, shift: Array, probes: int, profiled: bool
+) -> _Probed:
     """The problem must be posed for conjugate gradients on entries. There is no derivative."""
     system = problem.on_entries(shift)
     drawn, known = _draw(system, inverse, probes, jax.random.fold_in(problem.key, 1))
@@ -96,9 +101,10 @@ def _estimate(problem: Problem, inverse: Any, y: Array, shift: Array, probes: in
     results = map_batched(solve, columns, problem.solves_at_once())
     solved, near, infos, logs, quadratics, squares = results
     count, noise = noise_of(system)
-    value = negative_log_evidence(quadratics[0], known + logs[1:].mean() + noise, count)
+    value = negative_log_evidence(quadratics[0], known + logs[1:].mean() + noise, count, profiled)
     error = logs[1:].std() / probes**0.5 / (2 * count)
-    near, squares = near.at[0].set(solved[0]), squares.at[0].set(quadratics[0])
+    near = near.at[0].set(solved[0])
+    squares = squares.at[0].set(quadratics[0] if profiled else count)
     return _Probed(value, error, worst_of(infos), count, solved, near, squares)
 
 

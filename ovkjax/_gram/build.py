@@ -28,6 +28,7 @@ from .._kernels.task_matrix import TaskMatrix
 from .blocks import BlockGram
 from .gridded import common_groups, on_grid
 from .matrix import KernelMatrix
+from .noise import NoisyGram
 from .operators import Gram, PerTaskGram, SeparableGram, SumGram
 from .semidefinite import sample_conditions
 
@@ -61,7 +62,8 @@ def build(
 
 
 def gram_of(kernel: Kernel, data: Dataset, memory: int = 0, shards: Shards = WHOLE) -> Gram:
-    return build(kernel, data.X, data._layout, memory, shards, data._grid)
+    gram = build(kernel, data.X, data._layout, memory, shards, data._grid)
+    return NoisyGram.of(gram, data.weights, data._noise)
 
 
 def separable(layout: Layout, K: KernelMatrix, B: TaskMatrix, memory: int) -> Gram:

@@ -78,6 +78,11 @@ class Gram(Node):
         sizes = tuple(term.structure.features for term in terms)
         return Blocks(tuple(term.parts()[1] for term in terms), sizes)
 
+    @property
+    def noiseless(self) -> "Gram":
+        """The kernel's own part, if it also holds some of the noise."""
+        return self
+
     def on_entries(self) -> "Gram":
         """The operator whose products on entries agree with `features()`."""
         return self

@@ -11,6 +11,7 @@ from .._base.pytree import Node
 from .._kernels.operator import Kernel
 from .._ridge.model import Model
 from .._uncertainty.conformal import Band
+from .._uncertainty.functions import Draws
 from .._uncertainty.posterior import Posterior
 from . import archive, functions
 from .codec import Decoder, Encoder, Mismatch, Unknown, Unsupported
@@ -27,8 +28,8 @@ def save(file: archive.File, model: Any) -> None:
         file: a path, used as it is, or an open binary file. A path is replaced atomically: if the
             save fails, what was there remains. An open file is written where it stands, and may
             take several models in turn.
-        model: a `Model`, `Posterior` or `Band`, a batch of them from `vmap`, or a fitted estimator
-            of `ovkjax.sklearn`.
+        model: a `Model`, `Posterior`, `Draws` or `Band`, a batch of them from `vmap`, or a
+            fitted estimator of `ovkjax.sklearn`.
 
     Example:
         >>> kernel = ovk.Separable(ovk.RBF(1.0), ovk.OutputKernel.identity(1))
@@ -39,7 +40,7 @@ def save(file: archive.File, model: Any) -> None:
     """
     if isinstance(model, str | os.PathLike):
         raise ValueError("The arguments are swapped: the file comes first, then the model.")
-    tag = None if isinstance(model, Model | Posterior | Band) else _estimator_tag(model)
+    tag = None if isinstance(model, Model | Posterior | Draws | Band) else _estimator_tag(model)
     inner = functions.model_in(model)
     if checks.is_traced(model if tag is None else inner):
         raise ValueError("model is traced: return it from jit, vmap or grad, and save it outside.")
@@ -121,8 +122,8 @@ def _estimator_tag(model: Any) -> str:
     elif hasattr(model, "get_params"):
         hint = " A subclass, a Pipeline or a search may hold any code, and a file holds none."
     raise ValueError(
-        "model must be an ovk.Model, Posterior or Band, or a fitted estimator from ovkjax.sklearn; "
-        f"got {type(model).__name__}.{hint}"
+        "model must be an ovk.Model, Posterior, Draws or Band, or a fitted estimator from "
+        f"ovkjax.sklearn; got {type(model).__name__}.{hint}"
     )
 
 

@@ -62,12 +62,12 @@ _MOVED: dict[str, Any] = {
 _PLAIN_INPUTS = dict.fromkeys(("_rest", "_input_names", "_output_names", "_grid"))
 # The fields that an old object lacks, and the values that it means by that.
 _ADDED: dict[type, dict[str, Any]] = {
-    Dataset: {"_scales": None, "_shape": None, "_targets": 0} | _PLAIN_INPUTS,
+    Dataset: {"_scales": None, "_shape": None, "_targets": 0, "_noise": None} | _PLAIN_INPUTS,
     Features: {"shape": None},
     Model: {"_targets": 0, "_origin": None} | _PLAIN_INPUTS,
     Nystrom: {"_names": None},
     forms.Sampled: {"_rest": None},
-    Posterior: {"_source": None},
+    Posterior: {"_source": None, "_design": None},
     TaskMatrix: {"is_identity": False},
     Tuned: {"evidence": None},
 }

@@ -27,6 +27,7 @@ from .._kernels.gradient import WithGradient
 from .._kernels.output import OutputKernel
 from .._kernels.pieces import One
 from .._kernels.task_matrix import TaskMatrix
+from .._kernels.waves import Waves
 from .._learning.output import Learned
 from .._ridge.model import Model
 from .._solvers import options
@@ -36,10 +37,13 @@ from .._sweep import Path
 from .._tuning.tune import Tuned
 from .._uncertainty.conformal import Band
 from .._uncertainty.dual import JointVariances, KroneckerVariances
+from .._uncertainty.functions import Draws, PriorDraw
 from .._uncertainty.gridded import GridVariances
+from .._uncertainty.mixed import MixedVariances
 from .._uncertainty.nearby import NearVariances
 from .._uncertainty.posterior import Posterior
 from .._uncertainty.primal import FeatureVariances
+from .._uncertainty.solved import Design
 
 
 class Entry(NamedTuple):
@@ -71,11 +75,17 @@ NODES = {
         _flat="vector_output",
     ),
     "grid": _entry(Grid),
-    "posterior": _entry(Posterior, _source=None),
+    "posterior": _entry(Posterior, ("design",), _source=None),
+    "design": _entry(Design),
+    "counts": _entry(Counts),
+    "draws": _entry(Draws),
+    "draws.prior": _entry(PriorDraw),
+    "draws.waves": _entry(Waves),
     "band": _entry(Band),
     "variances.kronecker": _entry(KroneckerVariances),
     "variances.grid": _entry(GridVariances),
     "variances.joint": _entry(JointVariances),
+    "variances.mixed": _entry(MixedVariances),
     "variances.near": _entry(NearVariances),
     "catalog": _entry(Catalog),
     "variances.features": _entry(FeatureVariances),
@@ -90,6 +100,7 @@ NODES = {
     "scalar.rbf": _entry(stationary.RBF),
     "scalar.matern": _entry(stationary.Matern),
     "scalar.rational_quadratic": _entry(stationary.RationalQuadratic),
+    "scalar.laplacian": _entry(stationary.Laplacian),
     "scalar.periodic": _entry(stationary.Periodic),
     "scalar.linear": _entry(dot.Linear),
     "scalar.polynomial": _entry(dot.Polynomial),
@@ -124,8 +135,7 @@ TAGS = {entry.cls: tag for tag, entry in NODES.items()}
 # What pickles hold: all of those, and the other results with their parts.
 PICKLED = NODES | {
     "output": _entry(OutputKernel),
-    "dataset": _entry(Dataset),
-    "counts": _entry(Counts),
+    "dataset": _entry(Dataset, _noise=None),
     "cartesian": _entry(Cartesian),
     "cells": _entry(Cells),
     "path": _entry(Path),

@@ -1,4 +1,4 @@
-"""Squared distances between two blocks of rows."""
+"""Distances between two blocks of rows."""
 
 from functools import partial
 from typing import Any
@@ -34,6 +34,23 @@ def squared_distance(
     return _many_inputs(a, b, scale, exact)
 
 
+def absolute_distance(
+    a: Float[Array, "a d"], b: Float[Array, "b d"], scale: Float[Array, "1 d"]
+) -> Float[Array, "a b"]:
+    """‖(a - b)·scale‖₁, for every pair of rows. Its slope is zero where two inputs are equal."""
+    if a.shape[1] <= _GROUP:
+        return _summed(a.T, contiguous_columns(b), scale[0], _absolute)
+    return _by_groups(a, b, scale, _absolute)
+
+
+def _absolute(x: Array) -> Array:
+    return x * jnp.sign(x)
+
+
+def _square(x: Array) -> Array:
+    return x**2
+
+
 def contiguous_columns(b: Float[Array, "b d"]) -> Float[Array, "d b"]:
     """bᵀ, exactly. XLA would fuse a plain transpose into the loop over a tile. The strided reads
     then keep a CPU from vectorising `exp`, and a GPU from fusing the tile with its product."""
@@ -45,8 +62,10 @@ def contiguous_columns(b: Float[Array, "b d"]) -> Float[Array, "d b"]:
     return einsum("de,be->db", jnp.eye(b.shape[1], dtype=b.dtype), b)
 
 
-def _summed(a: Float[Array, "d a"], b: Float[Array, "d b"], scale: Float[Array, " d"]) -> Array:
-    terms = [((x[:, None] - z[None]) * s) ** 2 for x, z, s in zip(a, b, scale, strict=True)]
+def _summed(
+    a: Float[Array, "d a"], b: Float[Array, "d b"], scale: Float[Array, " d"], size: Any = _square
+) -> Array:
+    terms = [size((x[:, None] - z[None]) * s) for x, z, s in zip(a, b, scale, strict=True)]
     return sum(terms[1:], terms[0])
 
 
@@ -81,13 +100,13 @@ def _many_inputs(a: Array, b: Array, scale: Array, exact: bool) -> Array:
     return lax.cond(batches.least(safe), by_product, lambda: _by_groups(a, b, scale))
 
 
-def _by_groups(a: Array, b: Array, scale: Array) -> Array:
+def _by_groups(a: Array, b: Array, scale: Array, size: Any = _square) -> Array:
     def group(x: Array) -> Array:
         x = jnp.pad(x, [(0, -len(x) % _GROUP)] + [(0, 0)] * (x.ndim - 1))
         return x.reshape(-1, _GROUP, *x.shape[1:])
 
     def add(total: Array, group: tuple[Array, ...]) -> Array:
-        return total + jax.checkpoint(_summed, prevent_cse=False)(*group)
+        return total + jax.checkpoint(partial(_summed, size=size), prevent_cse=False)(*group)
 
     groups = tuple(map(group, (a.T, b.T, scale[0])))
     return loops.fold(add, jnp.zeros((len(a), len(b)), a.dtype), groups)

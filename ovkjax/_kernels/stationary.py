@@ -1,6 +1,7 @@
 """Kernels of the scaled distance r = ‖(x - z)/lengthscale‖, and the periodic kernel."""
 
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,9 +12,14 @@ from jaxtyping import Float
 from .._base.linalg import epsilon
 from .._base.pytree import parameter, static
 from .base import Parameter, check_scalar
-from .distance import squared_distance
+from .distance import absolute_distance, squared_distance
 from .jet import Jet, Vectors
 from .scalar import Rows, ScalarKernel, check_per_input, per_input
+
+# Frequencies, and the logarithms of their weights.
+Spectrum = tuple[Float[Array, "f d"], Float[Array, " f"]]
+# Frequencies are drawn with 1 + this/d times their variance, which costs a third of their number.
+_WIDER = 3
 
 
 class Radial(ScalarKernel):
@@ -43,6 +49,25 @@ class Radial(ScalarKernel):
 
     def _coordinates(self, a: Rows) -> Array:
         return super()._coordinates((a - a[:1]) / per_input(self.lengthscale, a, "lengthscale"))
+
+    def _spectrum(self, key: Array, count: int, X: Array) -> Spectrum:
+        """Normal vectors, each with its own rate. Near the data a posterior is made of the rare
+        high frequencies, so those are drawn more often, and weigh less."""
+        first, second = jax.random.split(key)
+        d = X.shape[1]
+        z, width = jax.random.normal(first, (count, d), X.dtype), 1 + _WIDER / d
+        rates, logs = self._rates(second, count, X.dtype)
+        logs += (d * math.log(width) - (width - 1) * jnp.sum(z * z, 1)) / 2
+        return z * jnp.sqrt(width * rates)[:, None], logs
+
+    def _rates(self, key: Array, count: int, dtype: Any) -> tuple[Array, Array]:
+        """Draws of s, and the logarithms of their weights, where the profile is the mean of
+        exp(-s·r²/2)."""
+        raise NotImplementedError
+
+    def _in_phase(self, X: Array) -> Array:
+        """The inputs that `_spectrum`'s frequencies multiply."""
+        return X / per_input(self.lengthscale, X, "lengthscale")
 
     def _slopes(self, r2: Array) -> tuple[Array, Array]:
         """-2 times the profile's first derivative in r², and 4 times its second."""
@@ -86,6 +111,9 @@ class RBF(Radial):
     def _slopes(self, r2: Array) -> tuple[Array, Array]:
         return (self._profile(r2),) * 2
 
+    def _rates(self, key: Array, count: int, dtype: Any) -> tuple[Array, Array]:
+        return jnp.ones(count, dtype), jnp.zeros(count, dtype)
+
 
 class Matern(Radial):
     """exp(-s), (1 + s)exp(-s) or (1 + s + s²/3)exp(-s), with s = √(2·nu)‖(x - z)/lengthscale‖.
@@ -126,6 +154,13 @@ class Matern(Radial):
         # The pole multiplies δδᵀ, so the Hessian's share of it vanishes at zero.
         return 3 * jnp.exp(-s), jnp.where(s == 0, 0, 9 * jnp.exp(-s) / jnp.where(s == 0, 1, s))
 
+    def _rates(self, key: Array, count: int, dtype: Any) -> tuple[Array, Array]:
+        # s is nu over a Gamma(nu) variable. One of a smaller shape gives a longer tail.
+        shape = max(self.nu / 2, 0.5)
+        logs = jax.random.loggamma(key, shape, (count,), dtype)
+        weights = (self.nu - shape) * logs + math.lgamma(shape) - math.lgamma(self.nu)
+        return self.nu * jnp.exp(-logs), weights
+
 
 def _root(s2: Array) -> Array:
     """√s², taken as zero below the precision, where powers of its inverse would overflow."""
@@ -164,6 +199,35 @@ class RationalQuadratic(Radial):
         first = self._profile(r2) / base
         return first, (1 + 1 / self.alpha) * first / base
 
+    def _rates(self, key: Array, count: int, dtype: Any) -> tuple[Array, Array]:
+        rates = jnp.exp(jax.random.loggamma(key, self.alpha, (count,), dtype)) / self.alpha
+        return jnp.maximum(rates, jnp.finfo(dtype).tiny), jnp.zeros(count, dtype)
+
+
+class Laplacian(Radial):
+    """exp(-Σⱼ |xⱼ - zⱼ|/lengthscale), a product of a rough kernel on each input.
+
+    Its functions may change sharply along one input, as a tree's do, which suits many tables. With
+    one input it is `Matern(nu=0.5)`. Where two inputs are equal, its gradient is taken as zero.
+
+    Args:
+        lengthscale: a scalar, or one per input. scikit-learn's `gamma` is 1/lengthscale.
+    """
+
+    _over_inputs = "product"
+
+    def _block(self, a: Rows, b: Rows) -> Array:
+        return jnp.exp(-absolute_distance(a, b, 1 / per_input(self.lengthscale, a, "lengthscale")))
+
+    def _check_hessian(self) -> None:
+        raise ValueError(
+            "A field's kernel must be twice differentiable, and Laplacian has a kink at x = z. Use "
+            "Matern with nu=1.5 or nu=2.5."
+        )
+
+    def _spectrum(self, key: Array, count: int, X: Array) -> Spectrum:
+        return jax.random.cauchy(key, (count, X.shape[1]), X.dtype), jnp.zeros(count, X.dtype)
+
 
 class Periodic(ScalarKernel):
     """exp(-2 Σⱼ sin²(π(xⱼ - zⱼ)/period)/lengthscale²).
@@ -187,14 +251,26 @@ class Periodic(ScalarKernel):
         return np.full(d, self._supplied)
 
     def _embed(self, X: Array) -> Rows:
-        # This is the RBF kernel of points on circles. The remainder is exact, far from zero too.
-        period = per_input(self.period, X, "period")
-        radius = 1 / per_input(self.lengthscale, X, "lengthscale")
-        angle = 2 * jnp.pi * jnp.fmod(X, period) / period
+        # This is the RBF kernel of points on circles.
+        radius, angle = 1 / per_input(self.lengthscale, X, "lengthscale"), self._in_phase(X)
         return jnp.hstack([radius * jnp.cos(angle), radius * jnp.sin(angle)])
 
     def _block(self, a: Rows, b: Rows) -> Array:
         return jnp.exp(-0.5 * squared_distance(a, b, jnp.ones_like(b[:1])))
+
+    def _spectrum(self, key: Array, count: int, X: Array) -> Spectrum:
+        """Each is the difference of two Poisson counts. Those have no derivative in their mean, so
+        the weights, which are one, carry it."""
+        mean = 0.5 / per_input(self.lengthscale, X, "lengthscale") ** 2
+        held = jax.lax.stop_gradient(mean)
+        up, down = jax.random.poisson(key, held[None], (2, count, X.shape[1])).astype(X.dtype)
+        return up - down, jnp.sum((up + down) * jnp.log(mean / held) - 2 * (mean - held), 1)
+
+    def _in_phase(self, X: Array) -> Array:
+        period = per_input(self.period, X, "period")
+        return (
+            2 * jnp.pi * jnp.fmod(X, period) / period
+        )  # the remainder is exact, far from zero too
 
     def _check_hessian(self) -> None:
         pass

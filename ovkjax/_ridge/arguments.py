@@ -8,8 +8,9 @@ import numpy as np
 from jax import Array
 
 from .._base import checks, devices
+from .._base.linalg import symmetrize
 from .._base.programs import is_eager, program
-from .._base.pytree import Node
+from .._base.pytree import Node, static
 from .._base.sharding import Shards
 from .._data.dataset import Dataset
 from .._data.weights import Weights
@@ -22,6 +23,7 @@ from .._solvers.intercept import Intercept, read_intercept
 from .._solvers.options import Options, Solver, read_solver
 from .._solvers.route import Route, SolveInfo
 from .._solvers.sizes import Sizes
+from .noise import matrix_conditions
 from .problem import Problem
 
 
@@ -31,6 +33,7 @@ class Settings(Node):
     loss: Loss
     seed: Array | None
     shards: Shards
+    correlated: bool = static(default=False)  # whether the call's λ is a matrix
 
     @property
     def options(self) -> Options:
@@ -91,13 +94,49 @@ def read_lams(lams: Any, data: Dataset, name: str) -> Any:
 
 
 def read_lam(lam: Any, data: Dataset, *, scalar: bool = False) -> Any:
-    lam = read_lams(lam, data, "lam")
+    lam = checks.read_floats(lam, "lam")
     if lam.shape != () and (scalar or lam.shape != (data.num_tasks,)):
-        allowed = "a scalar" if scalar else f"a scalar, or one a task, ({data.num_tasks},)"
+        m = data.num_tasks
+        allowed = "a scalar" if scalar else f"a scalar, one a task, ({m},), or a matrix, ({m}, {m})"
         raise ValueError(
             f"lam must be {allowed}; got shape {lam.shape}. For a grid, use ovk.sweep or jax.vmap."
         )
-    return lam
+    return read_lams(lam, data, "lam")
+
+
+def read_noise(lam: Any, data: Dataset, settings: Settings) -> tuple[Any, Settings]:
+    """A λ that may be a matrix, and settings that say whether it is."""
+    lam = checks.read_floats(lam, "lam")
+    if lam.shape != (data.num_tasks,) * 2:
+        return read_lam(lam, data), settings
+    what, remedy = "A matrix lam is the covariance of a row's noise", "one lam for each task"
+    if not settings.loss._is_squared:
+        raise ValueError(
+            f"{what}, so it needs the squared loss, not {settings.loss._name}. Give {remedy}."
+        )
+    if data.task is not None:
+        raise ValueError(
+            f"{what}, but in the per-task layout a row has one output. Give {remedy}, or Y as an "
+            "(n, m) table with NaN in its gaps, and no task=."
+        )
+    if data._scales is not None:
+        raise ValueError(
+            f"{what}, so it takes a weight for each row, and no entry weights. Give weights of "
+            f"shape (n,), or {remedy}."
+        )
+    with np.errstate(over="ignore"):
+        lam = lam.astype(data.X.dtype)
+    checks.require(matrix_conditions(lam))
+    if checks.is_traced(lam):
+        lam = checks.poison(lam, matrix_conditions(lam))
+    return symmetrize(lam), settings._replace(correlated=True)
+
+
+def read_amplitude(amplitude: Any, data: Dataset) -> Any:
+    amplitude = read_lams(amplitude, data, "amplitude")
+    if amplitude.ndim:
+        raise ValueError("amplitude is one number. The output kernel scales each task.")
+    return amplitude
 
 
 def guarded(value: Any, kernel: Kernel, data: Dataset) -> Any:

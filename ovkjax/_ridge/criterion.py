@@ -4,16 +4,17 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from .._base import checks
-from .._base.autodiff import derivative_if
+from .._base.autodiff import derivative_if, deviation
 from .._base.programs import program
 from .._base.pytree import Node, static
 from .._data.dataset import Dataset
 from .._data.names import Names
 from .._data.origin import uncentered
 from .._gram.build import gram_of
+from .._gram.noise import NoisyGram
 from .._gram.semidefinite import whole_conditions
 from .._kernels.operator import Kernel
 from .._kernels.supplied import explaining
@@ -24,6 +25,7 @@ from .._solvers.system import DualSystem, Inverse
 from .arguments import Settings
 from .fit import fit_checked
 from .model import Model
+from .noise import Uncorrelated, uncorrelated
 from .problem import Problem
 
 # With a larger relative error in the inverse, a gradient may be off by 5%, and is NaN.
@@ -43,6 +45,15 @@ class Case(NamedTuple):
     @property
     def shift(self) -> Array:
         return self.data._shift(self.lam)
+
+    def uncorrelated(self) -> tuple["Case", Uncorrelated]:
+        """A case with the same evidence whose λ is no matrix, and the way back from it."""
+        plain = uncorrelated(self.kernel, self.data, self.lam, self.settings.intercept)
+        return Case(plain.kernel, plain.data, plain.lam, self.settings), plain
+
+    @property
+    def plain(self) -> "Case":
+        return self.uncorrelated()[0]
 
 
 class Examined(NamedTuple):
@@ -75,10 +86,20 @@ class Criterion(Node):
         raise NotImplementedError
 
     def system(self, case: Case) -> DualSystem:
-        """The system that it solves, storing nothing that a derivative would have to store too."""
+        """The system that it solves, storing nothing that a derivative would have to store too.
+        The case must be plain."""
         kernel, data, _, settings = case
         gram = gram_of(kernel, data, 0, settings.shards)
         return DualSystem.of(gram, data._weights, settings.intercept, case.shift)
+
+    def moving_system(self, case: Case) -> DualSystem:
+        """The plain case's system, whose outputs stay the same combinations while λ moves."""
+        if case.lam.ndim < 2:
+            return self.system(case)
+        held, plain = case._replace(lam=lax.stop_gradient(case.lam)).uncorrelated()
+        system, change = self.system(held), deviation(case.data._covariance(case.shift))
+        change = plain.targets(plain.targets(change).T)
+        return system._replace(gram=NoisyGram.of(system.gram, system.weights.rows, change))
 
     def model(self, case: Case, data: Dataset) -> Model:
         """The fit to `data`, which the case holds with padding."""
@@ -120,7 +141,7 @@ class ExactCriterion(Criterion):
     def use(self) -> dict[str, Any] | None:
         return {"purpose": "inverse"}
 
-    def of(self, problem: Problem, y: Array, shift: Array, inverse: Any) -> Examined:
+    def of(self, problem: Problem, y: Array, inverse: Any, plain: Uncorrelated) -> Examined:
         raise NotImplementedError
 
     def hold(self, problem: Problem, y: Array, shift: Array) -> Held:
@@ -128,33 +149,33 @@ class ExactCriterion(Criterion):
 
     def prepared(self, case: Case) -> Self:
         """The same criterion, faster, for separable kernels with this one's input kernel."""
-        problem = pose_exactly(case.kernel, case.data, case.shift, case.settings, **HELD)
-        return self._replace(held=self.hold(problem, case.data.Y, case.shift))
+        plain = case.plain
+        problem = pose_exactly(plain.kernel, plain.data, plain.shift, plain.settings, **HELD)
+        return self._replace(held=self.hold(problem, case.data.Y, plain.shift))
 
-    def _posed(self, case: Case) -> tuple[Problem, Array]:
+    def _examine(self, case: Case) -> tuple[Examined, DualSystem, Any]:
+        case, plain = case.uncorrelated()
         if self.held is None:
-            return pose_exactly(case.kernel, case.data, case.shift, case.settings), case.data.Y
-        return _with_output(self.held.problem, case), self.held.y
-
-    def _examine(self, case: Case) -> tuple[Examined, Any]:
-        problem, y = self._posed(case)
+            problem = pose_exactly(case.kernel, case.data, case.shift, case.settings)
+            y, offset = case.data.Y, 0
+        else:
+            problem = _with_output(self.held.problem, case)
+            y, offset = plain.targets(self.held.y), self.held.offset
         inverse = problem.inverse(case.shift)
-        found = self.of(problem, y, case.shift, inverse)
-        offset = 0 if self.held is None else self.held.offset
-        return found._replace(value=found.value + offset), inverse
+        found = self.of(problem, y, inverse, plain)
+        return found._replace(value=found.value + offset), problem.on_entries(case.shift), inverse
 
     def examine(self, case: Case) -> Examined:
         return self._examine(case)[0]
 
     def __call__(self, case: Case) -> tuple[Array, SolveInfo]:
-        (value, info, _), inverse = self._examine(case)
-        system = self._posed(case)[0].on_entries(case.shift)
+        (value, info, _), system, inverse = self._examine(case)
         return derivative_if(_is_precise, (system, inverse), value), info
 
     def system(self, case: Case) -> DualSystem:
         if self.held is None:
             return super().system(case)
-        return self._posed(case)[0].on_entries(case.shift)
+        return _with_output(self.held.problem, case).on_entries(case.shift)
 
     def model(self, case: Case, data: Dataset) -> Model:
         if self.held is None or not serves_fit(self.held.whole, case.settings):
@@ -173,8 +194,9 @@ def _with_output(problem: Problem, case: Case) -> Problem:
 
 @program
 def _refit(problem: Problem, case: Case) -> Model:
+    case, plain = case.uncorrelated()
     solution = _with_output(problem, case).solve(case.data.Y, case.shift)
-    return Model._of(case.kernel, case.data, case.lam, solution)
+    return plain.restored(Model._of(case.kernel, case.data, case.lam, solution))
 
 
 def serves_fit(problem: Problem, settings: Settings) -> bool:
@@ -197,5 +219,5 @@ def pose_exactly(
 ) -> Problem:
     settings = settings._replace(solver=Direct())
     gram, weights = settings.gram(kernel, data), data._weights
-    rows = checks.poison(weights.rows, whole_conditions(kernel, gram, weights, shift))
+    rows = checks.poison(weights.rows, whole_conditions(kernel, gram.noiseless, weights, shift))
     return settings.pose(gram, weights._replace(rows=rows), shift, purpose="inverse", **use)

@@ -19,13 +19,14 @@ from .._solvers.sizes import Sizes
 from .arguments import (
     Settings,
     guarded,
-    read_lam,
+    read_noise,
     read_settings,
     warn_if_failed,
 )
 from .job import run_job
 from .model import Model
 from .newton import NewtonFit
+from .noise import uncorrelated
 from .padding import padded, sizes_of
 from .problem import Problem, Solution
 from .warm import check_start, guess, guess_for_newton
@@ -51,7 +52,9 @@ def fit(
     Args:
         kernel: an operator-valued kernel, such as `Separable`.
         data: from `dataset`.
-        lam: λ, a scalar or one per task. scikit-learn's `alpha` is nλ.
+        lam: λ, a scalar or one per task. scikit-learn's `alpha` is nλ. A positive definite matrix,
+            (m, m), is for noise that is correlated across a row's outputs: row i's has a
+            covariance in proportion to λ/wᵢ. See `Model.impute` too.
         solver: `CG(...)`, `Direct()` or `Nystrom(centers)`. The default picks one of the first two
             by shape.
         intercept: True for an unpenalised constant per task, or "shared" for one in all.
@@ -74,7 +77,8 @@ def fit(
     if start is not None:
         check_start(start, data)
         start = start._local
-    lam = guarded(read_lam(lam, data), kernel, data)
+    lam, settings = read_noise(lam, data, settings)
+    lam = guarded(lam, kernel, data)
     model = run_job(_fit_from, kernel, data, settings, lam, start)
     warn_if_failed(model.info, settings)
     return model
@@ -95,6 +99,9 @@ def fit_checked(
     start: Model | None = None,
 ) -> Model:
     """A traced fit is prepared for a short kernel only if `local`, since that takes memory."""
+    if lam.ndim == 2:
+        plain = uncorrelated(kernel, data, lam, settings.intercept)
+        return plain.restored(fit_checked(*plain[:3], settings, local, plain.start(start)))
     rows = padded(kernel, data, settings, uniform=not lam.ndim)
     if start is not None:
         start = start._padded(len(rows.X))  # so that it, too, rarely compiles

@@ -1,6 +1,6 @@
 """A fitted model."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -11,7 +11,7 @@ from jaxtyping import Float, Int
 
 from .._base import checks, lapack
 from .._base.devices import require_room
-from .._base.linalg import sqrt
+from .._base.linalg import divide, mm, sqrt
 from .._base.padding import resized, rounded
 from .._base.programs import is_eager, program
 from .._base.pytree import Node, cast, static
@@ -48,7 +48,7 @@ class Model(Node):
 
     Attributes:
         kernel: the kernel, in the data's precision.
-        lam: the λ it was fitted with.
+        lam: the λ it was fitted with: a scalar, (m,) or (m, m).
         X: the training inputs, or Nyström's centers.
         task: their task ids in the per-task layout, else None.
         coef: C, (n, m), or (n,) in the per-task layout. It is zero where nothing was observed.
@@ -170,6 +170,37 @@ class Model(Node):
             return _predict(self._local, X, task, shards, cells)
         return self._on_padded(lambda *given: _predict(*given, shards), self._local, X, task)
 
+    @in_own_precision
+    def impute(self, data: Dataset) -> Float[Array, "n *m"]:
+        """The training data's Y, with each gap's expected value.
+
+        That is f, and with a matrix λ also the gap's share of the noise that the rest of its row
+        shows. A row of weight 0 takes f alone. For other rows, use `predict`.
+        """
+        if not isinstance(data, Dataset):
+            raise ValueError(f"data must be the ovk.dataset of the fit; got {type(data).__name__}.")
+        data = self._aligned(data, "data")
+        checks.require(self._fitted_to(data))
+        return _impute(self._local, data)
+
+    def _fitted_to(self, data: Dataset) -> Iterator[checks.Condition]:
+        """For data as `_local` takes them. Of a fit on centers, only the shapes can tell."""
+        message = (
+            "impute needs the data that the model was fitted to, and these have other {}. To fill "
+            "the gaps of new rows, add them to the data and fit again."
+        )
+        yield data.num_tasks == len(self.intercept), message.format("tasks")
+        if not self._expansion.on_rows:
+            return
+        alike = data.X.shape == self.X.shape and (data.task is None) == (self.task is None)
+        yield alike, message.format("rows")
+        pair = data.X.astype(self.X.dtype), self._local.X
+        yield checks.ask(lambda xp, a, b: xp.all(a == b), *pair), message.format("rows")
+        if data.mask is not None:
+            pair = data.mask, self.coef.reshape(data.mask.shape)
+            unused = checks.ask(lambda xp, seen, coef: xp.all(seen | ~(abs(coef) > 0)), *pair)
+            yield unused, message.format("gaps")
+
     def _locate(self, given: Any, X: Any) -> Grid | None:
         """Where new inputs lie on the model's axes, if that is known and worth knowing."""
         if self._grid is None:
@@ -273,12 +304,15 @@ class Model(Node):
         checks.require(self.kernel._input_conditions(X))
         return X
 
-    def _read_rows(self, X: Any) -> tuple[Any, Any]:
+    def _require_one(self) -> None:
         if self.intercept.ndim != 1:
             raise ValueError(
                 "This is a batch of models. Call it under jax.vmap, as in jax.vmap(lambda m: "
                 "m.predict(X))(batch), or take one by jax.tree.map(lambda a: a[0], batch)."
             )
+
+    def _read_rows(self, X: Any) -> tuple[Any, Any]:
+        self._require_one()
         X = read_named(self._numbers(X, "X", self.X), self._input_names, "X")
         if (shape := input_shape(self.kernel)) and X.shape[1:] == shape:
             X = X.reshape(len(X), self.X.shape[1])
@@ -337,6 +371,19 @@ def _values(model: Model, rows: tuple[Array, Array | None]) -> Float[Array, "p k
         return layout.marked(X, function(X, layout) + layout.spread(model.intercept))
 
     return map_blocks(block, rows, tile_size())
+
+
+@program
+def _impute(model: Model, data: Dataset) -> Array:
+    data = cast(data, model.X.dtype)
+    Y = data.Y
+    if data.mask is not None:
+        expected = model._at(data)
+        if model.lam.ndim == 2:
+            noise = mm(model.coef.reshape(Y.shape), data._covariance(data._shift(model.lam)))
+            expected += divide(noise, data.weights[:, None])
+        Y = jnp.where(data.mask, Y, checks.poison(expected, model._fitted_to(data)))
+    return Y[:, 0] if data.task is not None or model._flat else Y
 
 
 @program

@@ -11,6 +11,7 @@ from functools import partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from .._base import devices
 from .._base.padding import ladder
@@ -24,6 +25,7 @@ from .._solvers.intercept import Intercept
 from .._solvers.methods.base import Method
 from .._solvers.sizes import Sizes
 from .arguments import Settings
+from .noise import uncorrelated
 
 
 @jax.tree_util.register_static
@@ -33,17 +35,20 @@ class _Known:
     features: int  # even where they outnumber the rows
 
 
-@jax.jit
-def _describe(kernel: Kernel, data: Dataset, intercept: Intercept) -> _Known:
+@partial(jax.jit, static_argnames="correlated")
+def _describe(kernel: Kernel, data: Dataset, intercept: Intercept, correlated: bool) -> _Known:
+    if correlated:
+        lam = jnp.eye(data.num_tasks, dtype=data.X.dtype)
+        kernel, data = uncorrelated(kernel, data, lam, intercept)[:2]
     sizes = Sizes.of(gram_of(kernel, data), data._weights, intercept)
     widths = [term._width(data.X) for term in kernel.terms]
-    return _Known(sizes, sum(widths) if all(widths) else 0)
+    return _Known(sizes, sum(widths) if all(widths) and data._noise is None else 0)
 
 
 def sizes_of(kernel: Kernel, data: Dataset, settings: Settings) -> Sizes:
     """The problem as the policy sees it, without computing anything."""
-    sizes = _describe.eval_shape(kernel, data._from(None), settings.intercept).sizes
-    return sizes._replace(devices=settings.shards.count)
+    known = _describe.eval_shape(kernel, data._from(None), settings.intercept, settings.correlated)
+    return known.sizes._replace(devices=settings.shards.count)
 
 
 def padded(
@@ -70,7 +75,7 @@ def padded(
     if fixed or not candidates or not is_eager(kernel, data, settings):
         return data
     choose = choose or partial(policy.method_for, options=options, device=devices.current(data))
-    known = _describe.eval_shape(kernel, data, settings.intercept)
+    known = _describe.eval_shape(kernel, data, settings.intercept, settings.correlated)
     given = known.sizes._replace(**use)
     given = given._replace(uniform=given.uniform and data._task_weights is None)
 

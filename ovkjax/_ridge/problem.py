@@ -12,13 +12,14 @@ from jax import Array, lax
 from jaxtyping import Float
 
 from .._base import devices
-from .._base.autodiff import derivative_if
+from .._base.autodiff import derivative_if, known_value
 from .._base.pytree import Node, static
 from .._base.tiles import fill_blocks
 from .._data.layouts import Shared
 from .._data.weights import Weights
 from .._gram.features import FeatureMap, Moments
 from .._gram.matrix import DiagonalMatrix
+from .._gram.noise import NoisyGram
 from .._gram.operators import Gram, SeparableGram
 from .._kernels.task_matrix import TaskMatrix
 from .._solvers import implicit, policy
@@ -188,7 +189,31 @@ class DualProblem(Problem):
         if start is None and self.basis is not None:
             guess = self.basis.guess(*lax.stop_gradient((system, y)))
         coef, values, info = implicit.solve(system, y, inverse, self.route, guess)
+        if isinstance(self.gram, NoisyGram):
+            held = lax.stop_gradient((self, shift, inverse, system.center(y - values)))
+            found = coef, system.mean(y - values), values
+            zeros = jax.tree.map(jnp.zeros_like, found)
+            change = known_value(_entering, (self.weights.rows, held), zeros)
+            coef, level, values = map(jnp.add, found, change)
+            return Solution(coef, level, values, None, info)
         return Solution(coef, system.mean(y - values), values, None, info)
+
+
+def _entering(inputs: tuple[Array, Any]) -> tuple[Array, Array, Array]:
+    """What correlated noise adds to the derivative in a weight that is zero.
+
+    Such a row lacks its term of G, which is infinite. With another target it pulls as it should.
+    These are the changes in the coefficients, the intercept and the values, which are all zero.
+    """
+    rows, (problem, shift, inverse, residuals) = inputs
+    weights = problem.weights._replace(rows=rows)
+    system = problem._replace(weights=weights).on_entries(shift)
+    d = jnp.sqrt(system.task_scale)[None]
+    seen = weights._replace(rows=jnp.ones_like(rows)).dense(residuals.shape[1]) > 0
+    pulls = problem.gram.without_correlation(system.task_scale, seen, d * residuals) / d
+    y = jnp.where(rows[:, None] == 0, pulls - residuals, 0)
+    coef, values, _ = implicit.solve(system, y, inverse, problem.route)
+    return coef, system.mean(y - values), values
 
 
 class FeatureProblem(Problem):

@@ -193,6 +193,11 @@ class Nystrom(Solver):
             checks.require(kernel._input_conditions(self._for(data, None)._points))
 
     def _gram(self, kernel: Kernel, data: Dataset, memory: int, shards: Shards, key: Array) -> Gram:
+        if data._noise is not None:
+            raise ValueError(
+                "With a matrix lam, Nystrom needs a Y without gaps, and no shared intercept. "
+                "Leave out solver=, or give one lam for each task."
+            )
         if self._points is None:
             used, first = data._entry_weights.sum(1), jax.random.split(key)[0]
             points = data.X[draw_centers(data.X, used, self._count, shards, first)]

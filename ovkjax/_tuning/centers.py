@@ -58,7 +58,7 @@ def _split(data: Dataset, key: Array) -> tuple[Dataset, Int[Array, " h"]]:
 def _compare(model: Model, near: Case, data: Dataset, rows: Int[Array, " h"]) -> Comparison:
     held, width = data._rows(rows, jnp.ones(len(rows), data.X.dtype)), data.Y.shape[1]
     entries = (rows[:, None] * width + jnp.arange(width, dtype=rows.dtype)[None]).ravel()
-    of_neighbors = NeighborEvidence().errors(near, entries, data.Y).reshape(held.Y.shape)
+    of_neighbors = NeighborEvidence().errors(near, entries, data.Y)
     of_centers = held.Y - model._at(held._replace(_grid=None))
 
     spreads = held._layout.spread(units.spreads(data, units.deviations(data, TaskIntercept())))

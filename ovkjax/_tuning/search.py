@@ -19,10 +19,19 @@ from .._kernels.operator import Kernel, KernelSum, Separable
 from .._kernels.output import OutputKernel
 from .._optimize.objective import Evaluation, Local, Objective
 from .._ridge.criterion import Case, Criterion, ExactCriterion
+from .._ridge.noise import can_whiten
 from .._solvers.limits import TOLERANCES
 from .._solvers.system import DualSystem
 from .prior import Prior
-from .transforms import Free, from_free, is_output, with_values
+from .transforms import (
+    CORRELATION,
+    Free,
+    correlation_from,
+    from_free,
+    is_input,
+    is_output,
+    with_values,
+)
 
 # Rounding moves K's eigenvalues by about eps·√n of its diagonal. The shift stays this far above.
 _FLOOR = 30
@@ -45,6 +54,8 @@ class Strain(NamedTuple):
 class Search(Objective):
     """The parameters are those of `unconstrain`, and "lam", the logarithm of λ above its floor.
 
+    Of a matrix λ that is the diagonal, as is the case's, and `CORRELATION` is the rest.
+
     Attributes:
         case: its kernel and λ supply what is held. Its data may be a part of the whole.
         patience: what multiplies the decrease that counts as negligible.
@@ -56,6 +67,7 @@ class Search(Objective):
         noise: an earlier descent's `Strain.misfit`, or None if no floor rests on it.
         periods: each free period's start, and its cycles over the data. Its parameter is by how
             many cycles it has moved, in which the evidence is about as curved as in the others.
+        correlation: that of a matrix λ, as it was given.
     """
 
     criterion: Criterion
@@ -72,13 +84,16 @@ class Search(Objective):
     levels: Any = None
     noise: Float[Array, ""] | None = None
     periods: dict[str, tuple[Array, Array]] | None = None
+    correlation: Float[Array, "m m"] | None = None
 
     @property
     def holds_input(self) -> bool:
         """Whether only B and λ move, under a criterion that can then factor K once."""
         moves = any(name.startswith("input.") for name in self.names)
+        kernel, data, _, settings = self.case
         exact = isinstance(self.criterion, ExactCriterion)
-        return exact and isinstance(self.case.kernel, Separable) and not moves
+        whole = self.correlation is None or can_whiten(kernel, data, settings.intercept)
+        return exact and isinstance(kernel, Separable) and whole and not moves
 
     @property
     def has_floor(self) -> bool:
@@ -106,7 +121,7 @@ class Search(Objective):
     def encode(self, kernel: Kernel, lam: Array) -> Array:
         """The parameter "lam" for this λ, or for one just above the floor."""
         floor = 0 if self.penalty is not None else self.floor(kernel)
-        return jnp.log(jnp.maximum(lam - floor, floor))
+        return jnp.log(jnp.maximum(_diagonal(lam) - floor, floor))
 
     def decode(self, params: Free) -> tuple[Kernel, Array]:
         if self.prior is not None:
@@ -115,15 +130,24 @@ class Search(Objective):
         for name, (start, cycles) in (self.periods or {}).items():
             kernel = with_values(kernel, {name: start * jnp.exp(params[name] / cycles)})
         if "lam" not in params:
-            return kernel, lam
+            return kernel, self._correlated(lam, params)
         logs = params["lam"]
         if self.pooled is not None:
             levels, leading = jnp.log(self.levels), ~self.pooled | self.pooled.all()
             logs = jnp.where(self.pooled, levels + jnp.mean(logs - levels, where=leading), logs)
         if self.penalty is None:
-            return kernel, jnp.exp(logs) + self.floor(kernel)
+            lam, floor = self._correlated(jnp.exp(logs), params), self.floor(kernel)
+            return kernel, lam + (floor if self.correlation is None else jnp.diag(floor))
         change = logs - jnp.log(lam)
-        return kernel, lam * jnp.exp(change - change.mean())
+        return kernel, self._correlated(lam * jnp.exp(change - change.mean()), params)
+
+    def _correlated(self, lam: Array, params: Free) -> Array:
+        if self.correlation is None:
+            return lam
+        correlation = self.correlation
+        if CORRELATION in params:
+            correlation = correlation_from(params[CORRELATION], len(lam))
+        return jnp.outer(jnp.sqrt(lam), jnp.sqrt(lam)) * correlation
 
     def meaning(self, params: Free) -> dict[str, Any]:
         return dict(zip(("kernel", "lam"), self.decode(params), strict=True))
@@ -165,7 +189,7 @@ class Search(Objective):
         both = jax.value_and_grad(self._total, (0, 1), has_aux=True)
         (value, (found, kernel, lam)), (grad, in_outputs) = both(params, nudges)
         negligible = self.patience * jnp.maximum(_NATS / self._entries, _SHARE)
-        local = Local(negligible, rounding=jnp.max(self._resolved(kernel.terms) / lam))
+        local = Local(negligible, rounding=jnp.max(self._resolved(kernel.terms) / _diagonal(lam)))
         if found.worked is not None:
             local = local._replace(error=found.worked.error, variance=found.worked.variance)
         if self.curved:
@@ -225,7 +249,9 @@ class Search(Objective):
             point, unravel = ravel_pytree(part)
 
             def moved(point: Array) -> Array:
-                return f(self.criterion.system(self.at(*self.decode(params | unravel(point)))))
+                return f(
+                    self.criterion.moving_system(self.at(*self.decode(params | unravel(point))))
+                )
 
             def along(direction: Array) -> Array:
                 return jax.jvp(moved, (point,), (direction,))[1]
@@ -233,7 +259,7 @@ class Search(Objective):
             directions = loops.vary(jnp.eye(len(point), dtype=point.dtype), like=point)
             return map_batched(along, directions, min(batch, max(tiles, 1)))
 
-        cheap = {name: value for name, value in params.items() if name == "lam" or is_output(name)}
+        cheap = {name: value for name, value in params.items() if not is_input(name)}
         dear = {name: value for name, value in params.items() if name not in cheap}
         for part in filter(None, (dear, cheap)):
             found = derivatives(part)
@@ -241,6 +267,10 @@ class Search(Objective):
                 size = sum(leaf.size for leaf in jax.tree.leaves(part[name]))
                 rows[name], found = found[:size], found[size:]
         return jnp.concatenate([rows[name] for name in sorted(rows)])
+
+
+def _diagonal(lam: Array) -> Array:
+    return jnp.diagonal(lam) if lam.ndim == 2 else lam
 
 
 def _nudged(kernel: Kernel, nudges: dict[int, Array]) -> Kernel:

@@ -4,6 +4,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from .._base import devices
@@ -22,7 +23,7 @@ from .by_task import TaskSearch, is_per_task
 from .search import Search, Strain
 from .starts import scales_tasks, starts, with_units
 from .subsets import some_rows
-from .transforms import Free, free_size, parameters
+from .transforms import CORRELATION, Free, free_size, parameters
 
 # A rehearsal stops this much sooner. Parameters that it leaves open would run far off.
 _HASTE = 10
@@ -65,8 +66,9 @@ def plan(
     search: Search, sizes: Sizes, kind: str, schedule: loop.Schedule
 ) -> tuple[Search, list[Stage]]:
     """`kind` is the policy's name for the evidence."""
-    kernel, data, lam, _ = search.case
+    kernel, data, lam, settings = search.case
     everything = parameters(kernel) | {"lam": ("positive", lam)}
+    everything[CORRELATION] = "real", np.empty(lam.size * (lam.size - 1) // 2 * settings.correlated)
     free = {name: everything[name] for name in search.names}
     count = sum(free_size(*pair) for pair in free.values())
     own = sum(value.size for name, (_, value) in free.items() if is_per_task(name, value))

@@ -13,7 +13,7 @@ from . import units
 from .balance import POWERS, absorbed_origins, balanced, shifted
 from .ladder import climb
 from .search import Search
-from .transforms import Free, from_free, parameters, to_free
+from .transforms import CORRELATION, Free, free_correlation, from_free, parameters, to_free
 
 # With noise of more than this many times the kernel's variance, λ has next to no gradient.
 _LOUDEST = 100
@@ -86,6 +86,8 @@ def starts(search: Search, lam_given: bool) -> tuple[Search, Free, Free | None]:
     def with_lam(params: Free, lam: Array) -> Free:
         if "lam" in search.names:
             params = params | {"lam": search.encode(from_free(kernel, params), lam)}
+        if CORRELATION in search.names and search.correlation is not None:
+            params = params | {CORRELATION: free_correlation(search.correlation)}
         params = params | {n: (params[n] - found.best[n]) * c for n, (_, c) in periods.items()}
         return params if search.prior is None else search.prior.confined(params)
 

@@ -10,13 +10,15 @@ import numpy as np
 from jax import Array
 
 from .._base import checks, lapack
-from .._base.linalg import mm, symmetrize
+from .._base.linalg import epsilon, mm, symmetrize
 from .._base.pytree import fields_of
 from .._kernels.base import Parametric
 from .._kernels.supplied import is_own
 
 K = TypeVar("K", bound=Parametric)
 Free = dict[str, Any]
+# The name under which a search moves the correlations of a matrix λ.
+CORRELATION = "lam.correlation"
 
 
 def _fields(node: Parametric, path: str) -> Iterator[tuple[str, str]]:
@@ -68,6 +70,10 @@ def free_size(domain: str, value: Any) -> int:
 
 def is_output(name: str) -> bool:
     return ".output." in f".{name}"
+
+
+def is_input(name: str) -> bool:
+    return name not in ("lam", CORRELATION) and not is_output(name)
 
 
 def _undeclared(node: Any, path: str = "") -> Iterator[str]:
@@ -143,6 +149,21 @@ def _constrained(domain: str, free: Any, original: Any) -> Any:
         return jnp.where(original + original.T > 0, jnp.exp(symmetrize(free)), 0)
     factor = jnp.exp(free["log_scale"]) * free["rows"]
     return factor if domain == "factor" else mm(factor, factor.T)
+
+
+def free_correlation(correlation: Array) -> Array:
+    """Those of `correlation_from`, which grow as the logarithm of how nearly singular it is."""
+    root = lapack.cholesky(correlation)
+    return jnp.arcsinh(root / jnp.diagonal(root)[:, None])[np.tril_indices(len(root), -1)]
+
+
+def correlation_from(free: Array, m: int) -> Array:
+    """It stays far enough from singular to be factored, even if an output repeats another."""
+    identity = jnp.eye(m, dtype=free.dtype)
+    root = identity.at[np.tril_indices(m, -1)].set(jnp.sinh(free))
+    root /= jnp.linalg.norm(root, axis=1, keepdims=True)
+    least = epsilon(free) ** 0.5
+    return (1 - least) * mm(root, root.T) + least * identity
 
 
 def to_free(kernel: Parametric, names: tuple[str, ...], nudge: float) -> Free:

@@ -28,10 +28,11 @@ from .._kernels.supplied import is_supplied
 from .._loss import Loss
 from .._optimize import loop
 from .._optimize.optimum import at_optimum
-from .._ridge.arguments import Settings, guarded, read_lam, read_settings, warn_if_failed
+from .._ridge.arguments import Settings, guarded, read_noise, read_settings, warn_if_failed
 from .._ridge.criterion import HELD, Case, Criterion, ExactCriterion, Supplied, check_exact
 from .._ridge.job import run_job
 from .._ridge.model import Model
+from .._ridge.noise import can_whiten, correlation_of
 from .._ridge.padding import padded, sizes_of
 from .._solvers import limits, plans
 from .._solvers.options import Nystrom, Solver
@@ -40,7 +41,7 @@ from .._validation.scores import Holdout, LeaveOneOut
 from . import centers, stages, verdict
 from .search import Search
 from .starts import with_units
-from .transforms import Free, free_names, is_output
+from .transforms import CORRELATION, Free, free_names, is_output
 
 # The default tolerance, by the bytes of a number.
 _TOLERANCES = {4: 1e-3, 8: 1e-4}
@@ -112,7 +113,8 @@ def tune(
         kernel: its form, and a starting point.
         data, intercept, loss: as in `fit`.
         lam: by default each task gets its own λ, but for those of under 20 entries, which follow
-            the others. Or a start: a scalar to tune one λ, or (m,) to tune one for each task.
+            the others. Or a start: a scalar to tune one λ, (m,) to tune one for each task, or
+            (m, m), such as `1e-3 * np.eye(m)`, to tune the noise's correlations too.
         objective: "loo" needs a direct solve. "evidence" and "holdout" run at any n. A function
             `objective(kernel, data, lam)` is minimised as it is. `tol` is then in its units, so
             return the logarithm of an error.
@@ -145,17 +147,17 @@ def tune(
     kernel = shaped(kernel, data)
     settings = read_settings(kernel, data, solver, intercept, loss, key)
     dtype, lam_given = data.X.dtype, lam is not None
-    lam = read_lam(lam if lam_given else np.ones(data.num_tasks), data)
+    lam, settings = read_noise(lam if lam_given else np.ones(data.num_tasks), data, settings)
     patience = np.asarray(1 if tol is None else np.inf, dtype)
     schedule = loop.read_schedule(
         optimizer, _TOLERANCES[dtype.itemsize] if tol is None else tol, max_steps
     )
-    names = _read_names(kernel, fixed, lam_given, penalty)
+    names = _read_names(kernel, fixed, lam if lam_given else None, penalty)
     sizes = sizes_of(kernel, data, settings)
     kind, criterion = _read_criterion(objective, cv, kernel, data, settings, sizes)
     if not is_eager(kernel, data, lam):
         # In Y and not in λ, or the coarse search would replace a bad start, and hide it.
-        valid = checks.poison(jnp.ones((), dtype), [checks.positive(lam, "lam")])
+        valid = checks.poison(jnp.ones((), dtype), [checks.finite(lam, "lam")])
         data = data._replace(Y=guarded(valid, kernel, data) * data.Y)
 
     label = "Tuning" if callable(objective) else f"Tuning by {objective}"
@@ -164,6 +166,9 @@ def tune(
         if not callable(objective) and objective != "holdout":
             data = without_copies(data)
         search = Search(criterion, Case(kernel, data, lam, settings), patience, names, penalty)
+        if settings.correlated:
+            case = search.case._replace(lam=lam.diagonal())
+            search = search._replace(case=case, correlation=correlation_of(lam))
         return find(search, kind, schedule, lam_given, label if progress else None)
 
     exact = isinstance(criterion, ExactCriterion)
@@ -236,7 +241,8 @@ def _model(
     kernel, settings, near = best.kernel, best.settings, _held(best)
     if kind == "neighbors":
         sizes, device = sizes_of(kernel, data, settings), devices.current(data)
-        if count := plans.centers_of_model(sizes, device, kernel._all_separable):
+        whole = not settings.correlated or can_whiten(kernel, data, settings.intercept)
+        if count := plans.centers_of_model(sizes, device, kernel._all_separable and whole):
             criterion, settings = Bound(), settings._replace(solver=Nystrom(count))
     elif kind == "nystrom" and len(ended) > 1:
         search, run = ended[-2]
@@ -255,9 +261,10 @@ def _held(tree: Any) -> Any:
     return lax.stop_gradient(tree) if checks.is_traced(tree) else tree
 
 
-def _read_names(kernel: Kernel, fixed: Any, lam_given: bool, penalty: Any) -> tuple[str, ...]:
-    names = free_names(kernel, fixed, ["lam"])
-    if not lam_given and "lam" not in names:
+def _read_names(kernel: Kernel, fixed: Any, lam: Any, penalty: Any) -> tuple[str, ...]:
+    correlated = np.ndim(lam) == 2 and len(lam) > 1
+    names = free_names(kernel, fixed, ["lam", *[CORRELATION] * correlated])
+    if lam is None and "lam" not in names:
         raise ValueError('fixed holds "lam", so lam must be given.')
     if not names:
         raise ValueError("fixed holds every parameter, so there is nothing to tune. Use ovk.fit.")

@@ -29,7 +29,7 @@ from . import units
 from .ladder import lengthscales
 from .search import Search
 from .starts import scales_tasks
-from .transforms import is_output
+from .transforms import is_input
 
 # Tuning gains about this many nats on pure noise, by chance. Few entries need only this much each.
 _CHANCE, _CHANCE_EACH = 3, 0.02
@@ -42,10 +42,10 @@ _APART, _ERRORS_APART, _FAR_APART = 10, 2, 100
 
 def all_noise(search: Search, kernel: Kernel, lam: Array, objective: Array) -> Bool[Array, ""]:
     """Only a free lengthscale, or what may be one in a user's kernel, leaves a doubt."""
-    case = search.at(kernel, lam)
+    case = search.at(kernel, lam).plain
     data, settings = case.data, case.settings
     free = lengthscales(kernel, search.names, data.X[:1], data.weights[:1] > 0)
-    of_inputs = any(name != "lam" and not is_output(name) for name in search.names)
+    of_inputs = any(map(is_input, search.names))
     if not (is_supplied(kernel) and of_inputs) and not any(
         isinstance(s.owner, Radial) for s in free
     ):
@@ -68,7 +68,7 @@ def all_noise(search: Search, kernel: Kernel, lam: Array, objective: Array) -> B
         of_noise = negative_log_evidence(jnp.sum(system.scale * y**2), log_det, count)
         gain = jnp.log(unit) + of_noise - objective
     else:
-        y, weights = units.deviations(data, settings.intercept), data._entry_weights
+        y, weights = units.deviations(search.case.data, settings.intercept), data._entry_weights
         unit = magnitude(y)
         error = jnp.sum(weights * (y / unit) ** 2) / weights.sum()
         gain = jnp.log(unit) + (jnp.log(error) - jnp.log(objective)) / 2

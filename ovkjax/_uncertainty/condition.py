@@ -16,21 +16,29 @@ from .._data.layouts import PerTask
 from .._kernels.closures import with_all_closures
 from .._kernels.custom import shaped
 from .._kernels.operator import Kernel
-from .._ridge.arguments import Settings, guarded, read_lam, read_settings, warn_if_failed
+from .._ridge.arguments import (
+    Settings,
+    guarded,
+    read_amplitude,
+    read_noise,
+    read_settings,
+    warn_if_failed,
+)
 from .._ridge.fit import fit_checked
 from .._ridge.job import run_job
 from .._ridge.model import Model
+from .._ridge.noise import uncorrelated
 from .._ridge.padding import padded, sizes_of
 from .._solvers import plans
 from .._solvers.exact.inverse import noise_of
-from .._solvers.intercept import Intercept
 from .._solvers.options import Solver
-from .evaluate import Bounded, bound_for, margin, variances_of
+from .evaluate import Bounded, bound_for, variances_of
 from .low_rank import Projection
+from .mixed import MixedVariances
 from .nearby import NearVariances
 from .posterior import Posterior
 from .query import Query
-from .solved import Source
+from .solved import Design, Source
 
 _TOO_LOOSE = 0.05
 _CHECKED_ROWS = 32
@@ -90,12 +98,10 @@ def posterior(
         )
     kernel = shaped(kernel, data)
     settings = read_settings(kernel, data, solver, intercept, loss, key)
-    lam = guarded(read_lam(lam, data), kernel, data)
+    lam, settings = read_noise(lam, data, settings)
+    lam = guarded(lam, kernel, data)
     if amplitude is not None:
-        amplitude = checks.read_floats(amplitude, "amplitude")
-        checks.require([checks.positive(amplitude, "amplitude")])
-        if jnp.ndim(amplitude):
-            raise ValueError("amplitude is one number. The output kernel scales each task.")
+        amplitude = read_amplitude(amplitude, data)
     sizes = sizes_of(kernel, data, settings)
     exact = not plans.variances_method(sizes, settings.options, devices.current(data)).max_iter
     purpose = "inverse" if exact else "entries"
@@ -105,9 +111,9 @@ def posterior(
         data._from(origin),
         settings._replace(solver=settings.solver._for(data, origin)),
     )
-    return result._replace(
-        _source=_unshared(_source(result.model._local, kernel, data, settings, lam))
-    )
+    source = _source(result.model._local, kernel, data, settings, lam)
+    design = Design.of(data, settings.intercept) if source.centers is None else None
+    return result._replace(_source=source, _design=design)
 
 
 def _source(model: Model, kernel: Kernel, data: Dataset, settings: Settings, lam: Array) -> Source:
@@ -117,6 +123,21 @@ def _source(model: Model, kernel: Kernel, data: Dataset, settings: Settings, lam
 
 def _posterior(
     kernel: Kernel, data: Dataset, settings: Settings, lam: Array, amplitude: Any
+) -> Posterior:
+    plain = uncorrelated(kernel, data, lam, settings.intercept)
+    whole_rows = plain.data._noise is not None or any(term._sampled for term in kernel.terms)
+    result = _uncorrelated(*plain[:3], settings, amplitude, whole_rows)
+    if plain.given is None:
+        return result
+    if plain.whitening is not None:
+        mixed = MixedVariances(result._variances, *lax.stop_gradient(plain.whitening))
+        result = result._replace(_variances=mixed)
+    noise = jnp.diagonal(data._covariance(data._shift(lam)))
+    return result._replace(model=plain.restored(result.model), _noise=noise)
+
+
+def _uncorrelated(
+    kernel: Kernel, data: Dataset, lam: Array, settings: Settings, amplitude: Any, whole_rows: bool
 ) -> Posterior:
     model = fit_checked(kernel, data, lam, settings)
     warn_if_failed(model.info, settings)
@@ -132,7 +153,7 @@ def _posterior(
     wide, models = source._replace(data=rows), (model, ones)
     if rows is not data:
         models = model._padded(len(rows.X)), ones and ones._padded(len(rows.X))
-    space = bound_for(_unshared(wide), sizes_of(kernel, rows, settings))
+    space = bound_for(wide.unshared, sizes_of(kernel, rows, settings), whole_rows)
     result, count = _assemble(*models, wide, space, amplitude)
     if rows is not data:
         result = result._resized(len(data.X))
@@ -144,16 +165,9 @@ def _posterior(
     return result._replace(model=model)
 
 
-def _unshared(source: Source) -> Source:
-    """Without a shared intercept, whose variance is added on its own."""
-    if not source.settings.intercept.couples:
-        return source
-    return source._replace(settings=source.settings._replace(intercept=Intercept()))
-
-
 def _of_ones(source: Source) -> Source:
     ones = np.ones(source.data.Y.shape, source.data.Y.dtype)
-    return _unshared(source)._replace(data=source.data._replace(Y=ones))
+    return source.unshared._replace(data=source.data._replace(Y=ones))
 
 
 @tiny
@@ -171,7 +185,7 @@ def _assemble(
         amplitude = _energy(model, source) / count
     amplitude = jnp.where(amplitude >= 0, amplitude, jnp.nan).astype(noise.dtype)
     level = None if ones is None else (ones, _energy(ones, _of_ones(source)))
-    variances, excess = variances_of(_unshared(source), space)
+    variances, excess = variances_of(source.unshared, space)
     result = Posterior(model, amplitude, excess, noise, variances, level)
     return result._replace(looseness=_looseness(result, source.data)), count
 
@@ -204,7 +218,7 @@ def _looseness(post: Posterior, data: Dataset) -> Float[Array, ""]:
     if isinstance(held, NearVariances) and data.task is None:  # each entry is a solve of its own
         layout = PerTask(layout.count, jnp.arange(_CHECKED_ROWS) * layout.count // _CHECKED_ROWS)
     query = Query(data.X[rows], layout)
-    spare, total = margin(held, post._support, query), post._unit(query)
+    spare, total = held.margin(post._support, query), post._unit(query)
     spare += held.bias(post._support, query) / 2  # which falls only one way
     rounding = jnp.max(jnp.where(spare == 0, 0, 2 * spare / jnp.maximum(total - spare, 0)))
     rounding = jnp.where(jnp.any(jnp.isnan(total)), jnp.inf, rounding)

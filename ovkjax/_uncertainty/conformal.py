@@ -15,6 +15,7 @@ from .._base.pytree import Node
 from .._data.dataset import Dataset
 from .._data.layouts import Layout
 from .._ridge.model import Model
+from .functions import Draws
 from .posterior import Posterior
 from .reuse import was_fitted
 
@@ -136,8 +137,8 @@ def quantiles(
 
 
 def model_of(holder: Any) -> Any:
-    """The model of a posterior or a band. Anything else is returned as it is."""
-    return model_of(holder.model) if isinstance(holder, Posterior | Band) else holder
+    """The model of a posterior, its draws or a band. Anything else is returned as it is."""
+    return model_of(holder.model) if isinstance(holder, Posterior | Draws | Band) else holder
 
 
 def _center_and_unit(model: Model | Posterior, X: Any, task: Any) -> tuple[Array, Array]:

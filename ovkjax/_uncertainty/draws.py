@@ -60,6 +60,12 @@ def _correlated(covariance: Float[Array, "e e"], unit: Array, z: Float[Array, "n
     return mm(z, _root(symmetrize(divide(divide(known, unit[:, None]), unit[None])))) * unit[None]
 
 
+def root_of(covariance: Float[Array, "e e"]) -> Float[Array, "e e"]:
+    """R, such that zR has this covariance."""
+    unit = sqrt(jnp.diagonal(covariance))
+    return _root(symmetrize(divide(divide(covariance, unit[:, None]), unit[None]))) * unit[None]
+
+
 def _filtered(values: Array, floor: Array) -> Array:
     """√values, falling smoothly to zero below the floor."""
     return sqrt(values) * (1 - 1 / (1 + (jnp.clip(values / floor, 0, 1e4)) ** 4))

@@ -8,13 +8,14 @@ from jax import Array, lax
 from jaxtyping import Float, Int
 
 from .._base import lapack
-from .._base.linalg import divide, einsum, epsilon, mm
+from .._base.linalg import divide, einsum, epsilon, mm, symmetrize
 from .._base.padding import resized
 from .._base.pytree import take
 from .._base.sharding import put_beside
 from .._data.layouts import Shared, layout_of
 from .._gram.build import build, separable
 from .._gram.gridded import Reach
+from .._gram.noise import NoisyGram
 from .._kernels.task_matrix import TaskMatrix
 from .._solvers.exact.dense import DenseGram
 from .._solvers.exact.eigen import Spectrum
@@ -161,7 +162,7 @@ class JointVariances(Variances):
         index = _observed(system)
         constants = _constants(system, index).T
         constants = constants if system.intercept.fitted else constants[:0]
-        return InNoiseUnits(system.gram, system.root, constants, index)
+        return InNoiseUnits(system.gram.noiseless, system.root, constants, index)
 
     @staticmethod
     def of(system: DualSystem, space: Projection | None) -> tuple[Variances, Array]:
@@ -174,6 +175,8 @@ class JointVariances(Variances):
             noise, excess = 1 + lift, 2 * lift
         else:
             index, basis, P = _observed(system), space.U, space.P
+            if isinstance(system.gram, NoisyGram):
+                basis, P = _beside_correlation(system, index, basis)
             noise, excess = jnp.ones((), P.dtype), space.excess
         cholesky = lapack.cholesky(P + noise * jnp.eye(len(P), dtype=P.dtype))
         plain = JointVariances(index, root[index], basis, cholesky, None, None, None)
@@ -228,6 +231,19 @@ class JointVariances(Variances):
     def rounding(self) -> float:
         """Measured errors reach 0.4 times the root of the factor's order."""
         return max(len(self.cholesky) ** 0.5 / 2, _ROUNDINGS / 4) * epsilon(self.root)
+
+
+def _beside_correlation(system: DualSystem, index: Array, U: Array) -> tuple[Array, Array]:
+    """The subspace and its P, given the subspace for uncorrelated noise. The best predictor lies
+    in the span of S⁻¹F, for the noise's covariance S."""
+    gram: Any = system.gram
+    table = jnp.zeros((system.root.size, len(U)), U.dtype).at[index].set(U.T)
+    table = table.reshape(*system.root.shape, -1)
+    table = gram.without_correlation(system.task_scale, system.root > 0, table)
+    basis = table.reshape(-1, len(U))[index].T
+    moved = InNoiseUnits(gram, system.root, U[:0], index).times(basis) + basis
+    P = symmetrize(mm(moved, basis.T)) - mm(U, U.T)
+    return basis, P + 2 * epsilon(P) * jnp.abs(P).max() * jnp.eye(len(P), dtype=P.dtype)
 
 
 def _observed(system: DualSystem) -> Int[Array, " e"]:

@@ -20,7 +20,7 @@ from .gridded import GridVariances
 from .low_rank import InNoiseUnits, Projection, subspace
 from .nearby import NearVariances, from_neighbors
 from .primal import from_features
-from .query import Query, Support, Variances, prior_of
+from .query import Query, Support, Variances
 from .solved import Source, solved
 
 # Beyond this τ at the first rank, no affordable rank is likely to be tight.
@@ -36,8 +36,9 @@ class Bounded(NamedTuple):
     excess: Float[Array, ""]
 
 
-def bound_for(source: Source, sizes: Sizes) -> Projection | Bounded | None:
-    """What bounds the variances: a subspace, or nearby entries. None if they are to be exact."""
+def bound_for(source: Source, sizes: Sizes, whole_rows: bool) -> Projection | Bounded | None:
+    """What bounds the variances: a subspace, or nearby entries unless `whole_rows` are needed.
+    None if they are to be exact."""
     settings, eager = source.settings, is_eager(source)
     if sizes.structure.features or settings.options.method == "nystrom":
         return None
@@ -45,8 +46,7 @@ def bound_for(source: Source, sizes: Sizes) -> Projection | Bounded | None:
     if not ranks[0]:
         return None
     scaled, key = _in_noise_units(source)
-    curves = any(term._sampled for term in source.kernel.terms)  # they need whole rows
-    if not eager or not ranks[-1] or curves or settings.options.rank:
+    if not eager or not ranks[-1] or whole_rows or settings.options.rank:
         return subspace(scaled, ranks, key)
     first, further = plans.ranks_beside_neighbors(sizes, ranks, devices.current(source))
     if (space := subspace(scaled, first, key, _HOPELESS)) and space.excess <= _LOOSE:
@@ -82,14 +82,9 @@ def variances_of(
     return _form(system, source).of(system, space)
 
 
-def margin(variances: Variances, support: Support, query: Query) -> Float[Array, "k w"]:
-    """What is added to a variance so that rounding does not understate it."""
-    return variances.rounding() * prior_of(support.kernel, query._replace(whole=False))
-
-
 def _held(variances: Variances, support: Support, query: Query) -> Array:
     def tile(part: Query) -> Array:
-        c, spare = variances.between(support, part), margin(variances, support, part)
+        c, spare = variances.between(support, part), variances.margin(support, part)
         if not part.whole:
             return jnp.maximum(c, 0) + spare
         c = c.reshape(spare.size, spare.size)

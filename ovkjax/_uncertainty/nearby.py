@@ -22,7 +22,7 @@ from .._base.tiles import map_blocks, strip_height
 from .._data.layouts import PerTask
 from .._gram.operators import Gram
 from .._solvers.nearest import Catalog, Wanted, residual_weights
-from .query import Query, Support, Variances, prior_of
+from .query import Query, Support, Variances
 from .solved import Source
 
 # The four searches: whether each is in the entry's own task, and what share of the entries it sees.
@@ -135,6 +135,4 @@ def _prepared(source: Source) -> tuple[NearVariances, Support, Query]:
 
 @program
 def _at(variances: NearVariances, support: Support, query: Query) -> Array:
-    return variances.between(support, query) + variances.rounding() * prior_of(
-        support.kernel, query
-    )
+    return variances.between(support, query) + variances.margin(support, query)

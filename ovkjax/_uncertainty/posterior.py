@@ -19,13 +19,15 @@ from .._data.grid import Grid
 from .._data.layouts import layout_of
 from .._kernels.closures import with_all_closures
 from .._kernels.levels import levels_at
+from .._ridge.arguments import warn_if_failed
 from .._ridge.continuum import sampled_forms
-from .._ridge.holding import in_own_precision
+from .._ridge.holding import in_own_precision, warn_if_rounded
 from .._ridge.model import Model
-from . import draws
-from .evaluate import covariance, guarded_by, margin
-from .query import Positions, Query, Support, Variances, prior_at
-from .solved import Source
+from . import draws, functions
+from .evaluate import covariance, guarded_by
+from .functions import Draws
+from .query import Independent, Positions, Query, Support, Variances, prior_at
+from .solved import Design, Source
 
 # The matrices that a square root holds, with the eigendecomposition's workspace.
 _ROOT_COPIES = 7
@@ -51,6 +53,8 @@ class Posterior(Node):
     _level: tuple[Model, Float[Array, ""]] | None
     # What derivatives in the kernel, the data and λ are taken from. It is not saved.
     _source: Source | None = None
+    # What a draw needs of that. It is saved, but not under Nyström, which keeps no training rows.
+    _design: Design | None = None
 
     @in_own_precision
     def variance(
@@ -86,6 +90,9 @@ class Posterior(Node):
     def sample(self, X: Any, key: Array, num: int = 1) -> Float[Array, "num k m"]:
         """`num` joint draws of the function at `X`. They are differentiable in `X`.
 
+        They are exact, for any kernel, but cost k³ and hold only at these k points. To optimise a
+        draw, to ask it again elsewhere, or for more than a few thousand points, use `draw`.
+
         With independent tasks, or a separable kernel and no gaps, it factors one k × k matrix at a
         time. Otherwise, and for a derivative, it factors the whole covariance.
         """
@@ -95,9 +102,52 @@ class Posterior(Node):
             self._local, self.model._read(X), checks.read_key(key), checks.count(num, "num")
         )
 
+    def draw(self, key: Array, num: int = 1, *, waves: int = 1024) -> Draws:
+        """`num` draws that are functions: `f = post.draw(key, num)`, and `f(X)` is (num, k, m).
+
+        `f` is a pytree, which passes through `jit`, `vmap`, `scan` and `grad`. It has one value at
+        each point, whatever else is asked. Drawing costs a fit with `num` right-hand sides.
+
+        Each term must be `Separable`, of `RBF`, `Matern`, `RationalQuadratic`, `Laplacian`,
+        `Periodic` or `Linear`, their sums and multiples, products of all but `Linear`, or `Columns`
+        or `Features` of these. For other kernels, use `sample`.
+
+        Args:
+            key: a JAX key.
+            num: how many.
+            waves: how many cosines stand for each stationary term of the prior. The draws' mean and
+                covariance are exact for any number. More make each draw more nearly Gaussian.
+
+        Example:
+            >>> kernel = ovk.Separable(ovk.RBF(1.0), ovk.OutputKernel.identity(1))
+            >>> post = ovk.posterior(kernel, ovk.dataset([0.0, 1.0], [1.0, 2.0]), 1e-3)
+            >>> f = post.draw(jax.random.key(0), 5)
+            >>> jax.jacobian(f)(jnp.array([0.5])).shape
+            (5, 1, 1, 1)
+        """
+        if key is None:
+            raise TypeError("draw needs a key, such as jax.random.key(0).")
+        checks.read_key(key)
+        counts = checks.count(num, "num"), checks.count(waves, "waves")
+        self.model._require_one()
+        warn_if_rounded(self.model)
+        source, model = self._source, self.model._local
+        if source is None and self._design is None:
+            raise ValueError(
+                "draw needs the training rows and their weights, which are not stored with a "
+                "posterior under Nystrom, or by releases up to 0.2.0. Draw before saving, and save "
+                "the draws; or call ovk.posterior again; or use sample."
+            )
+        source = source or self._design.source(model)  # type: ignore[union-attr]
+        drawn = functions.draw(
+            model, source, self.amplitude, self._variances.unknown(), key, *counts
+        )
+        warn_if_failed(drawn.info, source.settings)
+        return drawn._replace(model=self.model)
+
     def _padded(self, rows: int) -> "Posterior":
         """For an eager call, which takes no derivative."""
-        return self._resized(rows)._replace(_source=None)
+        return self._resized(rows)._replace(_source=None, _design=None)
 
     def _resized(self, rows: int) -> "Posterior":
         model, level = self.model._padded(rows), self._level
@@ -119,9 +169,15 @@ class Posterior(Node):
         kernel = with_all_closures(model.kernel, model.X)
         return lax.stop_gradient(Support(kernel, model.X, model.task, model._grid))
 
+    def _independent(self, X: Array) -> Independent | None:
+        correlated = self.model.lam.ndim == 2  # which ties even independent tasks together
+        return None if correlated else self._variances.independent(self._support, X)
+
     def _unit(self, query: Query) -> Array:
         """The covariance per unit amplitude."""
-        c = covariance(self._source, (self._variances, self._support), query)
+        c = covariance(
+            self._source and self._source.unshared, (self._variances, self._support), query
+        )
         if self._level is None:
             return c
         return c + query.inner(self._of_level(query).reshape(*query.shape, 1))
@@ -206,7 +262,7 @@ def _sample(post: Posterior, X: Array, key: Array, num: int) -> Float[Array, "nu
     inputs = plain, X, jax.random.normal(keys[0], (num, k, m), X.dtype)
     held, at, z = lax.stop_gradient(inputs)
     variances = held._unit(Query(at, layout_of(None, m)))
-    if (parts := held._variances.independent(held._support, at)) is None:
+    if (parts := held._independent(at)) is None:
         noise = _from_whole(inputs)
     else:
         require_room("The covariance", (k, k), X.dtype, _ROOT_COPIES, "Ask for fewer points.")
@@ -224,6 +280,6 @@ def _from_whole(inputs: tuple[Posterior, Array, Array]) -> Float[Array, "num k m
     query = Query(X, layout_of(None, len(post._noise)), whole=True)
     c = post._unit(query).reshape(z[0].size, -1)
     # The margin for rounding would be white noise.
-    spare = lax.stop_gradient(margin(post._variances, post._support, query)).ravel()
-    parts = post._variances.independent(post._support, X)
+    spare = lax.stop_gradient(post._variances.margin(post._support, query)).ravel()
+    parts = post._independent(X)
     return draws.from_whole(c - jnp.diag(spare), parts, jnp.diagonal(c).reshape(z.shape[1:]), z)

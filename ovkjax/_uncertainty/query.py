@@ -144,6 +144,10 @@ class Variances(Node):
         """Whether it gives the variances on this grid all at once."""
         return False
 
+    def margin(self, support: Support, query: Query) -> Float[Array, "k w"]:
+        """What is added to a variance so that rounding does not understate it."""
+        return self.rounding() * prior_of(support.kernel, query._replace(whole=False))
+
     def bias(self, support: Support, query: Query) -> Array | float:
         """By about how much the form overstates these variances, beyond the margin for rounding."""
         return 0

@@ -24,7 +24,9 @@ def was_fitted(model: Model, data: Dataset, residuals: Any) -> bool:
     if not model._expansion.on_rows:
         return _holds_centers(model, data)
     coef, w = _coefficients(model, data), np.asarray(data._entry_weights, float)
-    shared = (coef != 0) & (w > 0)
+    shared, lam = (coef != 0) & (w > 0), np.asarray(model.lam)
+    if lam.ndim == 2:
+        coef, lam = coef @ lam, np.ones(())
     coef, r, w, y = (np.asarray(a, float)[shared] for a in (coef, residuals, w, data.Y))
     task = _tasks(data.task, shared.shape)[shared]
     if len(r) < _FEW:
@@ -33,7 +35,7 @@ def was_fitted(model: Model, data: Dataset, residuals: Any) -> bool:
     if model.loss != "squared":
         agree = (r * coef > 0) | (abs(r) <= slack)
         return len(r) >= _FEW_SIGNS and model.loss in ("huber", "quantile") and agree.mean() > 0.98
-    pulls = coef * np.broadcast_to(np.asarray(model.lam), data.num_tasks)[task]
+    pulls = coef * np.broadcast_to(lam, data.num_tasks)[task]
 
     def share_kept(pulls: np.ndarray) -> float:
         expected = max(np.median(r / pulls), 0) * pulls

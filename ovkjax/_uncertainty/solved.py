@@ -1,17 +1,27 @@
 """Covariances by one solve for each entry: slow, but differentiable in everything."""
 
-import jax.numpy as jnp
-from jax import Array
-from jaxtyping import Float
+from collections.abc import Callable
+from typing import Any
 
-from .._base.linalg import divide
-from .._base.pytree import Node
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jaxtyping import Bool, Float
+
+from .._base.linalg import divide, mm
+from .._base.pytree import Node, assemble, fields_of, static
+from .._base.sharding import WHOLE
 from .._base.tiles import map_batched
 from .._data.dataset import Dataset
+from .._data.weights import Counts
 from .._gram.nystrom import on_points
 from .._kernels.operator import Kernel
+from .._loss import read_loss
 from .._ridge.arguments import Settings
 from .._ridge.model import Model
+from .._ridge.noise import uncorrelated
+from .._solvers.intercept import Intercept, read_intercept
+from .._solvers.options import Solver
 from .._solvers.system import DualSystem
 from .query import Query, prior_of
 
@@ -31,11 +41,67 @@ class Source(Node):
     def shift(self) -> Array:
         return self.data._shift(self.lam)
 
+    @property
+    def unshared(self) -> "Source":
+        """Without a shared intercept, whose variance is added on its own."""
+        if not self.settings.intercept.couples:
+            return self
+        return self._replace(settings=self.settings._replace(intercept=Intercept()))
+
+    def fitter(self, local: bool = False) -> tuple[Callable[[Array], Model], int]:
+        """From other targets to their fit, and how many to take at once."""
+        plain = uncorrelated(self.kernel, self.data, self.lam, self.settings.intercept)
+        kernel, data, lam = plain[:3]
+        gram = self.settings.gram(kernel, data)
+        problem = self.settings.pose(gram, data._weights, plain.shift, local=local)
+        inverse = problem.inverse(plain.shift) if problem.route.method.neighbors else None
+
+        def fit(y: Array) -> Model:
+            solution = problem.solve(plain.targets(y), plain.shift, inverse=inverse)
+            return plain.restored(Model._of(kernel, data, lam, solution))
+
+        return fit, problem.solves_at_once()
+
     def system(self) -> DualSystem:
-        """With no kernel matrix stored."""
+        """With no kernel matrix stored. λ must be no matrix."""
         data, settings = self.data, self.settings
         gram = settings.solver._gram(self.kernel, data, 0, settings.shards, settings.key)
         return DualSystem.of(gram, data._weights, settings.intercept, self.shift)
+
+
+class Design(Node):
+    """What a file keeps of a `Source`, beside the model: the rows' weights, and no target."""
+
+    mask: Bool[Array, "n k"] | None
+    weights: Float[Array, " n"]
+    task_weights: Float[Array, " m"] | None
+    scales: Float[Array, "n m"] | None
+    counts: Counts | None
+    intercept: bool | str = static()
+
+    @classmethod
+    def of(cls, data: Dataset, intercept: Intercept) -> "Design":
+        fitted = "shared" if intercept.couples else intercept.fitted
+        return cls(data.mask, data.weights, data._task_weights, data._scales, data._counts, fitted)
+
+    def source(self, model: Model) -> Source:
+        """With the default solver. The model is measured from its origin."""
+        m = len(model.intercept)
+        given: dict[str, Any] = {
+            "X": model.X,
+            "task": model.task,
+            "num_tasks": m,
+            "_grid": model._grid,
+        }
+        given |= {"Y": np.zeros((len(model.X), m if model.task is None else 1), model.X.dtype)}
+        given |= {"mask": self.mask, "weights": self.weights, "_scales": self.scales}
+        given |= {"_task_weights": self.task_weights, "_counts": self.counts, "_flat": False}
+        defaults = {field.name: field.default for field in fields_of(Dataset)}
+        data = assemble(Dataset, defaults | given)
+        settings = Settings(
+            Solver(), read_intercept(self.intercept), read_loss("squared"), None, WHOLE
+        )
+        return Source(model.kernel, data, model.lam, settings, None)
 
 
 def solved(source: Source, query: Query) -> Array:
@@ -46,8 +112,8 @@ def solved(source: Source, query: Query) -> Array:
     """
     kernel, data, settings, shift = source.kernel, source.data, source.settings, source.shift
     layout, n = data._layout, len(data.X)
-    problem = settings.pose(settings.gram(kernel, data), data._weights, shift)
-    scale = data._weights.dense(layout.width) / layout.spread(shift)
+    fit, each = source.fitter()[0], jnp.diagonal(shift) if shift.ndim == 2 else shift
+    scale = data._weights.dense(layout.width) / layout.spread(each)
     gram, entries = query.beside(kernel, data.X, data.task)
     if source.centers is not None:
         gram = on_points(gram, source.centers).on_entries()
@@ -59,10 +125,13 @@ def solved(source: Source, query: Query) -> Array:
         own = jnp.where(jnp.arange(layout.count) == tasks[q], level, 0)
         contrast = jnp.zeros(shape, scale.dtype).at[:n].set(-scale * layout.spread(own))
         y = gram.matvec(contrast.ravel().at[entries[q]].add(1).reshape(shape))
-        solution = problem.solve(jnp.where(scale > 0, y[:n], 0), shift)
-        fitted = Model._of(kernel, data, source.lam, solution).predict(query.X, query.task)
+        if shift.ndim == 2:  # the mean's noise is related to the other outputs'
+            related = mm(contrast[:n], data._covariance(shift - jnp.diag(each)))
+            y = y.at[:n].add(divide(related, data.weights[:, None]))
+        model = fit(jnp.where(scale > 0, y[:n], 0))
+        fitted = model.predict(query.X, query.task)
         c = y.ravel()[entries] - fitted.ravel() + own[tasks]
-        c *= jnp.where(solution.info.converged, 1, jnp.nan)
+        c *= jnp.where(model.info.converged, 1, jnp.nan)
         return c if query.whole else c[q]
 
     c = map_batched(column, jnp.arange(len(entries)), _AT_ONCE)

@@ -19,6 +19,7 @@ from .._ridge.arguments import Settings
 from .._ridge.criterion import Case, Criterion, ExactCriterion, Examined
 from .._ridge.fit import prepare
 from .._ridge.model import Model
+from .._ridge.noise import Uncorrelated, uncorrelated
 from .._ridge.problem import Problem
 from .._solvers.route import SolveInfo, worst_of
 from .loo import leave_one_out
@@ -66,7 +67,13 @@ def over_splits(score: Callable[[Dataset, Dataset], Score], splits: Splits, data
 
 
 def refit_scores(
-    kernel: Kernel, train: Dataset, test: Dataset, n: Array, lams: Array, settings: Settings
+    kernel: Kernel,
+    train: Dataset,
+    test: Dataset,
+    n: Array,
+    lams: Array,
+    settings: Settings,
+    restored: Callable[[Model], Model] = lambda model: model,
 ) -> Score:
     """Fit the training data at each shift nλ, and score the test data."""
     if by_smoother(kernel, train, test, lams, settings):
@@ -75,19 +82,20 @@ def refit_scores(
     model_at, batch = prepare(kernel, train, n, lams, settings)
 
     def score(lam: Array) -> Score:
-        return Score.of_model(model_at(lam), test, settings)
+        return Score.of_model(restored(model_at(lam)), test, settings)
 
     return map_batched(score, lams, batch)
 
 
-def loo_score(problem: Problem, y: Array, shift: Array, inverse: Any = None) -> Score:
-    residuals, weights, info = leave_one_out(problem, y, shift, inverse)
+def loo_score(problem: Problem, y: Array, shift: Array) -> Score:
+    residuals, weights, info = leave_one_out(problem, y, shift)
     return Score.of(residuals**2, weights, problem.gram.layout, info)
 
 
 class LeaveOneOut(ExactCriterion):
-    def of(self, problem: Problem, y: Array, shift: Array, inverse: Any) -> Examined:
-        score = loo_score(problem, y, shift, inverse)
+    def of(self, problem: Problem, y: Array, inverse: Any, plain: Uncorrelated) -> Examined:
+        residuals, weights, info = leave_one_out(problem, y, plain.shift, inverse)
+        score = Score.of(plain.residuals(residuals) ** 2, weights, problem.gram.layout, info)
         return Examined(score.mean(), score.info)
 
 
@@ -102,7 +110,9 @@ class Holdout(Criterion):
         kernel, data, lam, settings = case
 
         def score(train: Dataset, test: Dataset) -> Score:
-            return refit_scores(kernel, train, test, data.weights.sum(), lam[None], settings)
+            n = data.weights.sum()
+            plain = uncorrelated(kernel, train, lam, settings.intercept, n)
+            return refit_scores(*plain[:2], test, n, plain.lam[None], settings, plain.restored)
 
         scores = over_splits(score, self.splits, data)
         return Examined(scores.mean()[0], take(scores.info, 0))

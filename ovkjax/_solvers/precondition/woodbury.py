@@ -180,7 +180,7 @@ class JointLowRank(LowRank):
 
     @classmethod
     def of(cls, system: DualSystem, rank: int, key: Any) -> "JointLowRank":
-        gram, relative = system.gram, system.relative()
+        gram, relative = system.gram.noiseless, system.relative()
         diagonal, scale = gram.diagonal().ravel(), relative.scale
         columns, pivots = partial(gram.submatrix, None), (rank, gram.shards, key)
         shift = jnp.min(system.shift)
