@@ -164,7 +164,9 @@ def test_dates_in_float32_and_a_task_that_was_never_seen():
     Y = np.c_[np.sin(hours / 5), hours * np.nan].astype(np.float32)
     kernel = ovk.Separable(ovk.RBF(5.0), ovk.OutputKernel.identity(2))
     with jax.enable_x64(False):
-        post = ovk.posterior(kernel, ovk.dataset(1.7e9 + hours, Y, num_tasks=2), 1e-3, intercept=True)
+        post = ovk.posterior(
+            kernel, ovk.dataset(1.7e9 + hours, Y, num_tasks=2), 1e-3, intercept=True
+        )
         between = 1.7e9 + hours[:3] + 0.5
         far, variance = post.draw(KEY, 400)(between), post.variance(between)
     assert np.isnan(far[..., 1]).all()

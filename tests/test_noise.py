@@ -241,10 +241,13 @@ def test_a_complete_table_is_solved_as_a_kronecker_product():
     assert model.info.route == "eigen"
 
 
-@pytest.mark.parametrize("layout", ["complete", "masked"])
-def test_low_rank_variances_are_tight_and_never_understated(layout):
+@pytest.mark.parametrize(
+    ("layout", "dtype"), [("complete", float), ("masked", float), ("masked", np.float32)]
+)
+def test_low_rank_variances_are_tight_and_never_understated(layout, dtype):
     case = make(layout, n=500).but(lam=LAM / 10, lengthscale=2.0)
-    post = ovk.posterior(case.kernel(), case.data(), case.lam, intercept=True, solver=ovk.CG())
+    data = case.data(dtype)
+    post = ovk.posterior(case.kernel(), data, case.lam, intercept=True, solver=ovk.CG())
     exact = np.einsum("atat->at", dense(case, True)["covariance"])
     ratio = np.sqrt(post.variance(case.new) / post.amplitude / exact)
     assert ratio.min() > 1 - 1e-9
@@ -335,7 +338,7 @@ def test_tune_recovers_opposite_correlations_as_maximum_likelihood_does(hidden, 
     [
         ({}, 0.2),
         ({"solver": ovk.CG()}, 0.2),
-        ({"solver": ovk.Nystrom(40)}, 0),
+        ({"solver": ovk.Nystrom(np.linspace(0, 6, 12))}, 0),
         ({"objective": "loo"}, 0),
         ({"fixed": "lam"}, 0),
         ({"penalty": ovk.penalties.TraceInverse()}, 0),
@@ -354,7 +357,7 @@ def test_tune_with_a_matrix_by_every_criterion(options, hidden):
     tuned = ovk.tune(kernel, data, start, intercept=True, **options)
     assert tuned.converged
     assert np.mean((tuned.model.predict(X) - F) ** 2) < 0.005
-    if "objective" not in options:
+    if "objective" not in options and "penalty" not in options:  # the others estimate it
         assert abs(correlation(tuned.lam) + 0.7) < 0.06
     if "fixed" in options:
         assert_close(tuned.lam, start)

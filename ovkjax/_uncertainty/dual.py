@@ -175,9 +175,9 @@ class JointVariances(Variances):
             noise, excess = 1 + lift, 2 * lift
         else:
             index, basis, P = _observed(system), space.U, space.P
+            noise, excess = jnp.ones((), P.dtype), space.excess
             if isinstance(system.gram, NoisyGram):
                 basis, P = _beside_correlation(system, index, basis)
-            noise, excess = jnp.ones((), P.dtype), space.excess
         cholesky = lapack.cholesky(P + noise * jnp.eye(len(P), dtype=P.dtype))
         plain = JointVariances(index, root[index], basis, cholesky, None, None, None)
         if not system.intercept.fitted:
@@ -234,16 +234,16 @@ class JointVariances(Variances):
 
 
 def _beside_correlation(system: DualSystem, index: Array, U: Array) -> tuple[Array, Array]:
-    """The subspace and its P, given the subspace for uncorrelated noise. The best predictor lies
-    in the span of S⁻¹F, for the noise's covariance S."""
+    """The subspace and its P, given the subspace for uncorrelated noise. The best
+    predictor lies in the span of S⁻¹F, for the noise's covariance S."""
     gram: Any = system.gram
     table = jnp.zeros((system.root.size, len(U)), U.dtype).at[index].set(U.T)
     table = table.reshape(*system.root.shape, -1)
     table = gram.without_correlation(system.task_scale, system.root > 0, table)
-    basis = table.reshape(-1, len(U))[index].T
-    moved = InNoiseUnits(gram, system.root, U[:0], index).times(basis) + basis
-    P = symmetrize(mm(moved, basis.T)) - mm(U, U.T)
-    return basis, P + 2 * epsilon(P) * jnp.abs(P).max() * jnp.eye(len(P), dtype=P.dtype)
+    basis = lapack.qr(table.reshape(-1, len(U))[index])[0].T
+    P = symmetrize(mm(InNoiseUnits(gram, system.root, U[:0], index).times(basis), basis.T))
+    lift = 2 * epsilon(P) * lapack.eigvalsh(P)[-1]  # as in the first P, whose excess counts it
+    return basis, P + lift * jnp.eye(len(P), dtype=P.dtype)
 
 
 def _observed(system: DualSystem) -> Int[Array, " e"]:
