@@ -117,7 +117,7 @@ def test_the_registry_has_every_class_and_field():
     exempt |= {"Form", "Penalty", "Solver", "OutputKernel"}
     exempt |= {"Loss", "Huber", "Quantile", "Custom", "_Swept"}  # a model keeps its loss's name
     exempt |= {"Squared", "OnLabels", "Hinge", "Logistic"}
-    exempt |= {"_EntryKernel", "_Squared", "_AnyMatern", "One"}  # made in a computation, never kept
+    exempt |= {"_EntryKernel", "_Squared", "_AnyShape", "One"}  # made in a computation, never kept
     assert {cls.__name__ for cls in classes - set(registry.TAGS)} == exempt
     assert [field.name for field in dataclasses.fields(ovk.OutputKernel)] == ["_form"]
     for tag, entry in registry.NODES.items():

@@ -109,7 +109,7 @@ def test_a_class_name_has_one_meaning():
     """The estimators still have routes of their own, and users know both kinds of `Custom`."""
     source = "".join(file.read_text() for file in ROOT.rglob("*.py"))
     counts = Counter(re.findall(r"^class (\w+)", source, re.MULTILINE))
-    assert {name for name, count in counts.items() if count > 1} == {"Custom", "Route"}
+    assert {name for name, count in counts.items() if count > 1} == {"Custom"}
 
 
 def test_every_factorisation_goes_through_the_guard():

@@ -78,7 +78,6 @@ def test_bad_class_weights(weight):
 def test_a_lower_squared_error_does_not_buy_more_mistakes():
     """On digits a lengthscale for each pixel has the lower error, and nearly twice the mistakes."""
     X, y = load_digits(return_X_y=True)
-    train, _ = next(StratifiedKFold(3, shuffle=True, random_state=0).split(X, y))
+    train, test = next(StratifiedKFold(3, shuffle=True, random_state=0).split(X, y))
     fitted = OVKClassifierCV().fit(X[train], y[train])
-    assert fitted.candidates_[fitted.errors_.argmin()].startswith("a lengthscale per input")
-    assert fitted.summary_.startswith("Chose one lengthscale")
+    assert np.mean(fitted.predict(X[test]) == y[test]) > 0.985

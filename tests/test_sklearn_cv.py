@@ -6,16 +6,17 @@ import jax
 import numpy as np
 import pandas as pd
 import pytest
-from sklearn.gaussian_process.kernels import Matern
+import sklearn
 from sklearn.metrics import r2_score
-from sklearn.model_selection import GroupKFold, TimeSeriesSplit
+from sklearn.model_selection import GroupKFold, TimeSeriesSplit, cross_validate
 
 import ovkjax as ovk
-from ovkjax._auto import family as _family
-from ovkjax._auto import routes as _routes
-from ovkjax._auto import trials as _trials
+from ovkjax._auto import choose, members, validation
+from ovkjax._auto.candidates import SHAPES, Candidate
 from ovkjax._auto.rows import Rows
 from ovkjax._auto.scaling import canonical
+from ovkjax._auto.validation import Trials
+from ovkjax._solvers import limits, plans
 from ovkjax.sklearn import OVKRidgeCV
 
 pytestmark = pytest.mark.slow
@@ -41,22 +42,23 @@ def test_finds_the_relevant_inputs_and_keeps_unrelated_outputs_apart(model):
     assert model.score(NEW, unrelated(NEW)) > 0.95
     assert model.lengthscale_[2] > 5 * model.lengthscale_[:2].max()
     assert model.coupling_ == "independent"
-    assert model.summary_.startswith("Chose a lengthscale per input, independent tasks")
+    assert "independent tasks" in model.summary_.splitlines()[0]
     assert len(model.candidates_) == len(model.errors_) > 3
 
 
-def test_predictions_equal_a_dense_solve_at_the_reported_settings(model):
-    kernel = model.model_.kernel
-    Z, nu = (X - X.mean(0)) / X.std(0), kernel.input.left.base.nu
-    features = Z / kernel.input.right.lengthscale
-    shared = Matern(model.lengthscale_, nu=nu)(X) + features @ features.T
-    for t in range(2):
-        K = kernel.output.matrix[t, t] * shared
-        ones = np.ones((90, 1))
-        system = np.block([[K + 90 * model.lam_ * np.eye(90), ones], [ones.T, 0]])
-        solution = np.linalg.solve(system, np.append(Y[:, t], 0))
-        expected = K @ solution[:-1] + solution[-1]
-        np.testing.assert_allclose(model.predict(X)[:, t], expected, atol=1e-8)
+def test_predictions_are_the_weighted_mean_of_dense_solves(model):
+    expected, parts = np.zeros((90, 2)), model._members()
+    for weight, units, fitted in parts:
+        for t in range(2):
+            Z, ones = units.inputs(X), np.ones((90, 1))
+            K = sum(term.output.matrix[t, t] * term.input(Z) for term in fitted.kernel.terms)
+            system = np.block([[K + 90 * fitted.lam * np.eye(90), ones], [ones.T, 0]])
+            solution = np.linalg.solve(system, np.append(Y[:, t], 0))
+            expected[:, t] += weight * (K @ solution[:-1] + solution[-1])
+    np.testing.assert_allclose(model.predict(X), expected, atol=1e-8)
+    assert parts[0].model is model.model_
+    assert parts[0].weight == max(part.weight for part in parts)
+    assert model.lam_ == model.model_.lam
 
 
 def test_state_is_plain_and_pickles(model):
@@ -152,19 +154,28 @@ def test_large_tasks_keep_their_own_units():
 def test_given_splits(cv):
     groups = np.arange(90) // 10 if isinstance(cv, GroupKFold) else None
     fitted = OVKRidgeCV(cv=cv).fit(X, Y, groups=groups)
-    assert "by the given splits" in fitted.summary_
+    assert "on the given splits" in fitted.summary_
     assert fitted.score(NEW, unrelated(NEW)) > 0.95
 
 
-@pytest.mark.parametrize("layout", ["complete", "masked", "per-task"])
-@pytest.mark.parametrize("solver", ["conjugate gradients", "Nyström"])
-def test_routes_for_large_data(monkeypatch, layout, solver):
-    limits = {"_EIGEN": 200, "_CHOLESKY": 200, "_CENTERS": 100}
-    for name, value in (limits | {"_ITERATIVE": 300 if "Nys" in solver else 1000}).items():
-        monkeypatch.setattr(_routes, name, value)
-    monkeypatch.setattr(_trials, "_SAMPLE", 96)
-    monkeypatch.setattr(_trials, "_ENOUGH", 64)
-    monkeypatch.setattr(_trials, "_LEFT_OUT", 160)
+def test_groups_reach_the_splitter_by_metadata_routing():
+    with sklearn.config_context(enable_metadata_routing=True):
+        options = {"cv": GroupKFold(2), "params": {"groups": np.arange(90) // 10}}
+        found = cross_validate(OVKRidgeCV(cv=GroupKFold(3)), X, Y, error_score="raise", **options)
+        assert not OVKRidgeCV().get_metadata_routing().consumes("fit", ["groups"])
+    assert found["test_score"].min() > 0.7
+
+
+@pytest.mark.parametrize(
+    ("layout", "route"), [("complete", "nystrom"), ("masked", "cg"), ("per-task", "cg")]
+)
+def test_large_data_are_compared_on_a_sample_and_tuned_on_all_rows(monkeypatch, layout, route):
+    monkeypatch.setattr(validation, "_SAMPLE", 128)
+    monkeypatch.setattr(validation, "_FEW_GAPS", 0)
+    monkeypatch.setattr(choose, "_LIGHT", 1)
+    monkeypatch.setattr(plans, "_is_exact_cheap", lambda sizes, _: sizes.rows < 300)
+    monkeypatch.setattr(plans, "centers_of_table", lambda *_: 100 * (route == "nystrom"))
+    monkeypatch.setattr(limits, "FEW_INPUTS", 0)
     rng = np.random.default_rng(5)
     x, task = rng.uniform(-2, 2, (500, 2)), np.arange(500) % 2
     truth = unrelated(x)
@@ -174,21 +185,18 @@ def test_routes_for_large_data(monkeypatch, layout, solver):
     if layout == "per-task":
         x, y, truth = np.c_[x, task], y[np.arange(500), task], truth[np.arange(500), task]
     fitted = OVKRidgeCV(task_column=2 if layout == "per-task" else None).fit(x, y)
-    assert solver in fitted.summary_
+    assert fitted.model_.info.route.startswith(route)
+    assert ", among" in fitted.summary_
     assert fitted.score(x, truth) > 0.98
 
 
-def test_many_sparse_outputs_learn_their_coupling_from_all_rows(monkeypatch):
-    monkeypatch.setattr(_routes, "_CHOLESKY", 400)
-    monkeypatch.setattr(_trials, "_SAMPLE", 96)
-    monkeypatch.setattr(_trials, "_ENOUGH", 32)
+def test_many_sparse_outputs_learn_their_coupling():
     rng = np.random.default_rng(6)
     x = rng.uniform(-2, 2, (150, 1))
     truth = np.c_[np.sin(3 * x), np.cos(2 * x)] @ rng.normal(size=(2, 20))
     y = np.where(rng.random(truth.shape) < 0.2, truth + rng.normal(0, 0.4, truth.shape), np.nan)
     fitted = OVKRidgeCV().fit(x, y)
     assert fitted.coupling_ == "learned"
-    assert "learned from all rows" in fitted.summary_.splitlines()[0]
     assert r2_score(truth, fitted.predict(x), multioutput="variance_weighted") > 0.95
 
 
@@ -200,41 +208,47 @@ def test_splits_that_hold_out_only_copies_are_set_aside(model):
 
 
 def test_a_failed_solve_warns(monkeypatch):
-    monkeypatch.setattr(_routes, "_EIGEN", 0)
-    monkeypatch.setattr(_routes, "solver_for", lambda *_: (ovk.CG(1e-300, 1, rank=1), "one step"))
+    monkeypatch.setattr(members, "solver_for", lambda *_: ovk.CG(1e-300, 1, rank=1))
     with pytest.warns(ovk.ConvergenceWarning):
-        OVKRidgeCV(cv=2).fit(X, Y)
+        OVKRidgeCV().fit(X, Y)
 
 
-@pytest.mark.parametrize(("n", "gaps"), [(2000, 0), (100, 0.3), (900, 0.3), (900, 0.01)])
+@pytest.mark.parametrize("method", ["fit", "partial_fit"])
+def test_an_interrupted_refit_leaves_the_old_model(model, monkeypatch, method):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    before = model.predict(NEW)
+    monkeypatch.setattr(Candidate, "tuned", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        getattr(model, method)(NEW, Y)
+    with pytest.raises(ValueError, match="inconsistent"):
+        model.fit(pd.DataFrame({"other": X[:, 0]}), Y[:5])
+    assert (model.predict(NEW) == before).all()
+
+
+@pytest.mark.parametrize(("n", "gaps"), [(100, 0.3), (900, 0.3), (900, 0.01), (900, 0.001)])
 def test_no_trial_fits_what_it_is_judged_on(n, gaps):
-    entries = np.arange(3.0 * n).reshape(n, 3)
-    entries[np.random.default_rng(0).random((n, 3)) < gaps] = np.nan
-    trials = _trials.plan(Rows(np.zeros((n, 1)), entries, None, np.ones(n), 3), None).trials
-    assert trials
-    for train, test in trials:
-        assert test.observed.any()
-        assert not np.isin(test.Y, train.Y).any()
+    entries = np.where(np.random.default_rng(0).random((n, 3)) < gaps, np.nan, 1)
+    trials = Trials.of(Rows(np.zeros((n, 4)), entries, None, np.ones(n), 3), None)
+    assert trials.masks
+    for train, test in trials.masks:
+        assert test.any()
+        assert not (train & test).any()
+        assert ((train | test) == trials.sample.observed).all()
 
 
 @pytest.mark.parametrize("per_task", [False, True])
 def test_a_row_left_out_is_predicted_as_a_refit_would(per_task):
     task, weights = np.arange(90) % 2 if per_task else None, 1 + np.arange(90) % 3.0
     rows = Rows(X, Y[:, :1] if per_task else Y, task, weights, 2)
-    family = _family.Family(None, 3, 2, False)
-    params = family.start() | {"factor": np.array([[1, 0.2], [0.5, -1]])}
-    values, solved = _family.left_out(params, family, rows.dataset())
-    assert solved
+    form = Candidate.first(rows, False, 1).coupled("learned", rows, None)
+    form = form.in_shape(list(SHAPES)[3], 3)
+    values = Trials.of(rows, None).values(rows, form.general, form.noise, True)
     for i in (0, 41):
         rest = rows._replace(weights=weights * (np.arange(90) != i))
-        expected = _family.fitted(params, family, rest.dataset()).predict(X[[i]])[0]
+        expected = members.fitted(form.kernel, rest, form.noise, True).predict(X[[i]])[0]
         np.testing.assert_allclose(values[i], expected[task[i]] if per_task else expected, 1e-7)
-
-
-def test_the_winner_is_tuned_on_several_samples_that_share_no_row():
-    rows = Rows(np.zeros((2500, 1)), np.arange(2500.0)[:, None], None, np.ones(2500), 1)
-    seen = np.vstack([part.Y for part in _trials.plan(rows, None).parts])
-    assert len(np.unique(seen)) == len(seen) == 3 * 768
 
 
 def test_bad_input():

@@ -107,7 +107,7 @@ def test_pipeline_grid_search_and_cross_val_predict():
         [30, -4, 7],
         [0.5, 2.5, 1.5],
         [2**62, 2**62 + 1, 2**62 + 2],
-        ["1", 1, (1, 2)],
+        ["1", 2, (1, 2)],
         pd.to_datetime(["2020-01-03", "2020-01-01", "2020-01-02"]),
         pd.to_datetime(["2020-01-03", "2020-01-01", "2020-01-02"], utc=True),
         pd.Categorical(["z", "x", "y"], ["unused", "x", "y", "z"]),
@@ -208,12 +208,12 @@ def test_bad_input(settings, table, target, message):
         ours(**settings).fit(table, target)
 
 
-def test_a_failed_refit_leaves_no_model():
+def test_a_failed_refit_leaves_the_old_model():
     model = ours().fit(X, Y)
+    before = model.predict(X)
     with pytest.raises(ValueError, match="lam"):
         model.set_params(lam=-1).fit(X, Y[:, :2])
-    with pytest.raises(ValueError, match="not fitted"):
-        model.predict(X)
+    np.testing.assert_array_equal(model.predict(X), before)
 
 
 def test_a_search_over_a_kernels_own_argument():

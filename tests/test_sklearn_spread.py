@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 from fixtures import load
 from sklearn.gaussian_process import GaussianProcessRegressor, kernels
+from sklearn.model_selection import GroupKFold
 
 import ovkjax as ovk
-from ovkjax.sklearn import OVKRidge, OVKRidgeCV
+from ovkjax.sklearn import OVKClassifierCV, OVKRidge, OVKRidgeCV
 
 pytestmark = pytest.mark.slow
 
@@ -82,3 +83,35 @@ def test_too_few_rows_and_bad_requests():
     old = load("estimator_ridge_cv")
     with pytest.raises(ValueError, match="Call fit again"):
         old.predict(np.zeros((1, old.n_features_in_)), return_std=True)
+
+
+def test_unlabelled_rows_count_in_the_deviation_as_they_do_in_the_fit():
+    X, Y = table(440, 0)
+    y = np.where(np.arange(440) < 40, Y[:, 0], np.nan)
+    found = OVKRidge(ovk.RBF(1.0), lam=1e-3).fit(X, y).predict(X, True)
+    same = OVKRidge(ovk.RBF(1.0), lam=11e-3).fit(X[:40], y[:40]).predict(X, True)
+    np.testing.assert_allclose(found, same, 1e-6)
+
+
+def test_a_band_follows_the_noise_and_stays_positive():
+    rng = np.random.default_rng(0)
+    x = rng.uniform(0, 1, (4300, 1))
+    y = (1 + 20 * x[:, 0]) * np.exp(0.4 * rng.normal(size=4300))
+    low, high = OVKRidgeCV().fit(x[:300], y[:300]).predict_interval(x)
+    inside = (low < y) & (y < high)
+    assert 0.8 < inside[x[:, 0] < 0.2].mean() < 0.99
+    assert 0.8 < inside[x[:, 0] > 0.8].mean() < 0.99
+    assert low.min() > 0
+
+
+def test_bands_and_probabilities_are_judged_on_the_given_groups():
+    def grouped(count, seed):
+        rng, group = np.random.default_rng(seed), np.arange(count).repeat(6)
+        X = rng.normal(size=(count, 3))[group] + 0.01 * rng.normal(size=(len(group), 3))
+        return X, rng.normal(size=count)[group] + 0.01 * rng.normal(size=len(group)), group
+
+    (X, y, groups), (new, truth, _) = grouped(30, 0), grouped(200, 1)
+    low, high = OVKRidgeCV(cv=GroupKFold(5)).fit(X, y, groups=groups).predict_interval(new)
+    assert np.mean((low < truth) & (truth < high)) > 0.75
+    coins = OVKClassifierCV(cv=GroupKFold(5)).fit(X, y > 0, groups=groups)
+    assert coins.predict_proba(new).max(1).mean() < 0.7

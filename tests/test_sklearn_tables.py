@@ -2,9 +2,12 @@
 
 import copy
 import io
+from contextlib import nullcontext
 
 import numpy as np
 import pandas as pd
+import polars as pl
+import pyarrow as pa
 import pytest
 from scipy import sparse
 from sklearn.gaussian_process import GaussianProcessRegressor, kernels
@@ -57,6 +60,80 @@ def test_a_table_is_read_as_numbers_and_indicators():
 )
 def test_other_spellings_are_the_same_table(change):
     np.testing.assert_array_equal(read(change(TABLE)), read(TABLE))
+
+
+@pytest.mark.parametrize("convert", [pl.from_pandas, pa.Table.from_pandas], ids=["polars", "arrow"])
+def test_other_libraries_tables_are_the_same(convert):
+    digits = pd.Categorical(np.array(["1", "2", "3"])[np.arange(N) % 3])
+    table = TABLE.assign(code=digits, count=pd.array([None, *range(1, N)]))
+    assert read(table).shape[1] == 6 + 3 + 3
+    np.testing.assert_array_equal(read(convert(table)), read(table))
+    np.testing.assert_array_equal(read_y(convert(table[["size"]]), N)[:, 0], SIZE)
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [
+        ["1,5", "2", "2,25"],
+        ["1,234.5", "12,000"],
+        ["12%", "7.5 %"],
+        ["$3.50", "$12"],
+        ["31/01/2024", "01/02/2024"],
+        ["3.1.24", "4.1.24"],
+        ["31 Jan 2024", "1 February 2024"],
+        ["Jan 31, 2024", "Mar-24"],
+        ["8:30", "9:15 pm"],
+    ],
+    ids=str,
+)
+def test_numbers_and_dates_in_another_spelling_are_named(cells):
+    column = pd.DataFrame({"a": cells * 10})
+    with pytest.raises(ValueError, match="'a' of X looks like numbers or dates"):
+        read(column)
+    assert read(column.astype("category")).shape[1] == 1 + len(cells)
+
+
+@pytest.mark.parametrize(
+    "cells", [["18-25", "26-40"], ["3A", "4B"], ["May", "June"], ["1st", "2nd"]]
+)
+def test_categories_with_digits_stay_categories(cells):
+    assert read(pd.DataFrame({"a": cells * 10})).shape[1] == 3
+
+
+def test_labels_are_the_values_that_were_given():
+    big = 2**56 + np.arange(N) % 2
+    assert read(pd.DataFrame({"a": pd.Categorical(big)})).shape[1] == 3
+    ridge = OVKRidge(task_column="id").fit(pd.DataFrame({"x": SIZE, "id": big}), y)
+    assert ridge.tasks_.tolist() == [2**56, 2**56 + 1]
+    with pytest.raises(ValueError, match="not seen in training"):
+        ridge.predict(pd.DataFrame({"x": [0.0], "id": [2**56 + 2]}))
+    with pytest.warns(UserWarning, match="tasks 1 and '1' differ only"):
+        ridge.fit(pd.DataFrame({"x": SIZE, "id": [1, "1"] * (N // 2)}), y)
+
+
+@pytest.mark.parametrize(
+    ("others", "odd", "is_code"),
+    [
+        ([1, 2, 3, 4, 5], -9999, True),
+        ([1, 2, 3, 4, 5], 99, True),
+        ([-100, 250, 400], -9999, True),
+        ([280.1, 300.4], 9.96921e36, True),
+        ([0.1, 4], -999.9, True),
+        ([1, 20, 45], 2318.4, False),
+        ([5, 99, 450], 999, False),
+        ([0], 999, False),
+    ],
+)
+def test_only_what_looks_like_a_code_is_missing(others, odd, is_code):
+    X = np.array([odd, *others * 8], float)[:, None]
+    with pytest.warns(UserWarning, match="like a code") if is_code else nullcontext():
+        tamed = cleaning.tamed(X, cleaning.usable_ranges(X, ["x"]))
+    assert np.isnan(tamed[:, 0]).tolist() == [is_code] + [False] * (len(X) - 1)
+
+
+def test_a_column_of_numbers_that_is_empty_at_predict_is_named(model):
+    with pytest.warns(UserWarning, match="'size' of X is mostly empty"):
+        model.predict(TABLE.assign(size=np.nan))
 
 
 def test_words_for_a_missing_number():
@@ -150,7 +227,9 @@ def test_categories_and_names(model):
 
 @pytest.mark.slow
 def test_an_unseen_category_and_a_gap_lie_among_the_known(model):
-    oak, elm, new, gap = (model.predict(TABLE.assign(kind=k)) for k in ("oak", "elm", "fir", None))
+    oak, elm, new = (model.predict(TABLE.assign(kind=k)) for k in ("oak", "elm", "fir"))
+    with pytest.warns(UserWarning, match="'kind' of X has 90 values that fit did not see"):
+        gap = model.predict(TABLE.assign(kind=None))
     assert np.all((oak < new) & (new < elm))
     np.testing.assert_array_equal(new, gap)
 
@@ -231,7 +310,7 @@ def test_skewed_columns_are_transformed_and_bands_follow():
     X, y = np.exp(2 * z), np.exp(1.5 * np.sin(2 * z) + z / 2 + 0.2 * noise)[:, 0]
     X = np.minimum(X, 100)
     fitted = OVKRidgeCV().fit(X[:N], y[:N])
-    assert "asinh of inputs, asinh of targets" in fitted.summary_.splitlines()[0]
+    assert "asinh of targets" in fitted.summary_.splitlines()[0]
     plain = GaussianProcessRegressor(kernels.Matern() + kernels.WhiteKernel(), normalize_y=True)
     assert fitted.score(X[N:], y[N:]) > plain.fit(X[:N], y[:N]).score(X[N:], y[N:])
     low, high = fitted.predict_interval(X[N:])

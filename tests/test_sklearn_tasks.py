@@ -7,7 +7,7 @@ from sklearn.metrics import r2_score
 
 import ovkjax as ovk
 from ovkjax._auto.rows import Rows
-from ovkjax._auto.trials import plan
+from ovkjax._auto.validation import Trials
 from ovkjax.sklearn import OVKRidge, OVKRidgeCV
 
 pytestmark = pytest.mark.slow
@@ -24,7 +24,6 @@ def test_outputs_with_many_cycles_beside_slow_ones():
     x = own.uniform(0, 1, (200, 1))
     truth = np.c_[np.sin(3 * x), np.sin(90 * x), x**2]
     fitted = OVKRidgeCV().fit(x[:150], truth[:150] + 0.1 * own.normal(size=(150, 3)))
-    assert "a term for each task" in fitted.summary_.splitlines()[0]
     assert r2_score(truth[150:], fitted.predict(x[150:]), multioutput="raw_values").min() > 0.95
 
 
@@ -32,12 +31,12 @@ def test_a_long_gap_is_judged_as_a_long_gap():
     t = np.arange(200.0)[:, None]
     entries = t * [1, 1, 1]
     entries[20:50, 1] = np.nan
-    trials = plan(Rows(t, entries, None, np.ones(200), 3), None).trials
-    assert len(trials) == 3
-    for train, test in trials:
-        assert test.observed.sum(0).tolist() == [0, 30, 0]
-        assert np.ptp(test.X) == 29
-        assert not np.isin(test.Y[:, 1], train.Y[:, 1]).any()
+    masks = Trials.of(Rows(t, entries, None, np.ones(200), 3), None).masks
+    assert len(masks) == 3
+    for train, test in masks:
+        assert test.sum(0).tolist() == [0, 30, 0]
+        assert np.ptp(t[test[:, 1]]) == 29
+        assert not (train & test).any()
 
 
 @pytest.mark.parametrize("small", [False, True])
@@ -97,3 +96,14 @@ def test_partial_fit_takes_a_new_column_of_y():
     assert list(fitted.tasks_) == ["height", "mass", "width"]
     assert fitted.score(TABLE[["x"]], np.c_[TRUTH, 2 * TRUTH[:, 0]]) > 0.9
     assert np.all(fitted.predict(TABLE[["x"]], return_std=True)[1][:, :2] < 1.3 * before)
+
+
+def test_partial_fit_tunes_again_once_its_data_are_outgrown():
+    X, y = np.c_[x, x[::-1]], np.sin(2 * x) + x[::-1]
+    fitted = OVKRidgeCV().partial_fit(X[:1], y[:1]).partial_fit(X[1:], y[1:])
+    np.testing.assert_allclose(fitted.predict(X), OVKRidgeCV().fit(X, y).predict(X))
+    fitted.fit(X * [1, 0], np.sin(2 * x)).partial_fit(X[:30], y[:30])
+    assert fitted.score(X[30:], y[30:]) > 0.9
+    with pytest.warns(UserWarning, match="y holds -9999"):
+        fitted.partial_fit(X[30:32], [-9999, y[31]])
+    assert fitted.score(X[30:], y[30:]) > 0.9

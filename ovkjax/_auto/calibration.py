@@ -1,16 +1,13 @@
 """From a least-squares fit to labels of ±1, to log odds that are right on held-out rows."""
 
-from typing import Any
-
 import numpy as np
 from scipy.optimize import minimize
 from scipy.special import expit, log_expit, log_softmax
 
 from .._ridge.fit import fit
-from .._ridge.model import Model
-from .rows import Rows, evaluate
-from .spread import options_of, shift_of
-from .trials import row_folds
+from .members import mean_of
+from .rows import Rows
+from .spread import Training
 
 _FOLDS = 5
 # No further fold is fitted once this many rows of each task, on average, have been held out.
@@ -19,19 +16,16 @@ _ENOUGH = 2000
 _OFFSET, _SLOPE = 1.0, 0.5
 
 
-def held_out(model: Model, training: dict[str, Any]) -> np.ndarray:
-    """Each training row's values by a fit without it, shaped as Y. NaN where there is none."""
-    rows = Rows(*training["rows"])
-    folds, values = row_folds(rows, _FOLDS), np.full(rows.Y.shape, np.nan)
-    for fold in range(min(_FOLDS, rows.size)):
-        out = folds == fold
-        train, test = rows._replace(weights=rows.weights * ~out), rows.take(out)
-        lam = shift_of(model, rows) / train.weights.sum()
-        fitted = fit(model.kernel, train.dataset(), lam, **options_of(model, training))
-        values[out] = evaluate(fitted, test.X, test.task, size=rows.size // _FOLDS + 1)
-        if np.sum(~np.isnan(values)) >= _ENOUGH * rows.num_tasks:
+def held_out(training: Training) -> tuple[Rows, np.ndarray]:
+    """Training rows, and their values by fits without them."""
+    parts, values = [], []
+    for train, test in training.folds(_FOLDS):
+        parts.append(rows := training.rows.take(test))
+        refits = [m._replace(model=fit(**training.refit(m, train))) for m in training.members]
+        values.append(mean_of(refits, rows.X, rows.task))
+        if sum(map(np.size, values)) >= _ENOUGH * rows.num_tasks:
             break
-    return values
+    return parts[0].joined(*parts[1:]), np.vstack(values)
 
 
 def calibrated(scores: np.ndarray, rows: Rows, exclusive: bool) -> np.ndarray:

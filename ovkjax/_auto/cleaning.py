@@ -1,7 +1,7 @@
-"""Cells that cannot be taken at their word: wild values, rounding noise, and gaps in X."""
+"""Cells that cannot be taken at their word: codes for a gap, rounding noise, and gaps in X."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -9,8 +9,12 @@ from .._base.checks import warn
 from .rows import Rows
 from .scaling import moments
 
-# A value is wild if this many times the others' range parts it from them, given this many values.
-_WILD, _VALUES = 30, 8
+# What is written for a missing value: nines, the ends of integer types, and anything beyond this.
+_NINES = [10.0**digits - part for digits in range(2, 8) for part in (1, 0.1, 0.01)]
+_CODES, _HUGE = [*_NINES, 32767, 32768, 65535, 2**31 - 1, 2**31], 1e20
+# It is a code if it lies so many times the range of this many other cells below them, or above.
+# A real price may well be 999.
+_BELOW, _ABOVE, _CELLS = 3, 10, 8
 # At prediction, an input this many ranges from the training rows is reported.
 _FAR = 100
 # A few values that differ by less than this share are one value, rounded in float32 or float64.
@@ -23,35 +27,65 @@ _UNEXPLAINED = 0.05
 _TELLING = 4
 
 
+def _codes(values: np.ndarray, low: Any, high: Any) -> np.ndarray:
+    """Which values stand for a missing one, if the real ones lie between these."""
+    like = np.isin(
+        abs(values).clip(max=_HUGE).astype(np.float32), np.array([*_CODES, _HUGE], np.float32)
+    )
+    span = np.where(high > low, high - low, np.inf)
+    return like & ((values < low - _BELOW * span) | (values > high + _ABOVE * span))
+
+
+def _report(name: str, code: float) -> None:
+    warn(
+        f"{name} holds {code:g}, far from its other values, which looks like a code and is read as "
+        "missing. Write NaN for it; or if it is real, pass the column's logarithm or rank."
+    )
+
+
 def tame_range(values: np.ndarray, name: str) -> tuple[float, float]:
-    """The bounds beyond which values are wild, such as a code of -9999. It warns if any is."""
-    found, bounds = np.unique(values[~np.isnan(values)]), [-np.inf, np.inf]
-    if len(found) < _VALUES:
-        return bounds[0], bounds[1]
-    tail = max(len(found) // 20, 1)
-    for side, ordered in enumerate([found[::-1], found]):
-        inner, outer = ordered[-tail - 1 : -1], ordered[-tail:]
-        breaks = np.flatnonzero(abs(outer - inner) > _WILD * abs(inner - ordered[tail]))
-        if breaks.size:
-            bounds[side] = inner[breaks[0]] / 2 + outer[breaks[0]] / 2
-            warn(
-                f"{name} holds {outer[breaks[0]]:g}, while its other values end at "
-                f"{inner[breaks[0]]:g}. Values so far out are read as missing. If they are codes, "
-                "write NaN for them; if they are real, pass the column's logarithm or rank."
-            )
-    return bounds[0], bounds[1]
+    """The bounds beyond which values are codes, such as -9999. It warns if any is."""
+    values = values[~np.isnan(values)]
+    found = np.unique(values)
+    real = values[~np.isin(values, found[_codes(found, 0, 1e-9)])]
+    if len(real) < _CELLS:
+        return -np.inf, np.inf
+    codes = found[_codes(found, real.min(), real.max())]
+    below, above = codes[codes < real.min()], codes[codes > real.max()]
+    for code in codes[:1]:
+        _report(name, code)
+    return np.nextafter(below.max(), np.inf) if below.size else -np.inf, np.nextafter(
+        above.min(), -np.inf
+    ) if above.size else np.inf
 
 
 def _within(values: np.ndarray, low: np.ndarray | float, high: np.ndarray | float) -> np.ndarray:
     return np.where((values < low) | (values > high), np.nan, values)
 
 
-def tamed_targets(rows: Rows, names: Sequence[str]) -> Rows:
+def tamed_targets(rows: Rows, names: Sequence[str], tasks: Sequence[Any]) -> Rows:
+    """`names` are those of Y's columns, or with `tasks` of each row's targets. A code may show
+    among all of a target's values, or only among its task's."""
     Y = rows.Y.copy()
-    for t, name in enumerate(names):
-        at = (rows.useful, t) if rows.task is None else (rows.useful & (rows.task == t), 0)
+    parts = [(name, (rows.useful, t)) for t, name in enumerate(names)]
+    if rows.task is not None:
+        task, target = np.divmod(rows.task, len(names))
+        chosen = [(name, rows.useful & (target == j)) for j, name in enumerate(names)]
+        chosen += [
+            (f"{name}, in the task {label},", own & (task == t))
+            for name, own in chosen
+            for t, label in enumerate(tasks)
+        ]
+        parts = [(name, (own, 0)) for name, own in chosen]
+    for name, at in parts:
         Y[at] = _within(Y[at], *tame_range(Y[at], name))
     return rows._replace(Y=Y)
+
+
+def report_empty(X: np.ndarray, gaps: np.ndarray, names: Sequence[str]) -> None:
+    """`gaps` is the share of each column that was empty in training."""
+    for j in np.flatnonzero((np.isnan(X).mean(0) > 0.5 + 2 * gaps) & (len(X) >= _CELLS)).tolist():
+        warn(f"{names[j]} is mostly empty, as it was not at fit. It is guessed from the others.")
 
 
 def usable_ranges(X: np.ndarray, names: Sequence[str]) -> np.ndarray:
@@ -74,7 +108,7 @@ def usable_ranges(X: np.ndarray, names: Sequence[str]) -> np.ndarray:
 
 
 def tamed(X: np.ndarray, ranges: np.ndarray) -> np.ndarray:
-    """X with NaN for wild values, and zeros in the columns that are ignored."""
+    """X with NaN for codes, and zeros in the columns that are ignored."""
     return np.where(ranges[0] > ranges[1], 0, _within(X, *ranges))
 
 
@@ -120,13 +154,19 @@ class Filling(NamedTuple):
             X = np.where(gaps, self.mean + scale * self._standard(X), X)
         return np.c_[X, gaps[:, self.flagged]]
 
-    def report_far(self, X: np.ndarray, names: Sequence[str]) -> None:
+    def within_reach(self, X: np.ndarray, names: Sequence[str]) -> np.ndarray:
+        """New rows, with NaN for codes. Any other value that is far from the old ones warns."""
+        codes = _codes(X, self.mean - self.span / 2, self.mean + self.span / 2)
+        for j in np.flatnonzero(codes.any(0)).tolist():
+            _report(names[j], X[codes[:, j], j][0])
+        X = np.where(codes, np.nan, X)
         far = (abs(X - self.mean) > _FAR * self.span) & np.isfinite(self.scale)
         for j in np.flatnonzero(far.any(0)).tolist():
             warn(
                 f"{names[j]} holds {X[far[:, j], j][0]:g}, over {_FAR} times its training range "
                 "away, so those rows' predictions mean little. Write NaN for a missing value."
             )
+        return X
 
 
 def _telling(rows: Rows) -> np.ndarray:

@@ -1,18 +1,15 @@
-"""Training rows on the host, and their padding to a few sizes that share compiled programs."""
+"""Training rows on the host."""
 
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._base.programs import light
 from .._data.dataset import Dataset
 from .._data.reading import dataset
 from .._ridge.model import Model
 
-# Beyond this many rows, padding costs more than compiling does.
-_PADDED_UP_TO = 4096
-# Up to this many operations, a prediction takes less time than optimising its program would.
-_SMALL = 2**24
+# The rows to fit and those to judge on, for each split.
+Pairs = list[tuple[np.ndarray, np.ndarray]]
 
 
 class Rows(NamedTuple):
@@ -44,10 +41,10 @@ class Rows(NamedTuple):
     def only(self, entries: np.ndarray) -> "Rows":
         return self._replace(Y=np.where(entries, self.Y, np.nan))
 
-    def joined(self, other: "Rows") -> "Rows":
-        task = None if self.task is None else np.r_[self.task, other.task]
-        X, Y = np.r_[self.X, other.X], np.r_[self.Y, other.Y]
-        return Rows(X, Y, task, np.r_[self.weights, other.weights], self.num_tasks)
+    def joined(self, *others: "Rows") -> "Rows":
+        X, Y, task, weights, _ = zip(self, *others, strict=True)
+        tasks = None if self.task is None else np.hstack(task)
+        return Rows(np.vstack(X), np.vstack(Y), tasks, np.hstack(weights), self.num_tasks)
 
     def renumbered(self, was: np.ndarray) -> "Rows":
         """The same rows among more tasks. `was` has each one's former place, or -1."""
@@ -67,37 +64,15 @@ class Rows(NamedTuple):
             return values.sum(0)
         return np.bincount(self.task, values[:, 0], self.num_tasks)
 
-    def dataset(self, size: int = 0, entries: np.ndarray | None = None) -> Dataset:
-        """The rows, followed by some of weight zero. `entries` weigh Y's, within their rows."""
-        extra = padded_size(max(size, self.size)) - self.size
-        rows = self.take(index := np.r_[: self.size, np.zeros(extra, int)])
-        # A direct solve pays for the missing entries if they are few, and else for the observed.
-        filler = 1 if self.observed.mean() >= 0.75 else np.nan
-        rows.weights[self.size :], rows.Y[self.size :] = 0, filler
-        Y = rows.Y if rows.task is None else rows.Y[:, 0]
-        weights = rows.weights
+    def dataset(self, entries: np.ndarray | None = None) -> Dataset:
+        """`entries` weigh Y's, within their rows."""
+        Y = self.Y if self.task is None else self.Y[:, 0]
+        weights = self.weights
         if entries is not None:
-            weights = (weights[:, None] * entries[index]).reshape(Y.shape)
-        return dataset(rows.X, Y, task=rows.task, weights=weights, num_tasks=self.num_tasks)
+            weights = (weights[:, None] * entries).reshape(Y.shape)
+        return dataset(self.X, Y, task=self.task, weights=weights, num_tasks=self.num_tasks)
 
 
-def padded_size(n: int) -> int:
-    """n rounded up: to a multiple of 32 at first, and later by a sixteenth at most."""
-    step = 32 if n < 256 else 2 ** (n.bit_length() - 5)
-    return n if n > _PADDED_UP_TO else -(-n // step) * step
-
-
-_predict = light(Model.predict)
-
-
-def evaluate(
-    model: Model, X: np.ndarray, task: np.ndarray | None, *, size: int = 0, checked: bool = False
-) -> np.ndarray:
-    """The model's values: (n, m), or (n, 1) with `task`.
-
-    Inputs that are `checked` already can skip the eager call, and so compile sooner.
-    """
-    predict = _predict if checked and len(X) * model.X.size <= _SMALL else Model.predict
-    index = np.minimum(np.arange(padded_size(max(size, len(X)))), len(X) - 1)
-    values = predict(model, X[index], None if task is None else task[index])
-    return np.array(values).reshape(len(index), -1)[: len(X)]
+def evaluate(model: Model, X: np.ndarray, task: np.ndarray | None) -> np.ndarray:
+    """The model's values: (n, m), or (n, 1) with `task`."""
+    return np.array(model.predict(X, task)).reshape(len(X), -1)

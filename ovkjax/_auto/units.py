@@ -1,4 +1,4 @@
-"""The units in which a model sees a table, and the alternatives that are worth validating."""
+"""The units in which a model sees a table."""
 
 from functools import cached_property
 from typing import NamedTuple
@@ -8,11 +8,12 @@ import numpy as np
 from .rows import Rows
 from .scaling import moments
 
-RANGES, INPUTS, TARGETS = "inputs by their ranges", "asinh of inputs", "asinh of targets"
+# The inputs standardised; scaled by their ranges; that after asinh of the skewed ones; as ranks.
+PLAIN, RANGES, BENT, RANKS = "plain", "ranges", "bent", "ranks"
 # A column is skewed beyond this skewness, if it has at least this many values.
 _SKEWED, _VALUES = 1.0, 8
-# Scaling by ranges is another view if it changes some input by this factor against another.
-_UNEVEN = 3
+# Ranks are interpolated between so many quantiles.
+_KNOTS = 128
 # Tasks with this many rows, whose deviations differ by this factor, are in different units.
 _MEASURED, _UNLIKE = 8, 10
 
@@ -21,9 +22,13 @@ def warped(values: np.ndarray, warp: np.ndarray | None) -> np.ndarray:
     """asinh((values - origin)/width) as far as `reach`, and straight beyond. A width of 0 is none.
 
     `warp` stacks those three and the inverse's slope beyond. They broadcast against the values.
+    Or it holds, for each column, knots and their images, between which it is straight.
     """
     if warp is None:
         return values
+    if len(warp) == 2:
+        columns = zip(values.T, *warp, strict=True)
+        return values + np.transpose([np.interp(x, at, to - at) for x, at, to in columns])
     origin, width, reach, slope = warp
     z = (values - origin) / np.where(width > 0, width, 1)
     inside = np.clip(z, -np.sinh(reach), np.sinh(reach))
@@ -66,6 +71,15 @@ def _warp(values: np.ndarray, weights: np.ndarray, target: bool = False) -> np.n
     return np.array([origin, widths[best], reach, slope])
 
 
+def _ranking(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """The knots that spread a column evenly over its own range. Equal values share a rank."""
+    found, which = np.unique(values, return_inverse=True)
+    mass = np.bincount(which, weights)
+    ranks = (np.cumsum(mass) - mass / 2) / mass.sum()
+    kept = np.searchsorted(ranks, np.linspace(ranks[0], ranks[-1], _KNOTS)).clip(max=len(ranks) - 1)
+    return np.array([found[kept], found[0] + np.ptp(found) * ranks[kept]])
+
+
 class Units(NamedTuple):
     """A column is warped, less its mean, over its scale. `ones` appends a constant input."""
 
@@ -84,17 +98,27 @@ class Units(NamedTuple):
     def warp_of(self, task: np.ndarray | None) -> np.ndarray | None:
         return self.y_warp if self.y_warp is None or task is None else self.y_warp[:, task, None]
 
+    def warped(self, rows: Rows) -> Rows:
+        return rows._replace(Y=warped(rows.Y, self.warp_of(rows.task)))
+
     def standard(self, rows: Rows) -> Rows:
-        Y = warped(rows.Y, self.warp_of(rows.task)) - rows.spread(self.y_mean)
+        Y = self.warped(rows).Y - rows.spread(self.y_mean)
         return rows._replace(X=self.inputs(rows.X), Y=Y / rows.spread(self.y_scale))
 
-    def targets(self, values: np.ndarray, task: np.ndarray | None) -> np.ndarray:
+    def unscaled(self, values: np.ndarray, task: np.ndarray | None) -> np.ndarray:
+        """Standard targets as warped ones."""
         index = slice(None) if task is None else task[:, None]
-        return unwarped(values * self.y_scale[index] + self.y_mean[index], self.warp_of(task))
+        return values * self.y_scale[index] + self.y_mean[index]
+
+    def original(self, rows: Rows) -> Rows:
+        """The inverse of `standard`, for any view but ranks."""
+        X = rows.X[:, : len(self.x_mean)] * np.where(np.isinf(self.x_scale), 0, self.x_scale)
+        Y = unwarped(self.unscaled(rows.Y, rows.task), self.warp_of(rows.task))
+        return rows._replace(X=unwarped(X + self.x_mean, self.x_warp), Y=Y)
 
 
 class Views:
-    """The units of some rows, plain or with any of RANGES, INPUTS and TARGETS.
+    """The units of some rows, for each view of the inputs, and with or without asinh of targets.
 
     With a task column, task t's target j is the task t·targets + j. If `pooled`, tasks share their
     target's mean and scale, unless they are plainly in different units.
@@ -102,17 +126,14 @@ class Views:
 
     def __init__(self, rows: Rows, pooled: bool, targets: int) -> None:
         self.rows, self.pooled, self.targets = rows, pooled, targets
-        self._made: dict[tuple[bool, ...], Units] = {}
+        self.width = rows.X.shape[1] + pooled
+        self._made: dict[tuple[str, bool], Units] = {}
 
     @cached_property
     def varies(self) -> np.ndarray:
         """The tasks that a kernel must explain. A constant one has unbounded evidence."""
         varies = self._moments(self.rows)[1] > 0
         return varies if self.rows.task is None else np.full(len(varies), varies.any())
-
-    @cached_property
-    def _x_warp(self) -> np.ndarray:
-        return np.transpose([_warp(column, self.rows.weights) for column in self.rows.X.T])
 
     @cached_property
     def _y_warp(self) -> np.ndarray:
@@ -123,25 +144,27 @@ class Views:
         warps = np.transpose([_warp(part.Y[:, 0], part.weights, True) for part in parts])
         return np.tile(warps, rows.num_tasks // self.targets)
 
-    def offers(self, view: str) -> bool:
-        if view != RANGES:
-            return bool((self._x_warp if view == INPUTS else self._y_warp)[1].any())
-        shares = np.ptp(self.rows.X, axis=0) / self.units().x_scale
-        return bool(shares.any() and shares.max() > _UNEVEN * shares[shares > 0].min())
+    @property
+    def has_skewed_targets(self) -> bool:
+        return bool(self._y_warp[1].any())
 
-    def units(self, *views: str) -> Units:
-        key = tuple(view in views for view in (RANGES, INPUTS, TARGETS))
-        if key not in self._made:
-            self._made[key] = self._units(*key)
-        return self._made[key]
+    def units(self, view: str = PLAIN, bent: bool = False) -> Units:
+        if (view, bent) not in self._made:
+            self._made[view, bent] = self._units(view, bent)
+        return self._made[view, bent]
 
-    def _units(self, ranges: bool, inputs: bool, targets: bool) -> Units:
-        rows, x_warp = self.rows, self._x_warp if inputs else None
-        X, y_warp = warped(rows.X, x_warp), self._y_warp if targets else None
+    def _units(self, view: str, bent: bool) -> Units:
+        rows, x_warp, y_warp = self.rows, None, self._y_warp if bent else None
+        if view in (BENT, RANKS):
+            of_column = _ranking if view == RANKS else _warp
+            x_warp = np.stack([of_column(column, rows.weights) for column in rows.X.T], 1)
+        X = warped(rows.X, x_warp)
         x_mean, deviation = moments(X, rows.weights)
+        # A rare value of an input is not far out on the scale of the input's range.
+        sizes = deviation if view == PLAIN else np.ptp(rows.X if view == RANKS else X, axis=0)
         # Nothing is known of an input that never varied, so it has no effect when it does.
-        x_scale = np.where(deviation > 0, np.ptp(X, axis=0) if ranges else deviation, np.inf)
-        if ranges:
+        x_scale = np.where(deviation > 0, sizes, np.inf)
+        if deviation.any():
             x_scale *= np.mean((deviation / x_scale)[deviation > 0] ** 2) ** 0.5
         if y_warp is not None:
             own = y_warp if rows.task is None else y_warp[:, rows.task, None]

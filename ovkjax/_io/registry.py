@@ -185,13 +185,13 @@ def estimators() -> dict[str, Entry]:
     chosen = fitted("x_mean", "x_scale", "y_mean", "y_scale", "lengthscale", "coupling", "lam")
     chosen |= fitted("candidates", "errors", "summary") | {"constant_input": "_pooled"}
     chosen |= {"categories": "_levels_in", "cleaning": "_cleaning", "warps": "_warps"}
-    chosen |= {"times": "_times_in"}
+    chosen |= {"times": "_times_in", "members": "_others"}
     chosen |= shared | _same("cv", "verbose")
     classes = fitted("classes") | {"multilabel": "_multilabel", "label_levels": "_levels"}
     classes |= _same("class_weight")
     calibrated = fitted("thresholds") | {"calibration": "_calibration"}
     optional: tuple[str, ...] = ("fitted_feature_names_in", "label_levels", "times_in_seconds")
-    optional += ("training", "targets", "times")
+    optional += ("training", "targets", "times", "members")
     optional += ("categories", "cleaning", "warps", "class_weight", "fitted_thresholds")
     return {
         "estimator.ridge": Entry(OVKRidge, given | regressor, optional),

@@ -176,6 +176,9 @@ class Sum(_Pair):
     def _block(self, a: Rows, b: Rows) -> Array:
         return self.left._block(a[0], b[0]) + self.right._block(a[1], b[1])
 
+    def _diagonal(self, a: Rows) -> Array:
+        return self.left._diagonal(a[0]) + self.right._diagonal(a[1])
+
     def _jet(self, delta: Vectors) -> Jet:
         return self.left._jet(delta) + self.right._jet(delta)
 

@@ -58,6 +58,7 @@ def padded(
     *,
     folds: int = 0,
     repeats: int = 1,
+    share: float = 0,
     choose: Callable[[Sizes], Method] | None = None,
     **use: Any,
 ) -> Dataset:
@@ -66,6 +67,7 @@ def padded(
     Args:
         folds: how many there are, if each is fitted in the place of the whole.
         repeats: how often the work is done, for each program that padding saves.
+        share: the share that it may add to the work, in place of what saving a program is worth.
         choose: the method for a problem of some size, if it is not the one that solves it.
         use: as in `Settings.route`.
     """
@@ -95,6 +97,7 @@ def padded(
     sizes = sizes_at(n, data._counts)
     method = choose(sizes)
     spare = limits.SPARE_WORK / (repeats * max(folds, 1)) * 4 / sizes.itemsize
+    spare = max(share * method.work(sizes), limits.LEAST_WORK) if share else spare
     for rows in candidates:
         if n <= known.features < rows:  # padding determines no feature that the rows do not
             continue

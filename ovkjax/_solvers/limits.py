@@ -58,6 +58,8 @@ CENTERS, SHARED_CENTERS = 1024, 3072
 PROBES = 8
 # With more parameters, the average information costs more than the steps of L-BFGS that it saves.
 FEW_PARAMETERS = 256
+# Rows fill the space of at most this many inputs, where a kernel can be short.
+FEW_INPUTS = 3
 # So that a step of a rehearsal takes a fraction of a second: the rows to decompose, or the terms
 # of the evidence by neighbours, and the neighbours of each.
 REHEARSAL, TERMS, CONDITIONING = 1024, 6144, 30
@@ -116,6 +118,8 @@ LEAST_BLOCK = 256
 PASSES_WORK = 1400
 # The work that padding may add to a fit: a tenth of the time that compiling it takes.
 SPARE_WORK = 2 * CHEAP_WORK
+# Work that takes no longer than starting a program does.
+LEAST_WORK = 128**3
 # A search takes some forty fits' work, and five times as long to compile. It may add this much
 # less.
 SEARCH_REPEATS = 8

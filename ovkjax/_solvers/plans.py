@@ -62,6 +62,19 @@ def for_evidence(sizes: Sizes, options: Options, device: Device) -> str:
     return "cg" if few_rows or sizes.structure.features else "neighbors"
 
 
+def for_many_searches(sizes: Sizes, device: Device) -> str:
+    """The same for a job that tunes several kernels, and so has no time for passes over K."""
+    return "direct" if _is_exact_cheap(sizes, device) else "neighbors"
+
+
+def centers_of_table(sizes: Sizes, inputs: int, device: Device) -> int:
+    """For an estimator's model, or zero for an exact fit. With many inputs that takes hundreds of
+    passes, which neighbours do not shorten."""
+    if inputs > limits.FEW_INPUTS and sizes.rows > limits.of(device).quadratic_rows // 4:
+        return limits.SHARED_CENTERS * (sizes.structure.grid is None)
+    return centers_of_model(sizes, device, separable=True)
+
+
 def _is_exact_cheap(sizes: Sizes, device: Device) -> bool:
     exact = sizes._replace(purpose="inverse")
     try:

@@ -150,6 +150,7 @@ class Search(Objective):
         return jnp.outer(jnp.sqrt(lam), jnp.sqrt(lam)) * correlation
 
     def meaning(self, params: Free) -> dict[str, Any]:
+        params = params if self.prior is None else self.prior.confined(params)
         return dict(zip(("kernel", "lam"), self.decode(params), strict=True))
 
     def at(self, kernel: Kernel, lam: Array) -> Case:

@@ -14,7 +14,8 @@ from .._evidence.exact import Evidence
 from .._evidence.neighbors import NeighborEvidence
 from .._optimize import loop
 from .._optimize.newton import Newton
-from .._ridge.criterion import Case, Criterion
+from .._ridge.criterion import HELD, Case, Criterion
+from .._ridge.padding import padded
 from .._solvers import limits, plans
 from .._solvers.options import Solver
 from .._solvers.sizes import Sizes
@@ -62,10 +63,20 @@ class Ended(NamedTuple):
     run: loop.Run
 
 
+def padded_search(search: Search, share: float = 0) -> Search:
+    """On rows that are padded to a few sizes, if its criterion takes that."""
+    kernel, data, _, settings = search.case
+    if (use := search.criterion.use) is None:
+        return search
+    use |= HELD if search.holds_input else {}
+    rows = padded(kernel, data, settings, repeats=limits.SEARCH_REPEATS, share=share, **use)
+    return search._replace(case=search.case._replace(data=rows))
+
+
 def plan(
-    search: Search, sizes: Sizes, kind: str, schedule: loop.Schedule
+    search: Search, sizes: Sizes, kind: str, schedule: loop.Schedule, newton: bool = True
 ) -> tuple[Search, list[Stage]]:
-    """`kind` is the policy's name for the evidence."""
+    """`kind` is the policy's name for the evidence. `newton` allows Newton's steps."""
     kernel, data, lam, settings = search.case
     everything = parameters(kernel) | {"lam": ("positive", lam)}
     everything[CORRELATION] = "real", np.empty(lam.size * (lam.size - 1) // 2 * settings.correlated)
@@ -76,13 +87,13 @@ def plan(
     rehearsal = plans.rehearsal(sizes, kind) if evidence else ""
 
     def stage(criterion: Criterion, *more: Any) -> Stage:
-        informed = evidence and criterion.informed and search.penalty is None
+        informed = newton and evidence and criterion.informed and search.penalty is None
         exact, sampled = isinstance(criterion, Evidence), isinstance(criterion, NeighborEvidence)
         by_task = informed and exact and plans.informs_by_task(sizes, own, count - own, device)
         curved = by_task or (informed and plans.informs(sizes, count, device, sampled))
         large = sampled or (bool(rehearsal) and not exact)
-        newton = Newton(near=_FAR) if large else Newton()
-        steps = schedule._replace(method=newton) if curved else schedule
+        method = Newton(near=_FAR) if large else Newton()
+        steps = schedule._replace(method=method) if curved else schedule
         if sampled and steps.method.ours:
             steps = steps._replace(tol=max(steps.tol, _SAMPLED_TOL))
         return Stage(criterion, steps, TaskSearch if by_task else Search, curved, *more)
@@ -110,7 +121,13 @@ def run(
     search: Search, stages: list[Stage], lam_given: bool, label: str | None
 ) -> tuple[list[Ended], Array | None]:
     """How each stage ended, and the targets' divisors."""
-    search, divisors, run = _begin(search, stages[0].schedule, lam_given)
+    search, divisors, begun = _begin(search, stages[0].schedule, lam_given)
+    return descend(search, begun, stages, label), divisors
+
+
+def descend(
+    search: Search, run: loop.Run, stages: list[Stage], label: str | None, retrying: bool = True
+) -> list[Ended]:
     ended: list[Ended] = []
     for i, stage in enumerate(stages):
         with loop.offering_best(search, run):
@@ -120,11 +137,11 @@ def run(
             staged = stage.of(search)
             if staged.holds_input or isinstance(stage.criterion, NeighborEvidence):
                 staged = staged._replace(criterion=_prepared(staged, run.trial))
-            again = _retries(staged, stage.schedule, i == 0, i == len(stages) - 1)
+            again = _retries(staged, stage.schedule, i == 0, i == len(stages) - 1) * retrying
             where = label and label + stage.where
             staged, run = retries.minimize(staged, run, stage.schedule, again, where)
         ended.append(Ended(staged, run))
-    return ended, divisors
+    return ended
 
 
 def _retries(search: Search, schedule: loop.Schedule, first: bool, last: bool) -> list[Any]:

@@ -11,6 +11,7 @@ from jax import Array, lax
 from jaxtyping import Bool, Float, Int
 
 from .._base.linalg import divide, magnitude
+from .._base.programs import program
 from .._data.dataset import Dataset
 
 ANCHORS = 4
@@ -37,9 +38,14 @@ def _priorities(data: Dataset, anchors: int, key: Array) -> Float[Array, "g n"]:
     return lax.map(around, jax.random.split(key, anchors))
 
 
+@program
+def spread_rows(data: Dataset, key: Array | None = None) -> Int[Array, " n"]:
+    """An order of the rows, any start of which shows every scale."""
+    return jnp.argsort(_priorities(data, ANCHORS, jax.random.key(0) if key is None else key).min(0))
+
+
 def some_rows(data: Dataset, count: int, key: Array) -> Dataset:
-    priority = _priorities(data, ANCHORS, key).min(0)
-    return data._rows(jnp.argsort(priority)[:count], jnp.ones(count, data.weights.dtype))
+    return data._rows(spread_rows(data, key)[:count], jnp.ones(count, data.weights.dtype))
 
 
 def groups_of_entries(

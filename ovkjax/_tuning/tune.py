@@ -29,11 +29,11 @@ from .._loss import Loss
 from .._optimize import loop
 from .._optimize.optimum import at_optimum
 from .._ridge.arguments import Settings, guarded, read_noise, read_settings, warn_if_failed
-from .._ridge.criterion import HELD, Case, Criterion, ExactCriterion, Supplied, check_exact
+from .._ridge.criterion import Case, Criterion, ExactCriterion, Supplied, check_exact
 from .._ridge.job import run_job
 from .._ridge.model import Model
 from .._ridge.noise import can_whiten, correlation_of
-from .._ridge.padding import padded, sizes_of
+from .._ridge.padding import sizes_of
 from .._solvers import limits, plans
 from .._solvers.options import Nystrom, Solver
 from .._solvers.sizes import Sizes
@@ -181,9 +181,8 @@ def find(
 ) -> Tuned:
     """Run a search. `kind` is the policy's name for how its criterion is computed."""
     given = search.case
-    rows = _padded(search)
-    search = search._replace(case=given._replace(data=rows))
-    sizes = sizes_of(given.kernel, rows, given.settings)
+    search = stages.padded_search(search)
+    sizes = sizes_of(given.kernel, search.case.data, given.settings)
     search, course = stages.plan(search, sizes, kind, schedule)
     ended, divisors = stages.run(_held(search), course, lam_given, label)
     with loop.offering_best(*ended[-1]):
@@ -301,14 +300,6 @@ def _read_criterion(
         "nystrom": Bound(),
     }
     return kind, criteria[kind]
-
-
-def _padded(search: Search) -> Dataset:
-    kernel, data, _, settings = search.case
-    if (use := search.criterion.use) is None:
-        return data
-    use |= HELD if search.holds_input else {}
-    return padded(kernel, data, settings, repeats=limits.SEARCH_REPEATS, **use)
 
 
 @partial(program, static_argnames=("lam_given", "kind"))

@@ -1,13 +1,18 @@
 """What the estimators share: tasks by name, fitted state on the host, and prediction."""
 
-from typing import Any, ClassVar, Self
+import copy
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, ClassVar, Self, TypeVar
 
 import jax
 import numpy as np
 from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted
 
-from .._auto.rows import Rows, evaluate
+from .._auto.members import Member, mean_of
+from .._auto.rows import Rows
+from .._auto.units import Units, unwarped
 from .._base import checks
 from .._ridge.model import Model
 from ._context import as_estimator
@@ -22,6 +27,19 @@ from ._tasks import (
     report_spellings,
     respelled,
 )
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def all_or_nothing(method: F) -> F:
+    """It works on a copy, so that a failure or an interrupt leaves the estimator as it was."""
+
+    @wraps(method)
+    def call(estimator: Any, *arguments: Any, **keywords: Any) -> Any:
+        estimator.__dict__ = vars(method(copy.copy(estimator), *arguments, **keywords))
+        return estimator
+
+    return call  # type: ignore[return-value]
 
 
 class Estimator(BaseEstimator):
@@ -57,9 +75,6 @@ class Estimator(BaseEstimator):
         return self
 
     def _begin(self, X: Any, y: Any) -> tuple[np.ndarray, np.ndarray | None]:
-        # A fit that fails must not leave the last model beside this one's tasks.
-        if hasattr(self, "model_"):
-            del self.model_
         if self.unseen_task not in ("error", "average"):
             raise ValueError(f'unseen_task must be "error" or "average"; got {self.unseen_task!r}.')
         require_y(self, y)
@@ -107,11 +122,17 @@ class Estimator(BaseEstimator):
     def _keep(self, model: Model) -> None:
         self.model_ = jax.tree.map(np.array, model)
 
+    def _members(self) -> list[Member]:
+        """Without tuning there is one, which takes the data as they are."""
+        x, y = np.zeros_like(self.model_.X[0]), np.zeros_like(self.model_.intercept)
+        return [Member(1, Units(x, x + 1, y, y + 1, None, None, False), self.model_)]
+
     def _cleaned(self, X: np.ndarray) -> np.ndarray:
         return X
 
     def _evaluate(self, X: np.ndarray, task: np.ndarray | None) -> np.ndarray:
-        return evaluate(self.model_, X, task)
+        members = self._members()
+        return unwarped(mean_of(members, X, task), members[0].units.warp_of(task))
 
     def _located(self, X: Any) -> tuple[np.ndarray, np.ndarray | None]:
         """The inputs and each row's task, which is negative for a new one, as in `_by_task`."""

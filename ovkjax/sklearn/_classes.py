@@ -11,7 +11,7 @@ from sklearn.utils.validation import check_array, column_or_1d
 from .._auto.rows import Rows
 from .._base.checks import warn
 from ._base import Estimator
-from ._columns import word_of
+from ._columns import as_pandas, word_of
 from ._inputs import check_length, column_names, read_weights, read_y
 from ._tasks import locate, report_spellings, respelled
 
@@ -29,7 +29,7 @@ class Classifier(ClassifierMixin, Estimator):
 
     def _read(self, X: Any, y: Any, sample_weight: Any) -> tuple[Rows, np.ndarray]:
         """The rows, and the class weights of each column's -1 and +1, (2, k)."""
-        X, labels = self._begin(X, y)
+        (X, labels), y = self._begin(X, y), as_pandas(y)
         weights, names = read_weights(sample_weight, len(X)), column_names(y)
         shape = y.shape if hasattr(y, "shape") else np.asarray(y).shape
         self._multilabel = len(shape) == 2 and shape[1] > 1
@@ -117,7 +117,7 @@ class Classifier(ClassifierMixin, Estimator):
 
 def _read_classes(y: Any, n: int) -> tuple[np.ndarray, np.ndarray]:
     """The observed classes, and the rows that have them."""
-    if hasattr(y, "isna"):
+    if hasattr(y := as_pandas(y), "isna"):
         gaps = np.asarray(y.isna())
     elif isinstance(y, list | tuple):  # NumPy would turn a NaN among strings into "nan"
         gaps = _gaps(np.asarray(y, object))

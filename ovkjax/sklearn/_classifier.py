@@ -7,6 +7,7 @@ from scipy.special import expit, log_expit, softmax
 from sklearn.utils.metaestimators import available_if
 
 from .._auto.rows import Rows
+from ._base import all_or_nothing
 from ._classes import Classifier
 from ._context import as_estimator
 from ._given import fit_given
@@ -32,7 +33,7 @@ class OVKClassifier(Classifier):
 
     Attributes:
         classes_: the sorted classes, or for multi-label y the positions of its columns.
-        model_: the `ovk.Model`, with NumPy leaves. Its last rows are padding, of coefficient zero.
+        model_: the `ovk.Model`, with NumPy leaves.
         tasks_: the labels of `task_column`, the classes, or the names or positions of y's columns.
 
     Example:
@@ -69,6 +70,7 @@ class OVKClassifier(Classifier):
         self.unseen_task = unseen_task
         self.class_weight = class_weight
 
+    @all_or_nothing
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Fit to a vector of classes, or to a matrix of labels."""
         rows, (negative, positive) = self._read(X, y, sample_weight)

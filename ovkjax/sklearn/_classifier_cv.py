@@ -6,7 +6,7 @@ import numpy as np
 from scipy.special import expit, softmax
 
 from .._auto.calibration import calibrated, held_out, thresholds
-from .._auto.rows import Rows
+from ._base import all_or_nothing
 from ._classes import Classifier
 from ._context import as_estimator
 from ._tuned import SelfTuning
@@ -19,7 +19,8 @@ class OVKClassifierCV(SelfTuning, Classifier):
     """Multi-task kernel classification that chooses its kernel, its coupling and λ.
 
     It reads X and chooses as `OVKRidgeCV` does, by least squares on labels of ±1, and reads y as
-    `OVKClassifier` does. Its scores in five-fold cross-validation then calibrate the probabilities.
+    `OVKClassifier` does. Its scores on the splits of `cv`, or in five folds, then calibrate the
+    probabilities.
 
     Args:
         cv, task_graph, task_column, unseen_task, verbose: as in `OVKRidgeCV`.
@@ -31,7 +32,7 @@ class OVKClassifierCV(SelfTuning, Classifier):
         thresholds_: for multi-label y, the probability above which each label is predicted. It is
             0.5, unless that would find under half as many as there are; then it finds as many.
         summary_, coupling_, lengthscale_, lam_, candidates_, errors_: as in `OVKRidgeCV`.
-        model_: the `ovk.Model` of the least-squares fit, in standard units.
+        model_: the `ovk.Model` of the heaviest least-squares fit, in standard units.
 
     Example:
         >>> from ovkjax.sklearn import OVKClassifierCV
@@ -58,16 +59,14 @@ class OVKClassifierCV(SelfTuning, Classifier):
         self.unseen_task = unseen_task
         self.verbose = verbose
 
+    @all_or_nothing
     def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
         """Fit to a vector of classes, or to a matrix of labels. `groups` is passed to `cv`."""
         rows, class_weights = self._read(X, y, sample_weight)
         self._tune(rows, groups, labels=True)
-        model, training = self.model_, self._training
-        del self.model_, self._training  # it is not fitted until it is calibrated
-        rows, units = Rows(*training["rows"]), self._units()
         with as_estimator():
-            scores = units.targets(held_out(model, training), rows.task)
-        rows = rows._replace(Y=np.sign(units.targets(rows.Y, rows.task)))
+            rows, scores = held_out(self._trained())
+        del self._training
         exclusive = not self._multilabel and len(self.classes_) > 2
         # Rows of one class and task each are calibrated against the rest.
         slope, offset = calibrated(scores, rows, exclusive and rows.task is None)
@@ -80,7 +79,6 @@ class OVKClassifierCV(SelfTuning, Classifier):
             labels = rows if rows.task is None else rows._replace(task=rows.task % width)
             cuts = thresholds(slope * scores + offset, labels._replace(num_tasks=width))
             self.thresholds_ = expit(cuts)
-        self.model_ = model
         return self
 
     def _evaluate(self, X: np.ndarray, task: np.ndarray | None) -> np.ndarray:

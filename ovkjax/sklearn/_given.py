@@ -24,7 +24,7 @@ def fit_given(estimator: Any, rows: Rows, loss: Any, entries: np.ndarray | None 
 
     `entries` weigh the entries of Y, within their rows.
     """
-    kernel, data, lam = _kernel(estimator, rows), rows.dataset(entries=entries), _lam(estimator)
+    kernel, data, lam = _kernel(estimator, rows), rows.dataset(entries), _lam(estimator)
     if (q := len(estimator._targets)) > 1:  # each row is there once for each target
         lam = (np.repeat(lam, q) if np.ndim(lam) else lam) / q
     options = {"solver": estimator.solver, "intercept": estimator.intercept, "loss": loss}

@@ -10,7 +10,7 @@ from sklearn.utils.validation import check_array, validate_data
 from .._base import tables
 from .._base.checks import warn
 from .._data.clocks import as_counts
-from ._columns import encoded, holds_times, is_plain, levels_of, split, targets
+from ._columns import as_pandas, encoded, holds_times, is_plain, levels_of, split, targets
 from ._tasks import read_labels, respelled
 
 FLOATS = [np.float64, np.float32]
@@ -22,7 +22,7 @@ def read_X(
     """The inputs as numbers, and each row's task label if there is a task column."""
     if reset:
         estimator._times_in_seconds = True
-    X = X.toarray() if issparse(X) else X
+    X = X.toarray() if issparse(X) else as_pandas(X)
     if not (frame := hasattr(X, "columns")):
         X = _as_array(X, words=estimator._reads_any_table or estimator.task_column is not None)
         if X.ndim != 2 or not X.size:  # for scikit-learn's own message
@@ -58,27 +58,29 @@ def _kind(X: Any) -> Any:
 
 
 def _floats(estimator: Any, X: Any, reset: bool, growing: bool) -> np.ndarray:
+    columns, names = (
+        split(X) if estimator._reads_any_table else [],
+        input_names(estimator, X.shape[1]),
+    )
     if reset and estimator._reads_any_table:
-        names = input_names(estimator, X.shape[1])
-        estimator._levels_in = list(map(levels_of, split(X), names))
-        estimator._times_in = list(map(holds_times, split(X)))
+        estimator._levels_in = list(map(levels_of, columns, names))
+        estimator._times_in = list(map(holds_times, columns))
     elif estimator._times_in is not None:
-        _report_times(estimator, X)
+        _report_times(estimator, columns, names)
     levels = estimator._levels_in
-    if levels is None or (is_plain(X) and not any(known is not None for known in levels)):
+    if levels is None or (all(map(is_plain, columns)) and all(known is None for known in levels)):
         X = tables.numbers(X, _clock(estimator))
     else:
-        X = encoded(split(X), levels, input_names(estimator, len(levels)), growing)
+        X = encoded(columns, levels, names, growing)
     finite = True if levels is None else "allow-nan"
     return check_array(
         X, dtype=FLOATS, ensure_all_finite=finite, input_name="X", estimator=estimator
     )
 
 
-def _report_times(estimator: Any, X: Any) -> None:
-    names = input_names(estimator, X.shape[1])
+def _report_times(estimator: Any, columns: list[Any], names: list[str]) -> None:
     for column, was, known, name in zip(
-        split(X), estimator._times_in, estimator._levels_in, names, strict=True
+        columns, estimator._times_in, estimator._levels_in, names, strict=True
     ):
         if known is None and {was, holds_times(column)} == {True, False}:
             then, now = ("dates or durations", "plain numbers")[:: 1 if was else -1]
@@ -131,15 +133,13 @@ def require_y(estimator: Any, y: Any) -> None:
 
 def read_y(y: Any, n: int) -> np.ndarray:
     """Numeric targets, (n,) or (n, m), with NaN where one is missing or masked."""
+    y = as_pandas(y)
     try:
         y = y if issparse(y) else tables.numbers(y)
     except ValueError:  # words, which may stand for gaps
-        given, table = column_names(y), y if hasattr(y, "columns") else np.asarray(y, object)
-        if len(table.shape) == 1:
-            y = targets(y if hasattr(y, "isna") else table, "y")
-        else:
-            names = range(table.shape[1]) if given is None else given.tolist()
-            y = np.stack([*map(targets, split(table), (f"Column {j!r} of y" for j in names))], 1)
+        flat, columns = np.ndim(y) == 1, split(y)
+        names = ["y"] if flat else [f"Column {column.name!r} of y" for column in columns]
+        y = np.stack([*map(targets, columns, names)], 1)[:, 0 if flat else slice(None)]
     y = check_array(y, dtype=FLOATS, ensure_2d=False, ensure_all_finite="allow-nan", input_name="y")
     check_length(y, n)
     return y
@@ -151,7 +151,7 @@ def check_length(y: np.ndarray, n: int) -> None:
 
 
 def column_names(y: Any) -> np.ndarray | None:
-    if not hasattr(y, "columns"):
+    if not hasattr(y := as_pandas(y), "columns"):
         return None
     names = np.asarray(y.columns)
     return names.astype(str) if all(isinstance(name, str) for name in names) else names

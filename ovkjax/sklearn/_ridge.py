@@ -5,7 +5,8 @@ from typing import Any, Self
 import numpy as np
 
 from .._auto.rows import Rows
-from .._auto.spread import record
+from .._auto.spread import Training
+from ._base import all_or_nothing
 from ._context import as_estimator
 from ._given import fit_given
 from ._regressor import Regressor
@@ -36,7 +37,7 @@ class OVKRidge(Regressor):
         unseen_task: "error", or "average" to predict a new task as the mean of the known ones.
 
     Attributes:
-        model_: the `ovk.Model`, with NumPy leaves. Its last rows are padding, of coefficient zero.
+        model_: the `ovk.Model`, with NumPy leaves.
         tasks_: the sorted labels of `task_column`, or the names or positions of y's columns.
 
     Example:
@@ -70,17 +71,22 @@ class OVKRidge(Regressor):
         self.task_column = task_column
         self.unseen_task = unseen_task
 
+    @all_or_nothing
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Fit to y of shape (n,) or (n, m), in which NaN means "not observed"."""
         self._fit(self._read(X, y, sample_weight))
         return self
 
-    def _grow(self, more: Rows, was: np.ndarray) -> None:
-        self._fit(Rows(*self._training["rows"]).renumbered(was).joined(more))
+    def _grow(self, more: Rows, was: np.ndarray, groups: Any) -> None:
+        self._fit(Rows(*self._training["rows"]).renumbered(was).joined(more.take(more.useful)))
 
     def _fit(self, rows: Rows) -> None:
         dtype = np.result_type(rows.X, rows.Y)
         with as_estimator():
             self._keep(fit_given(self, rows._replace(X=rows.X.astype(dtype)), "squared"))
         rows = rows.take(np.arange(rows.size))  # a copy, since the arrays may be the caller's
-        self._training = record(rows, self.intercept, self.solver, None)
+        self._training = {"rows": tuple(rows), "intercept": self.intercept}
+
+    def _trained(self) -> Training:
+        kept = self._training
+        return Training(self._members(), Rows(*kept["rows"]), kept["intercept"])

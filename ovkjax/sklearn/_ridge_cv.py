@@ -5,29 +5,31 @@ from typing import Any, Self
 import numpy as np
 
 from .._auto.cleaning import tamed_targets
-from .._auto.growth import grown
+from .._auto.growth import grown, wakes
 from .._auto.rows import Rows
+from ._base import all_or_nothing
+from ._context import as_estimator
 from ._regressor import Regressor
-from ._tuned import SelfTuning
+from ._tuned import SelfTuning, words_of
+
+# `partial_fit` tunes again at this many times the targets, so all tunings cost a few of the last.
+_OUTGROWN = 1.5
 
 
 class OVKRidgeCV(SelfTuning, Regressor):
     """Multi-task kernel ridge regression that chooses its kernel, its coupling and λ.
 
     X may hold gaps, categories, text that spells numbers or dates, and durations. A warning names
-    any column that is ignored, or has wild values. It starts from a Matérn-3/2 plus a linear kernel
-    on standardised data, with independent tasks. It then tries couplings, transforms of skewed
-    columns, other kernels, and a lengthscale for each input. Each candidate is tuned by evidence,
-    and judged on held-out rows, or on held-out entries if y has gaps. Last, λ is validated on all
-    the rows.
-
-    Large data are tuned on a sample, and fitted by conjugate gradients or the Nyström method.
-    It is deterministic, and always computes in float64.
+    any column that is ignored, or holds a code such as -9999. It averages Matérn, RBF and
+    Laplacian kernels, each with a linear term, a lengthscale for each input, and a view of its
+    own. Each is tuned by evidence, as `ovk.tune` would. Their weights, the coupling of the tasks
+    and a transform of skewed targets are chosen on held-out rows, or on held-out entries if y has
+    gaps. It is deterministic, and always computes in float64.
 
     Args:
         cv: None, a number of shuffled folds, a scikit-learn splitter, or (train, test) pairs of
             row indices. The default takes the rows as exchangeable: give a splitter for time
-            series, or for groups of rows.
+            series, or for groups of rows. It then governs λ and the bands too.
         task_graph: as in `OVKRidge`. It is one more candidate, whose strength is tuned.
         task_column, unseen_task: as in `OVKRidge`.
         verbose: whether to print `summary_` after fitting.
@@ -35,15 +37,14 @@ class OVKRidgeCV(SelfTuning, Regressor):
     Attributes:
         summary_: what was chosen and why, in a few lines.
         coupling_: "independent", "mean", "graph" or "learned".
-        lengthscale_: one for each input, in its own units, or seconds for a time. It is inf for a
-            constant input, and for all if the linear kernel won, and NaN for categories. The task
-            column has none.
-        lam_: λ, for the standardised data.
+        lengthscale_: the heaviest kernel's, one for each input, in its own units, or seconds for a
+            time. It is inf for a constant input, and NaN for categories. The task column has none.
+        lam_: its λ, for the standardised data.
         candidates_, errors_: the names of the candidates, and their held-out squared errors
             relative to the first's.
-        model_: the `ovk.Model` from (x - x_mean_)/x_scale_ to (y - y_mean_)/y_scale_. If
-            `summary_` names an asinh, x or y is the transformed one, as are the lengthscales. If X
-            has categories or telling gaps, x ends in their indicators.
+        model_: its `ovk.Model`, from (x - x_mean_)/x_scale_ to (y - y_mean_)/y_scale_. If
+            `summary_` names an asinh or ranks, x or y is the transformed one, as are the
+            lengthscales. If X has categories or telling gaps, x ends in their indicators.
         tasks_: as in `OVKRidge`.
 
     Example:
@@ -69,24 +70,58 @@ class OVKRidgeCV(SelfTuning, Regressor):
         self.unseen_task = unseen_task
         self.verbose = verbose
 
+    @all_or_nothing
     def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
         """Fit to y of shape (n,) or (n, m), in which NaN means "not observed".
 
-        `groups` is passed to the splitter `cv`.
+        `groups` is passed to the splitter `cv`. If this fails, the estimator is as it was.
         """
         self._tune(self._tamed(self._read(X, y, sample_weight)), groups)
         return self
 
+    @all_or_nothing
+    def partial_fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
+        """Fit again with these rows added, as `OVKRidge.partial_fit` does.
+
+        What was tuned is kept, until the observed targets have grown by half since then, or an
+        input or a target that was constant varies. X's categories are always kept: a new one warns.
+        If `fit` had `groups` and this has none, its rows are one new group.
+        """
+        if not hasattr(self, "model_"):
+            return self.fit(X, y, sample_weight, groups)
+        return self._add(X, y, sample_weight, groups)
+
     def _tamed(self, rows: Rows) -> Rows:
         columns = self.tasks_ if rows.task is None else self._targets
         names = ["y" if self._flat else f"Column {name} of y" for name in columns]
-        if rows.task is not None:
-            names = [f"{name}, in the task {task}," for task in self.tasks_ for name in names]
-        return tamed_targets(rows, names)
+        return tamed_targets(rows, names, self.tasks_.tolist())
 
-    def _grow(self, more: Rows, was: np.ndarray) -> None:
-        parts = self.model_, self._units(), self._training, self._tamed(more), was
-        model, units, self._training = grown(*parts, len(self._targets))
-        self._set_units(units)
-        self._keep(model)
-        self.lam_ = float(model.lam)
+    def _given(self) -> Rows:
+        """Of release 0.2.0's there are only those that it had cleaned."""
+        if "given" in self._training:
+            return Rows(*self._training["given"])
+        assert self._cleaning is not None
+        rows, width = self._trained().rows, self._cleaning["ranges"].shape[1]
+        return rows._replace(X=rows.X[:, :width], weights=rows.weights * self._training["weight"])
+
+    def _grow(self, more: Rows, was: np.ndarray, groups: Any) -> None:
+        kept, old, members = self._training, self._given(), self._members()
+        before = self._prepared(old)[0]
+        given = self._tamed(old.renumbered(was).joined(more._replace(X=self._tamed_inputs(more.X))))
+        if (known := kept.get("groups")) is not None:
+            batch = np.full(more.size // len(self._targets), f"after {old.size} rows")
+            groups = np.r_[known, words_of(batch if groups is None else groups)]
+        rows, places = self._prepared(given)
+        tuned = kept.get("tuned", int(before.observed.sum()))
+        if rows.observed.sum() >= _OUTGROWN * tuned or wakes(before, rows, was):
+            return self._tune(given, groups)
+        # Each row keeps its weight beside nλ, though the weights are brought to a mean of one.
+        n = rows.size * old.weights[old.useful].sum() / given.weights[given.useful].sum()
+        with as_estimator():
+            parts = was, len(self._targets)
+            self._keep_members(
+                [grown(one, rows, *parts, one.model.lam * n, kept["intercept"]) for one in members]
+            )
+        splits = kept.get("splits") and self._splits(given, groups, places)
+        self._training = {"given": tuple(given), "intercept": kept["intercept"], "splits": splits}
+        self._training |= {"tuned": tuned, "groups": words_of(groups)}

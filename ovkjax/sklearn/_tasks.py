@@ -14,6 +14,7 @@ def read_labels(labels: Any) -> np.ndarray:
     array = np.asarray(labels)
     if hasattr(labels, "isna"):
         missing = np.asarray(labels.isna())
+        array = np.asarray(labels.astype(object)) if missing.any() else array  # and not as floats
     else:
         missing = np.ma.getmask(labels) | (array != array)
     return np.where(missing, np.array(None), array.astype(object)) if missing.any() else array
@@ -32,12 +33,13 @@ def labelled(labels: np.ndarray, needed: np.ndarray | bool = True) -> np.ndarray
 
 def report_spellings(names: np.ndarray, what: str) -> None:
     """They stay apart, since such a difference may be meant."""
-    first: dict[str, str] = {}
+    first: dict[str, Any] = {}
     for name in names.tolist():
-        if isinstance(name, str) and (other := first.setdefault(word_of(name), name)) != name:
+        if (other := first.setdefault(word_of(name), name)) != name:
             warn(
-                f"The {what} {other!r} and {name!r} differ only in letter case or spaces, and "
-                "count as two. If they are one, clean the column: .str.strip().str.lower()."
+                f"The {what} {other!r} and {name!r} differ only in letter case, spaces or type, "
+                "and count as two. If they are one, clean the column: "
+                ".astype(str).str.strip().str.lower()."
             )
             return
 
@@ -63,7 +65,8 @@ def distinct(labels: np.ndarray) -> np.ndarray:
         found.sort()
     except TypeError:
         found.sort(key=lambda label: (type(label).__name__, str(label)))
-    if any(all(isinstance(label, kind) for label in found) for kind in (str, int, float)):
+    alike = any(all(isinstance(label, kind) for label in found) for kind in (str, int, float))
+    if alike and np.array(found).tolist() == found:  # NumPy may round long integers
         return np.array(found)
     return np.fromiter(found, object, len(found))
 

@@ -5,15 +5,18 @@ from typing import Any
 
 import numpy as np
 from sklearn.model_selection import KFold, check_cv
+from sklearn.utils.metadata_routing import get_routing_for_object
 
 from .._auto.choose import choose
-from .._auto.cleaning import Filling, tamed, usable_ranges
-from .._auto.rows import Rows, evaluate
+from .._auto.cleaning import Filling, report_empty, tamed, usable_ranges
+from .._auto.members import Member
+from .._auto.rows import Pairs, Rows
 from .._auto.scaling import canonical
-from .._auto.trials import Pairs
+from .._auto.spread import Training
 from .._auto.units import Units
 from .._kernels.output import OutputKernel
 from ._base import Estimator
+from ._columns import word_of
 from ._context import as_estimator
 from ._inputs import input_names
 from ._tasks import edge_weights
@@ -23,35 +26,45 @@ class SelfTuning(Estimator):
     cv: Any
     verbose: bool
     _reads_any_table = True
-    # A model of release 0.1.0 has none of these.
+    # What older releases stored lacks these. `_others` are the members after the heaviest.
     _cleaning: dict[str, Any] | None = None
     _warps: tuple[Any, Any] = None, None
+    _others: tuple[tuple[float, tuple[Any, ...], Any], ...] = ()
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.input_tags.allow_nan = tags.input_tags.string = True
         return tags
 
+    def get_metadata_routing(self) -> Any:
+        """As in scikit-learn. `groups` are requested if `cv` uses them, unless that was set."""
+        routing = super().get_metadata_routing()
+        wanted = get_routing_for_object(self.cv).consumes("split", ["groups"])
+        if wanted and routing.fit.requests.get("groups") is None:
+            routing = get_routing_for_object(routing)  # a copy
+            routing.fit.add_request(param="groups", alias=True)
+        return routing
+
     def _tune(self, given: Rows, groups: Any, *, labels: bool = False) -> None:
         given = given._replace(X=given.X.astype(float), Y=given.Y.astype(float))
-        names = input_names(self, given.X.shape[1])
-        ranges = usable_ranges(given.X[given.useful], names)
+        ranges = usable_ranges(given.X[given.useful], input_names(self, given.X.shape[1]))
         rows, places = canonical(given._replace(X=tamed(given.X, ranges)))
         filling, splits = Filling.of(rows), self._splits(given, groups, places)
-        self._cleaning = {"ranges": ranges, "filling": tuple(filling)}
+        gaps = np.isnan(rows.X).mean(0)
+        self._cleaning = {"ranges": ranges, "filling": tuple(filling), "gaps": gaps}
         rows = rows._replace(X=filling.filled(rows.X))
         with as_estimator():
             chosen = choose(rows, splits, self._edges(), len(self._targets), labels=labels)
-        self._training = chosen.training | {"weight": given.weights[given.useful].sum() / rows.size}
-        self._set_units(chosen.units)
+        self._training = {"given": tuple(given), "intercept": chosen.intercept, "splits": splits}
+        self._training |= {"tuned": int(rows.observed.sum()), "groups": words_of(groups)}
+        self._keep_members(chosen.members)
         inputs = self.n_features_in_ - (self.task_column is not None)
         self.lengthscale_, self.coupling_ = chosen.lengthscales[:inputs], chosen.coupling
         self.lengthscale_[[j for j, known in enumerate(self._levels_in or []) if known]] = np.nan
         self.candidates_, self.errors_ = list(chosen.errors), np.array([*chosen.errors.values()])
-        self.lam_, self.summary_ = float(chosen.model.lam), chosen.summary
+        self.summary_ = chosen.summary
         if splits is None and self.cv is not None:
             self.summary_ += "\ncv was not used: it holds out only copies of its training rows."
-        self._keep(chosen.model)
         if self.verbose:
             print(self.summary_)
 
@@ -66,7 +79,7 @@ class SelfTuning(Estimator):
         if isinstance(self.cv, str):
             raise ValueError(
                 f"cv must be a number of folds, a splitter or pairs of rows; got {self.cv!r}. "
-                "With cv=None, λ is chosen by leave-one-out wherever that is affordable."
+                "With cv=None, rows are left out one at a time."
             )
         folds, q = isinstance(self.cv, numbers.Integral), len(self._targets)
         splitter = KFold(self.cv, shuffle=True, random_state=0) if folds else check_cv(self.cv)
@@ -89,28 +102,50 @@ class SelfTuning(Estimator):
         edges = edge_weights(self.task_graph, self.tasks_)
         return np.asarray(OutputKernel.from_graph(edges, 1.0).parameters["edge_weights"])
 
-    def _set_units(self, units: Units) -> None:
+    def _keep_members(self, members: list[Member]) -> None:
+        (_, units, self.model_), *others = members
         self.x_mean_, self.x_scale_, self.y_mean_, self.y_scale_ = units[:4]
         self._warps, self._pooled = (units.x_warp, units.y_warp), units.ones
+        self._others = tuple((weight, tuple(units), model) for weight, units, model in others)
+        self.lam_ = float(self.model_.lam)
 
-    def _units(self) -> Units:
+    def _members(self) -> list[Member]:
         moments = self.x_mean_, self.x_scale_, self.y_mean_, self.y_scale_
-        return Units(*moments, *self._warps, self._pooled)
+        others = [Member(weight, Units(*units), model) for weight, units, model in self._others]
+        weight = 1 - sum(member.weight for member in others)
+        return [Member(weight, Units(*moments, *self._warps, self._pooled), self.model_), *others]
+
+    def _prepared(self, given: Rows) -> tuple[Rows, np.ndarray]:
+        """As the members were fitted to them, and where each row went."""
+        assert self._cleaning is not None
+        rows, places = canonical(given._replace(X=tamed(given.X, self._cleaning["ranges"])))
+        return rows._replace(X=Filling(*self._cleaning["filling"]).filled(rows.X)), places
+
+    def _trained(self) -> Training:
+        members, kept = self._members(), self._training
+        if "given" not in kept:  # release 0.2.0 kept the rows in its model's units
+            return Training(
+                members, members[0].units.original(Rows(*kept["rows"])), kept["intercept"]
+            )
+        return Training(
+            members, self._prepared(Rows(*kept["given"]))[0], kept["intercept"], kept["splits"]
+        )
+
+    def _tamed_inputs(self, X: np.ndarray) -> np.ndarray:
+        """New ones, with NaN for codes."""
+        assert self._cleaning is not None
+        X, names = X.astype(float), input_names(self, X.shape[1])
+        own, kept = len(self._levels_in), self._cleaning
+        report_empty(X[:, :own], kept.get("gaps", np.ones(own))[:own], names)
+        known = np.where(np.isnan(tamed(X, kept["ranges"])), np.nan, X)
+        return Filling(*kept["filling"]).within_reach(known, names)
 
     def _cleaned(self, X: np.ndarray) -> np.ndarray:
-        if self._cleaning is None:
+        if (kept := self._cleaning) is None:
             return X
-        filling = Filling(*self._cleaning["filling"])
-        X = tamed(X.astype(float), self._cleaning["ranges"])
-        filling.report_far(X, input_names(self, X.shape[1]))
-        return filling.filled(X)
+        return Filling(*kept["filling"]).filled(tamed(self._tamed_inputs(X), kept["ranges"]))
 
-    def _inputs(self, X: np.ndarray) -> np.ndarray:
-        return self._units().inputs(X)
 
-    def _warp_of(self, task: np.ndarray | None) -> np.ndarray | None:
-        return self._units().warp_of(task)
-
-    def _evaluate(self, X: np.ndarray, task: np.ndarray | None) -> np.ndarray:
-        values = evaluate(self.model_, self._inputs(X), task, checked=True)
-        return self._units().targets(values, task)
+def words_of(groups: Any) -> np.ndarray | None:
+    """Groups as text, which a file can hold."""
+    return None if groups is None else np.array([*map(word_of, np.asarray(groups, object).ravel())])
