@@ -124,9 +124,15 @@ class Candidate(NamedTuple):
         return "shared" if self.pooled else True
 
     @property
+    def has_neighbors(self) -> bool:
+        """Among so many inputs that they share a lengthscale, no row is near enough to another
+        for the evidence by neighbours, and a sample tells that one number well."""
+        return bool(curve_of(self.kernel).lengthscale.ndim)
+
+    @property
     def other_shapes(self) -> list[str]:
         names = list(SHAPES)
-        return names[1:-2] if curve_of(self.kernel).lengthscale.ndim else names[-2:]
+        return names[1:-2] if self.has_neighbors else names[-2:]
 
     def coupled(self, coupling: str, rows: Rows, edges: np.ndarray | None) -> "Candidate":
         """With a start at which the tasks share about half of their variance."""

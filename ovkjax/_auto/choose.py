@@ -105,7 +105,13 @@ def choose(
         members[0].units.x_scale * lengths[: rows.X.shape[1]],
         best.candidate.coupling,
         judge.errors,
-        _summary(dict(zip(names, members, strict=True)), judge.errors, trials, rows),
+        _summary(
+            dict(zip(names, members, strict=True)),
+            judge.errors,
+            trials,
+            rows,
+            best.candidate.has_neighbors,
+        ),
     )
 
 
@@ -247,7 +253,7 @@ class _Judge:
         """A fit to all the rows. A model has one λ, so each task is rescaled to the same noise."""
         rows, varies, candidate = self.views.rows, self.views.varies, tried.candidate
         units = self.views.units(SHAPES[candidate.shape].view, tried.bent)
-        if not is_tuned:
+        if not is_tuned and candidate.has_neighbors:
             candidate = candidate.tuned(self._standard(rows, units), once=True)
         kernel, level = (
             candidate.general if is_tuned else candidate.kernel,
@@ -280,11 +286,12 @@ def _constants(rows: Rows, units: Units) -> Chosen:
 
 
 def _summary(
-    members: dict[str, Member], errors: dict[str, float], trials: Trials, rows: Rows
+    members: dict[str, Member], errors: dict[str, float], trials: Trials, rows: Rows, retuned: bool
 ) -> str:
     (name, heaviest), count = next(iter(members.items())), len(members)
+    seen = rows.size if retuned else trials.sample.size
     company = f", the heaviest of {count} kernels" * (count > 1)
-    lines = [f"Chose {name}{company}, tuned on all {rows.size} rows."]
+    lines = [f"Chose {name}{company}, tuned on {seen} of {rows.size} rows."]
     if errors:
         sampled = f", among {trials.sample.size} rows" * (trials.sample.size < rows.size)
         lines.append(f"Weight, and relative error on {trials.description}{sampled}:")
