@@ -132,20 +132,13 @@ def _at_once(priors: PriorDraw, rows: int) -> int:
     return strip_height(sum(f * (m + min(rows, tile_size())) for _, f, m in shapes))
 
 
-@program
-def roots_of(model: Model) -> tuple[Array, ...]:
-    """A program of its own, so that a large B is decomposed before the draws take their memory."""
-    _summands(cast(model.kernel, model.X.dtype), model.X[:1])  # which refuses other kernels
-    outputs = (
-        term.output._resolve(model.X.dtype) for term in model.kernel._separable_terms.values()
-    )
-    return tuple(sqrt(B.values) if B.is_diagonal else draws.root_of(B.values) for B in outputs)
+def _root(B: TaskMatrix) -> Array:
+    return sqrt(B.values) if B.is_diagonal else draws.root_of(B.values)
 
 
 @partial(program, static_argnames=("num", "count"))
 def draw(
     model: Model,
-    roots: tuple[Array, ...],
     source: Source,
     amplitude: Float[Array, ""],
     unknown: Bool[Array, " m"] | bool,
@@ -162,6 +155,7 @@ def draw(
     of_priors, of_noise = jax.random.split(key, (2, num))
     prior = partial(PriorDraw.of, kernel, data.X, m, count)
     priors = map_batched(prior, of_priors, strip_height(parts * count * m))
+    roots = tuple(_root(term.output._resolve(dtype)) for term in kernel._separable_terms.values())
 
     def targets(draw: tuple[PriorDraw, Array]) -> Array:
         g = draw[0].at(kernel, roots, data.X, data._layout)

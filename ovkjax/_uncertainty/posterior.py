@@ -140,13 +140,7 @@ class Posterior(Node):
             )
         source = source or self._design.source(model)  # type: ignore[union-attr]
         drawn = functions.draw(
-            model,
-            functions.roots_of(model),
-            source,
-            self.amplitude,
-            self._variances.unknown(),
-            key,
-            *counts,
+            model, source, self.amplitude, self._variances.unknown(), key, *counts
         )
         warn_if_failed(drawn.info, source.settings)
         return drawn._replace(model=self.model)
