@@ -184,3 +184,19 @@ def test_a_task_without_rows_is_not_left_to_rounding():
     for dtype, tol in ((np.float32, 1e-3), (np.float64, 1e-5)):
         model = ovk.fit(case.kernel(), case.data(dtype), case.lam)
         assert_close(model.predict(case.new)[:, 4], case.predict()[:, 4], tol)
+
+
+@pytest.mark.parametrize("n", [601, 1203])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(np.float64, 1e-9), (np.float32, 2e-3)])
+def test_an_inverse_by_halves_gives_the_residuals_of_rows_left_out(n, dtype, tolerance):
+    rng = np.random.default_rng(0)
+    X, task, B = rng.uniform(0, 5, (n, 2)), rng.integers(0, 2, n), np.array([[1, 0.5], [0.5, 1]])
+    y, lam = np.sin(X.sum(1)) + task + 0.1 * rng.normal(size=n), 1e-4
+    C = np.exp(-0.5 * np.sum((X[:, None] - X[None]) ** 2, 2)) * B[task][:, task]
+    constants = np.eye(2)[task]
+    H = np.linalg.inv(np.block([[C + n * lam * np.eye(n), constants], [constants.T, 0 * B]]))
+    expected = H[:n, :n] @ y / H.diagonal()[:n]
+    kernel = ovk.Separable(ovk.RBF(), ovk.OutputKernel(B))
+    data = ovk.dataset(X.astype(dtype), y.astype(dtype), task=task)
+    found = ovk.objectives.loo(kernel, data, lam, intercept=True)
+    np.testing.assert_allclose(found, np.mean(expected**2), tolerance)

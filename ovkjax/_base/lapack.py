@@ -19,6 +19,8 @@ from .linalg import divide, mm, symmetrize
 
 # Below this order, to decompose a matrix takes less time than to compile a choice of sizes for it.
 _WORTH_SIZES = 640
+# Likewise for an inverse by halves.
+_WORTH_HALVES = 600
 
 
 def _serial(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -151,6 +153,19 @@ def spd_inverse(matrix: Float[Array, "m m"]) -> Float[Array, "m m"]:
     """The inverse of a positive definite matrix, and NaN for any other."""
     root = solve_lower(cholesky(matrix), jnp.eye(len(matrix), dtype=matrix.dtype))
     return mm(root.T, root)
+
+
+def factored_inverse(U: Float[Array, "n n"]) -> Float[Array, "n n"]:
+    """(UᵀU)⁻¹. By halves, which skip U's zeros, it takes a third of the work."""
+    h = len(U) // 2
+    if len(U) < _WORTH_HALVES:
+        root = solve_lower(U.T, jnp.eye(len(U), dtype=U.dtype))
+        return mm(root.T, root)
+    last = jax.jit(factored_inverse)(U[h:, h:])
+    link = solve_upper(U[:h, :h].T, U[:h, h:])
+    side = -mm(link, last)
+    first = jax.jit(factored_inverse)(U[:h, :h]) - mm(side, link.T)
+    return jnp.block([[first, side], [side.T, last]])
 
 
 def log_determinant(factor: Float[Array, "n n"]) -> Float[Array, ""]:

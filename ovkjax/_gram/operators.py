@@ -101,6 +101,10 @@ class Gram(Node):
         """The columns j, at the entries i or at all."""
         raise NotImplementedError
 
+    def among(self, index: Int[Array, " e"]) -> Float[Array, "e e"]:
+        """G at some entries. If they are all, they must be in order."""
+        return self.submatrix(index, index)
+
     def cross(self, X: Float[Array, "a d"], C: Float[Array, "n k"]) -> Float[Array, "a m"]:
         """Σᵢ K(x, xᵢ)cᵢ at new inputs."""
         raise NotImplementedError
@@ -206,6 +210,10 @@ class PerTaskGram(SeparableGram):
 
     def submatrix(self, i: Array | None, j: Array) -> Array:
         return self.joint.submatrix(i, j)
+
+    def among(self, index: Array) -> Array:
+        whole = len(index) == self.joint.size and self.joint.values is not None
+        return self.joint.dense() if whole else super().among(index)
 
     def cross_at(self, X: Array, task: Array, C: Array) -> Array:
         if self.input.gridded is not None:

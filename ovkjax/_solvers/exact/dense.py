@@ -32,7 +32,7 @@ class DenseGram(Factor):
         size = system.weights.observed(system.layout.width)
         weights = system.weights.dense(system.layout.width).ravel()
         index = jnp.arange(size) if size == len(weights) else jnp.argsort(weights == 0)[:size]
-        return cls(index, system.gram.submatrix(index, index))
+        return cls(index, system.gram.among(index))
 
     def inverse(self, system: DualSystem) -> "CholeskyInverse":
         d = system.root.ravel()[self.index]
@@ -42,13 +42,21 @@ class DenseGram(Factor):
             served = system.intercept.columns(layout.locate(self.index)[1], layout.count)
             constants = jnp.where(served, d[:, None], 0)
             constants = divide(constants, jnp.linalg.norm(constants, axis=0, keepdims=True))
-            matrix = _without(constants, _without(constants, matrix).T)
-        upper = lapack.factor(plus_identity(matrix if constants is None else symmetrize(matrix)))
+        upper = lapack.factor(plus_identity(_projected(constants, matrix)))
         return CholeskyInverse(self.index, upper, constants, system.root)
 
 
 def _without(basis: Array | None, matrix: Array) -> Array:
     return matrix if basis is None else matrix - mm(basis, mm(basis.T, matrix))
+
+
+def _projected(basis: Array | None, matrix: Array) -> Array:
+    """A symmetric matrix without the basis's directions on either side, by one update."""
+    if basis is None:
+        return matrix
+    image = mm(matrix, basis)
+    image -= mm(basis, mm(basis.T, image)) / 2
+    return matrix - mm(jnp.hstack([basis, image]), jnp.hstack([image, basis]).T)
 
 
 class CholeskyInverse(ExactInverse):
@@ -74,22 +82,21 @@ class CholeskyInverse(ExactInverse):
 
     def _whole(self) -> Float[Array, "e e"]:
         """H."""
-        half = self._half()
-        return mm(half.T, half)
+        return _projected(self.constants, lapack.factored_inverse(self.upper))
 
     def diagonal(self) -> Array:
         return self._scatter(jnp.diagonal(self._whole()))
 
     def first_order(self, system: DualSystem) -> Array:
         H, d = self._whole(), self.scale.ravel()[self.index]
-        G = system.gram.submatrix(self.index, self.index)
+        G = system.gram.among(self.index)
         logs = log(system.scale).ravel()[self.index]
         return jnp.sum(d[:, None] * H * d[None] * G) - jnp.sum(jnp.diagonal(H) * logs)
 
     def _change(self, system: DualSystem) -> Float[Array, "e e"]:
         """Δ."""
         d, noise = self.scale.ravel()[self.index], noise_change(system.scale).ravel()[self.index]
-        G = symmetrize(system.gram.submatrix(self.index, self.index))
+        G = symmetrize(system.gram.among(self.index))
         return d[:, None] * deviation(G) * d[None] + jnp.diag(noise)
 
     def log_determinant_near(self, system: DualSystem) -> Array:
