@@ -258,3 +258,28 @@ def test_bad_input():
         OVKRidgeCV().fit(X, Y, groups=np.arange(90))
     with pytest.raises(ValueError, match="edge_weights"):
         OVKRidgeCV(task_graph=-np.ones((2, 2))).fit(X, Y)
+
+
+@pytest.mark.parametrize("more", [10, 50], ids=["kept", "tuned again"])
+def test_partial_fit_takes_a_spent_generator_of_splits_as_it_takes_their_list(more):
+    pairs, new = list(TimeSeriesSplit(2).split(X)), (NEW[:more], unrelated(NEW[:more]))
+    ours, listed = (OVKRidgeCV(cv=cv).fit(X, Y).partial_fit(*new) for cv in (iter(pairs), pairs))
+    assert "the given splits" in ours.summary_
+    np.testing.assert_allclose(ours.predict_interval(NEW), listed.predict_interval(NEW))
+
+
+@pytest.mark.parametrize("inputs", [3, 20])
+@pytest.mark.parametrize("shape", SHAPES)
+def test_the_kernel_that_is_tuned_is_the_one_that_is_named(shape, inputs):
+    points = np.random.default_rng(0).normal(size=(30, inputs)).round(1)[np.r_[:30, 0]]
+    rows = Rows(points, points[:, :1], None, np.ones(31), 1)
+    named = Candidate.first(rows, False, 1).in_shape(shape, inputs)
+    results = [
+        jax.value_and_grad(lambda k: jax.numpy.sin(k(points, points)).sum(), allow_int=True)(
+            k.input
+        )
+        for k in (named.kernel, named.general)
+    ]
+    (expected, slopes), (value, ours) = results
+    np.testing.assert_allclose(value, expected, 1e-12)
+    np.testing.assert_allclose(jax.tree.leaves(ours)[0], jax.tree.leaves(slopes)[0], 1e-9)

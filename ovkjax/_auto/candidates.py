@@ -5,12 +5,16 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
+from .._base.linalg import sqrt
 from .._kernels.columns import Columns
+from .._kernels.distance import absolute_distance, squared_distance
 from .._kernels.dot import Linear
 from .._kernels.operator import Kernel, Separable
 from .._kernels.output import OutputKernel
+from .._kernels.scalar import per_input
 from .._kernels.stationary import RBF, Laplacian, Matern, Radial
 from .._tuning.prior import Prior
 from .._tuning.quiet import most_probable
@@ -65,13 +69,18 @@ class _AnyShape(Radial):
     place: Any = 0
 
     def _block(self, a: Any, b: Any) -> Any:
-        return _any_block(self.place, self.lengthscale, a, b)
+        return _any_block(self.place, 1 / per_input(self.lengthscale, a, "lengthscale"), a, b)
 
 
 @jax.jit
-@jax.checkpoint  # or a gradient would fill in what the other shapes keep for theirs
-def _any_block(place: Any, lengthscale: Any, a: Any, b: Any) -> Any:
-    return jax.lax.switch(place, [make(lengthscale)._block for make in _MAKERS], a, b)
+def _any_block(place: Any, scale: Any, a: Any, b: Any) -> Any:
+    """Each of `_MAKERS` is (1 + s)exp(-s) or exp(-s), for its own distance s."""
+    kinds = squared_distance, partial(squared_distance, exact=True), absolute_distance
+    # Or a gradient would fill in what the other distances keep for theirs.
+    measure = jax.checkpoint(partial(jax.lax.switch, jnp.array([0, 1, 0, 2])[place], kinds))
+    total = measure(a, b, scale)
+    s = jnp.array([3**0.5, 1, 0.5, 1])[place] * jnp.where(place < 2, sqrt(total), total)
+    return (1 + (place == 0) * s) * jnp.exp(-s)
 
 
 def _is_curve(node: Any) -> bool:

@@ -63,7 +63,7 @@ class OVKClassifierCV(SelfTuning, Classifier):
     def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
         """Fit to a vector of classes, or to a matrix of labels. `groups` is passed to `cv`."""
         rows, class_weights = self._read(X, y, sample_weight)
-        self._tune(rows, groups, labels=True)
+        self._tune(rows, self.cv, groups, labels=True)
         with as_estimator():
             rows, scores = held_out(self._trained())
         del self._training

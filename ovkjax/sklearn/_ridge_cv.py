@@ -1,5 +1,6 @@
 """Regression that chooses its own settings."""
 
+from collections.abc import Iterator
 from typing import Any, Self
 
 import numpy as np
@@ -76,7 +77,7 @@ class OVKRidgeCV(SelfTuning, Regressor):
 
         `groups` is passed to the splitter `cv`. If this fails, the estimator is as it was.
         """
-        self._tune(self._tamed(self._read(X, y, sample_weight)), groups)
+        self._tune(self._tamed(self._read(X, y, sample_weight)), self.cv, groups)
         return self
 
     @all_or_nothing
@@ -106,7 +107,12 @@ class OVKRidgeCV(SelfTuning, Regressor):
 
     def _grow(self, more: Rows, was: np.ndarray, groups: Any) -> None:
         kept, old, members = self._training, self._given(), self._members()
-        before = self._prepared(old)[0]
+        before, went = self._prepared(old)
+        cv = self.cv
+        if isinstance(cv, Iterator):  # `fit` used it up
+            went = went.reshape(-1, len(self._targets))
+            pairs = kept.get("splits") or []
+            cv = [[np.isin(went, part).any(1).nonzero()[0] for part in p] for p in pairs] or None
         given = self._tamed(old.renumbered(was).joined(more._replace(X=self._tamed_inputs(more.X))))
         if (known := kept.get("groups")) is not None:
             batch = np.full(more.size // len(self._targets), f"after {old.size} rows")
@@ -114,7 +120,7 @@ class OVKRidgeCV(SelfTuning, Regressor):
         rows, places = self._prepared(given)
         tuned = kept.get("tuned", int(before.observed.sum()))
         if rows.observed.sum() >= _OUTGROWN * tuned or wakes(before, rows, was):
-            return self._tune(given, groups)
+            return self._tune(given, cv, groups)
         # Each row keeps its weight beside nλ, though the weights are brought to a mean of one.
         n = rows.size * old.weights[old.useful].sum() / given.weights[given.useful].sum()
         with as_estimator():
@@ -122,6 +128,6 @@ class OVKRidgeCV(SelfTuning, Regressor):
             self._keep_members(
                 [grown(one, rows, *parts, one.model.lam * n, kept["intercept"]) for one in members]
             )
-        splits = kept.get("splits") and self._splits(given, groups, places)
+        splits = kept.get("splits") and self._splits(given, cv, groups, places)
         self._training = {"given": tuple(given), "intercept": kept["intercept"], "splits": splits}
         self._training |= {"tuned": tuned, "groups": words_of(groups)}

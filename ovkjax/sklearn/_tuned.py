@@ -45,11 +45,11 @@ class SelfTuning(Estimator):
             routing.fit.add_request(param="groups", alias=True)
         return routing
 
-    def _tune(self, given: Rows, groups: Any, *, labels: bool = False) -> None:
+    def _tune(self, given: Rows, cv: Any, groups: Any, *, labels: bool = False) -> None:
         given = given._replace(X=given.X.astype(float), Y=given.Y.astype(float))
         ranges = usable_ranges(given.X[given.useful], input_names(self, given.X.shape[1]))
         rows, places = canonical(given._replace(X=tamed(given.X, ranges)))
-        filling, splits = Filling.of(rows), self._splits(given, groups, places)
+        filling, splits = Filling.of(rows), self._splits(given, cv, groups, places)
         gaps = np.isnan(rows.X).mean(0)
         self._cleaning = {"ranges": ranges, "filling": tuple(filling), "gaps": gaps}
         rows = rows._replace(X=filling.filled(rows.X))
@@ -63,7 +63,7 @@ class SelfTuning(Estimator):
         self.lengthscale_[[j for j, known in enumerate(self._levels_in or []) if known]] = np.nan
         self.candidates_, self.errors_ = list(chosen.errors), np.array([*chosen.errors.values()])
         self.summary_ = chosen.summary
-        if splits is None and self.cv is not None:
+        if splits is None and cv is not None:
             self.summary_ += "\ncv was not used: it holds out only copies of its training rows."
         if self.verbose:
             print(self.summary_)
@@ -71,18 +71,18 @@ class SelfTuning(Estimator):
     def _on_empty(self, message: str) -> None:
         raise ValueError(f"{message}, so nothing says how to predict it. Drop that column.")
 
-    def _splits(self, rows: Rows, groups: Any, places: np.ndarray) -> Pairs | None:
-        if self.cv is None:
+    def _splits(self, rows: Rows, cv: Any, groups: Any, places: np.ndarray) -> Pairs | None:
+        if cv is None:
             if groups is not None:
                 raise ValueError("groups needs a splitter that uses them, such as cv=GroupKFold().")
             return None
-        if isinstance(self.cv, str):
+        if isinstance(cv, str):
             raise ValueError(
-                f"cv must be a number of folds, a splitter or pairs of rows; got {self.cv!r}. "
+                f"cv must be a number of folds, a splitter or pairs of rows; got {cv!r}. "
                 "With cv=None, rows are left out one at a time."
             )
-        folds, q = isinstance(self.cv, numbers.Integral), len(self._targets)
-        splitter = KFold(self.cv, shuffle=True, random_state=0) if folds else check_cv(self.cv)
+        folds, q = isinstance(cv, numbers.Integral), len(self._targets)
+        splitter = KFold(cv, shuffle=True, random_state=0) if folds else check_cv(cv)
         rows, places = rows.take(slice(None, None, q)), places.reshape(-1, q)
         pairs = splitter.split(rows.X, rows.Y if rows.task is None else rows.task, groups)
         splits = [(np.setdiff1d(places[a], [-1]), np.setdiff1d(places[b], [-1])) for a, b in pairs]
