@@ -19,7 +19,7 @@ B, GRID, LAM = np.array([[1.0, 0.6], [0.6, 2.0]]), np.array([[0.0], [0.7]]), 1e-
 
 
 def read_table():
-    manual = (Path(__file__).parents[1] / "docs/models.md").read_text()
+    manual = (Path(__file__).parents[1] / "docs/solvers.md").read_text()
     table = {}
     for line in re.findall(r"(?m)^\| ((?:Fit|Leave-one-out|Evidence|Learn) .*) \|$", manual):
         group, kinds, losses, *cells = line.split(" | ")

@@ -138,7 +138,7 @@ def test_every_tag_has_a_fixture_and_is_documented():
     tags = {"array", *registry.NODES, *registry.estimators(), *KINDS}
     assert set(re.findall(r'"type": "([^"]+)"', headers)) == tags
     assert {file.stem for file in FOLDER.glob("*.ovk")} == {*MODELS, "values"}
-    page = (FOLDER.parents[1] / "docs" / "saving.md").read_text()
+    page = (FOLDER.parents[1] / "docs" / "format.md").read_text()
     keys = {key for entry in registry.NODES.values() for key in entry.keys}
     assert [word for word in tags | keys if f"`{word}`" not in page] == []
 
