@@ -198,3 +198,22 @@ def test_an_edge_at_which_the_error_has_levelled_off_is_no_cause_to_warn():
 def test_bad_arguments(options, message):
     with pytest.raises(ValueError, match=message):
         run(make("complete"), **options)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("m", [8, 40], ids=["in batches", "one at a time"])
+def test_no_passes_are_spent_below_a_lam_that_failed(m, as_cpu):
+    rng = np.random.default_rng(0)
+    X, Y = rng.uniform(-2, 2, (200, 3)), rng.normal(size=(200, m))
+    data, lams = ovk.dataset(X, Y), rng.permutation(np.logspace(-9, 0, 18))
+    kernel = ovk.Separable(ovk.RBF(), ovk.OutputKernel.mean_coupled(m, 1.0, 1.0))
+    solver = ovk.CG(rank=32, basis=0, max_iter=25)
+    with pytest.warns(ovk.ConvergenceWarning, match="after all 25 iterations"):
+        path = ovk.sweep(kernel, data, lams, cv=2, solver=solver, refit=False)
+    exact = ovk.sweep(kernel, data, lams, cv=2, solver=ovk.Direct(), refit=False)
+    good = np.asarray(path.info.converged)
+    assert np.array_equal(good, lams >= lams[good].min())
+    assert np.array_equal(good, np.isfinite(path.errors))
+    assert_close(path.errors[good], exact.errors[good], 1e-5)
+    # The least all report one solve.
+    assert len(set(np.asarray(path.info.residual)[lams < 1e-7])) == 1

@@ -181,7 +181,9 @@ def _evidence(
         constants = 1 if system.intercept.couples else m
         which = jnp.minimum(tasks, constants - 1)
         term = jnp.arange(len(y))[:, None]
-        E = jnp.zeros((len(y), constants), y.dtype).at[term, which].add(whiten)
+        # With one constant the indices are known, and XLA would take seconds to check them.
+        E = jnp.zeros((len(y), constants), y.dtype)
+        E = E.at[term, which].add(whiten, mode="promise_in_bounds")
         unit = magnitude(E)
         normal = mm(E.T / unit, E / unit)
         known = (jnp.diagonal(normal) > 0).astype(y.dtype)

@@ -127,8 +127,8 @@ def _after(run: Run, at: Evaluation, schedule: Schedule, value_fn: Any = None) -
     return Run(best, kept, trial, state, run.steps + 1, converged, stuck, history, run.rival)
 
 
-# A pass over so many numbers takes a tenth of a millisecond, even in unoptimised code.
-_advance = program(_after, optimize_from=2**14)
+# A pass over so many numbers takes under half a millisecond, even in unoptimised code.
+_advance = program(_after, optimize_from=2**16)
 
 
 def all_of(*flags: Any) -> Array:

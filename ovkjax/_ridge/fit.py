@@ -15,6 +15,7 @@ from .._loss import Loss
 from .._solvers import plans
 from .._solvers.options import CG, Solver
 from .._solvers.precondition.neighbors import wanted
+from .._solvers.route import Route
 from .._solvers.sizes import Sizes
 from .arguments import (
     Settings,
@@ -175,8 +176,8 @@ def prepare(
     lams: Array,
     settings: Settings,
     start: Model | None = None,
-) -> tuple[Callable[[Array], Model], int]:
-    """A function from any λ in `lams` to the fit at the shift nλ, and how many to take at once."""
+) -> tuple[Callable[[Array], Model], Route | None]:
+    """A function from any λ in `lams` to the fit at the shift nλ, and the squared loss's route."""
     gram, count = settings.gram(kernel, data), len(lams)
     solve: Callable[[Array], Solution]
     if settings.loss._is_squared:
@@ -184,8 +185,8 @@ def prepare(
         problem = settings.pose(gram, data._weights, n * lams.min(0), solves=count, **grid)
         problem = problem.with_basis(data.Y, n * lams)
         solve = partial(problem.solve, data.Y, start=guess(start, problem, data))
-        batch = problem.route.batch
+        route = problem.route
     else:
         newton = NewtonFit(gram, data._weights, data.Y, settings)
-        solve, batch = partial(newton.fit, guess=guess_for_newton(start, data)), 1
-    return lambda lam: Model._of(kernel, data, lam, solve(n * lam), settings.loss._name), batch
+        solve, route = partial(newton.fit, guess=guess_for_newton(start, data)), None
+    return lambda lam: Model._of(kernel, data, lam, solve(n * lam), settings.loss._name), route

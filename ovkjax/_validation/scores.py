@@ -8,9 +8,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float
 
+from .._base import loops
 from .._base.linalg import divide
-from .._base.pytree import Node, take
-from .._base.tiles import length, map_batched
+from .._base.pytree import Node, select, take
+from .._base.tiles import length, map_batched, pad_rows
 from .._data.dataset import Dataset
 from .._data.layouts import Layout
 from .._data.splits import Folds, Splits
@@ -79,12 +80,34 @@ def refit_scores(
     if by_smoother(kernel, train, test, lams, settings):
         losses, info = smoother_losses(kernel, train, test, n, lams, settings)
         return Score(losses, jnp.full_like(losses, test.weights.sum()), info)
-    model_at, batch = prepare(kernel, train, n, lams, settings)
+    model_at, route = prepare(kernel, train, n, lams, settings)
 
     def score(lam: Array) -> Score:
         return Score.of_model(restored(model_at(lam)), test, settings)
 
-    return map_batched(score, lams, batch)
+    if route and route.max_iter and not route.in_features and route.batch < len(lams):
+        return _downwards(score, lams, route.batch)
+    return map_batched(score, lams, route.batch if route else 1)
+
+
+def _downwards(score: Callable[[Array], Score], lams: Array, batch: int) -> Score:
+    """From the greatest λ down, as far as solves succeed. A smaller λ is harder still, and may
+    take hundreds of passes to fail. So it takes the failure of the last, and solves an easy one."""
+    order = jnp.argsort(-lams)
+
+    def step(state: tuple[SolveInfo, Array], some: Array) -> tuple[Any, Score]:
+        last, begun = state
+        hopeless = begun & ~last.converged
+        scores = map_batched(score, jnp.where(hopeless, lams.max(), some), batch)
+        info = select(hopeless, last, scores.info)
+        return (take(info, -1), begun | info.converged.any()), scores._replace(info=info)
+
+    none = SolveInfo(jnp.asarray(True), jnp.zeros((), lams.dtype), jnp.int32(0))
+    batches = -(-len(lams) // batch)
+    grid = pad_rows(lams[order], batches * -(-len(lams) // batches)).reshape(batches, -1)
+    scores = loops.scan(jax.checkpoint(step, prevent_cse=False), (none, jnp.asarray(False)), grid)
+    places = jnp.argsort(order)
+    return jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:])[places], scores[1])
 
 
 def loo_score(problem: Problem, y: Array, shift: Array) -> Score:
