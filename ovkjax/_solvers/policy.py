@@ -100,8 +100,10 @@ def lams_at_once(method: Method, sizes: Sizes, device: Device) -> int:
     # Most of Nyström's vectors have only the centers' length.
     vectors = limits.VECTORS // 3 if method.name == "nystrom" else limits.VECTORS
     batch = device.budget // ((vectors * sizes.rows * sizes.width + held) * sizes.itemsize)
-    if method.max_iter and sizes.structure.kronecker and sizes.structure.stored:
-        batch = int(min(batch, limit.columns / sizes.tasks))
+    if method.max_iter and sizes.structure.kronecker and not method.in_features:
+        # Where each pass computes K, it takes enough more columns to make that a fifth of its work.
+        columns = limit.columns + 3 * limit.free_columns * (not sizes.structure.stored)
+        batch = int(min(batch, columns / sizes.tasks))
     return max(batch, 1)
 
 
