@@ -112,7 +112,7 @@ class OVKRidgeCV(SelfTuning, Regressor):
         if isinstance(cv, Iterator):  # `fit` used it up
             went = went.reshape(-1, len(self._targets))
             pairs = kept.get("splits") or []
-            cv = [[np.isin(went, part).any(1).nonzero()[0] for part in p] for p in pairs] or None
+            cv = [[np.flatnonzero(np.isin(went, part).any(1)) for part in p] for p in pairs] or None
         given = self._tamed(old.renumbered(was).joined(more._replace(X=self._tamed_inputs(more.X))))
         if (known := kept.get("groups")) is not None:
             batch = np.full(more.size // len(self._targets), f"after {old.size} rows")
