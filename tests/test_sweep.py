@@ -217,3 +217,20 @@ def test_no_passes_are_spent_below_a_lam_that_failed(m, as_cpu):
     assert_close(path.errors[good], exact.errors[good], 1e-5)
     # The least all report one solve.
     assert len(set(np.asarray(path.info.residual)[lams < 1e-7])) == 1
+
+
+@pytest.mark.slow
+def test_a_grid_in_several_batches_has_the_direct_gradients_under_vmap(as_cpu):
+    rng = np.random.default_rng(0)
+    data = ovk.dataset(rng.normal(size=(40, 2)), rng.normal(size=(40, 12)))
+    output, lams = ovk.OutputKernel.mean_coupled(12, 1.0, 1.0), jnp.array([1e-2, 1, 1e-3, 0.1, 3])
+
+    def errors(solver, lengthscale, lams):
+        kernel = ovk.Separable(ovk.RBF(lengthscale), output)
+        return ovk.sweep(kernel, data, lams, cv=2, solver=solver, refit=False).errors
+
+    def slopes(solver):
+        jacobian = jax.jacrev(lambda *free: errors(solver, *free), (0, 1))
+        return jax.jit(jax.vmap(jacobian, (0, None)))(jnp.array([0.7, 1.5]), lams)
+
+    assert_close(slopes(CG), slopes(ovk.Direct()))
