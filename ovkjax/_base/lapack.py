@@ -155,16 +155,16 @@ def spd_inverse(matrix: Float[Array, "m m"]) -> Float[Array, "m m"]:
     return mm(root.T, root)
 
 
-def factored_inverse(U: Float[Array, "n n"]) -> Float[Array, "n n"]:
-    """(UᵀU)⁻¹. By halves, which skip U's zeros, it takes a third of the work."""
-    h = len(U) // 2
-    if len(U) < _WORTH_HALVES:
+def factored_inverse(U: Float[Array, "n n"], whole: int = _WORTH_HALVES) -> Float[Array, "n n"]:
+    """(UᵀU)⁻¹. Halves, down to the order `whole`, skip U's zeros and take a third of the work."""
+    if len(U) <= whole:
         root = solve_lower(U.T, jnp.eye(len(U), dtype=U.dtype))
         return mm(root.T, root)
-    last = jax.jit(factored_inverse)(U[h:, h:])
+    h, of_half = len(U) // 2, jax.jit(factored_inverse, static_argnums=1)
+    last = of_half(U[h:, h:], whole)
     link = solve_upper(U[:h, :h].T, U[:h, h:])
     side = -mm(link, last)
-    first = jax.jit(factored_inverse)(U[:h, :h]) - mm(side, link.T)
+    first = of_half(U[:h, :h], whole) - mm(side, link.T)
     return jnp.block([[first, side], [side.T, last]])
 
 

@@ -20,7 +20,7 @@ from .._base import lapack
 from .._base.linalg import divide, magnitude, mm
 from .._base.pytree import Node, static, take
 from .._base.sharding import WHOLE
-from .._base.tiles import map_blocks, strip_height
+from .._base.tiles import map_blocks
 from .._data.dataset import Dataset
 from .._gram.build import build
 from .._gram.noise import NoisyGram
@@ -32,7 +32,7 @@ from .._ridge.fit import fit_checked
 from .._ridge.model import Model
 from .._solvers import limits
 from .._solvers.exact.inverse import noise_of
-from .._solvers.nearest import Catalog, Wanted, residual_weights
+from .._solvers.nearest import Catalog, Wanted, height_for, residual_weights
 from .._solvers.route import SolveInfo
 from .._solvers.system import DualSystem
 from .formula import negative_log_evidence, standardized
@@ -163,7 +163,8 @@ def _whiteners(system: DualSystem, members: Int[Array, "t k"]) -> tuple[Array, A
         variance = mm(weights, mm(C, weights))
         return weights, jnp.sqrt(jnp.where(noise[-1] > 0, variance, 1))
 
-    height = strip_height(_DIRECTIONS * members.shape[1] ** 2)
+    rows = _DIRECTIONS * members.shape[1]
+    height = height_for(system.gram, rows * members.shape[1], rows)
     return map_blocks(lambda block: jax.vmap(one)(*block), (members, noise), height)
 
 

@@ -27,6 +27,8 @@ _RUNS = 8192
 _AXES = 6
 # An entry of another task than the favoured one counts for this much.
 _UNFAVORED = 1e-3
+# Fewer entries than this would spend their time on reading the rows that they share.
+_LEAST_TOGETHER = 16
 
 
 class Wanted(NamedTuple):
@@ -129,8 +131,16 @@ class Catalog(Node):
             return jnp.where(jnp.tril(found[:, None] == found[None], -1).any(1), -1, found)
 
         items = (entries, wanted.favored), wanted.before
-        height = strip_height(len(wanted.own) * (runs + 2 * count * size))
+        searches, chosen = len(wanted.own), 2 * count * size * (size > 1)
+        height = height_for(gram, searches * (runs + chosen), searches * chosen)
         return map_blocks(lambda block: jax.vmap(around)(*block), items, height)
+
+
+def height_for(gram: Gram, pairs: int, rows: int) -> int:
+    """How many entries to take at once, if each has so many kernel values, for which it gathers
+    so many rows of its own."""
+    gathered = rows * jax.eval_shape(gram.coordinates).shape[1]
+    return min(strip_height(pairs), max(strip_height(gathered + 1), _LEAST_TOGETHER))
 
 
 def _box(points: Array, used: Array, axis: int) -> tuple[Array, Array]:

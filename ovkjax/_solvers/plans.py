@@ -122,7 +122,7 @@ def solves_directly(sizes: Sizes, evidence: str, device: Device) -> bool:
     return evidence == "direct"
 
 
-def rehearsal(sizes: Sizes, evidence: str) -> str:
+def rehearsal(sizes: Sizes, evidence: str, inputs: int) -> str:
     """Whether to tune first by "neighbors", exactly on some "rows", or not at all. Nyström's
     centers are judged at what neighbours find."""
     if evidence in ("neighbors", "nystrom"):
@@ -132,6 +132,8 @@ def rehearsal(sizes: Sizes, evidence: str) -> str:
     # One decomposition sees every pair of tasks, but few rows misjudge the bulk of dense data.
     if sizes.complete and (sizes.tasks > limits.FEW_TASKS or sizes.rows < limits.NEIGHBOR_ROWS):
         return "rows" * (3 * limits.REHEARSAL <= 2 * sizes.rows)
+    if evidence == "direct" and inputs > limits.REHEARSAL_INPUTS:
+        return ""
     seen = limits.TERMS >= limits.FEW_ENTRIES * sizes.tasks
     return "neighbors" * (sizes.observed >= limits.REHEARSAL_ENTRIES and seen)
 

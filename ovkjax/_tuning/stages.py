@@ -84,7 +84,7 @@ def plan(
     count = sum(free_size(*pair) for pair in free.values())
     own = sum(value.size for name, (_, value) in free.items() if is_per_task(name, value))
     device, evidence = devices.current(data), schedule.method.ours and search.criterion.logarithmic
-    rehearsal = plans.rehearsal(sizes, kind) if evidence else ""
+    rehearsal = plans.rehearsal(sizes, kind, data.X.shape[1]) if evidence else ""
 
     def stage(criterion: Criterion, *more: Any) -> Stage:
         informed = newton and evidence and criterion.informed and search.penalty is None

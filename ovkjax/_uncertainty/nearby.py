@@ -18,10 +18,10 @@ from .._base.devices import require_room
 from .._base.linalg import epsilon, mm
 from .._base.programs import program
 from .._base.pytree import static
-from .._base.tiles import map_blocks, strip_height
+from .._base.tiles import map_blocks
 from .._data.layouts import PerTask
 from .._gram.operators import Gram
-from .._solvers.nearest import Catalog, Wanted, residual_weights
+from .._solvers.nearest import Catalog, Wanted, height_for, residual_weights
 from .query import Query, Support, Variances
 from .solved import Source
 
@@ -53,7 +53,7 @@ class NearVariances(Variances):
         places = jnp.pad(places, [(0, 0), (0, 1)], constant_values=-1)
 
         predictors = jax.vmap(partial(self._predictor, gram))
-        height = strip_height(4 * places.shape[1] ** 2)
+        height = height_for(gram, 4 * places.shape[1] ** 2, 4 * places.shape[1])
         weights, c = map_blocks(lambda block: predictors(*block), (members, places), height)
         if query.whole:
             c = self._covariance(gram, members, places, weights)

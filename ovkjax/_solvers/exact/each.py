@@ -15,7 +15,7 @@ from jax import Array
 from jaxtyping import Float
 
 from ..._base import lapack, loops
-from ..._base.linalg import einsum, mm, plus_identity
+from ..._base.linalg import einsum
 from ..._base.pytree import Node, static, take
 from ..._base.tiles import length, map_batched, split
 
@@ -91,13 +91,6 @@ class Factors(Node):
         return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[: self.count], results), total
 
 
-def inverse_of(U: Float[Array, "e e"], halvings: int = 2) -> Float[Array, "e e"]:
-    """(UᵀU)⁻¹. Working by halves skips most of U's zeros, and takes a third of the time."""
-    if len(U) <= _WHOLE or not halvings:
-        half = lapack.solve_lower(U.T, plus_identity(0 * U))
-        return mm(half.T, half)
-    h = len(U) // 2
-    first, second = inverse_of(U[:h, :h], halvings - 1), inverse_of(U[h:, h:], halvings - 1)
-    W = lapack.solve_upper(U[:h, :h].T, U[:h, h:])
-    across = -mm(W, second)
-    return jnp.block([[first - mm(across, W.T), across], [across.T, second]])
+def inverse_of(U: Float[Array, "e e"]) -> Float[Array, "e e"]:
+    """(UᵀU)⁻¹. Many tasks share its program, so even a small one is worth halving twice."""
+    return lapack.factored_inverse(U, whole=max(_WHOLE, -(-len(U) // 4)))
