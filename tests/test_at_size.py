@@ -207,3 +207,13 @@ def test_an_interrupt_carries_the_best_so_far(call, monkeypatch):
     assert_close(caught.value.kernel.output.matrix, brief.kernel.output.matrix)
     if call is ovk.tune:
         assert_close(caught.value.lam, brief.lam)
+
+
+def test_neighbours_among_many_inputs_are_gathered_a_few_at_a_time(as_cpu):
+    def slope(kernel, X, Y):
+        data = ovk.dataset(X, Y)
+        return jax.grad(lambda kernel: by_neighbors(kernel, data, jnp.float32(1e-3)))(kernel)
+
+    kernel = ovk.Separable(ovk.RBF(np.ones(1000, np.float32)), ovk.OutputKernel.identity(40))
+    X, Y = (jax.ShapeDtypeStruct((2000, width), np.float32) for width in (1000, 40))
+    assert jax.jit(slope).lower(kernel, X, Y).compile().memory_analysis().temp_size_in_bytes < 3e8

@@ -7,6 +7,8 @@ import pytest
 from reference import assert_close, dense_evidence, linear, make, rbf
 
 import ovkjax as ovk
+from ovkjax._solvers import limits
+from ovkjax._tuning import search
 
 KEYS = jax.random.split(jax.random.key(0), 200)
 slow = pytest.mark.slow
@@ -106,3 +108,16 @@ def test_float32_tuning_on_many_smooth_rows_stays_where_solves_converge():
     tuned = ovk.tune(ovk.Separable(ovk.RBF(), ovk.OutputKernel.identity(6)), data)
     assert tuned.converged
     assert np.std(tuned.model.predict(X) - truth) < 0.025
+
+
+@pytest.mark.slow
+def test_steps_on_all_rows_start_near_the_optimum_above_the_floor(monkeypatch):
+    monkeypatch.setattr(limits, "REHEARSAL", 400)
+    monkeypatch.setattr(search, "_MARGIN", 200)  # the floor of a hundred times the rows
+    rng = np.random.default_rng(0)
+    X, sizes = rng.uniform(-2, 2, (800, 2)), np.array([0.3, 0.3, 1, 1, 2, 2])
+    Y = np.sin(X) @ rng.normal(size=(2, 6)) * sizes[None] + 0.3 * rng.normal(size=(800, 6))
+    kernel = ovk.Separable(ovk.RBF(), ovk.OutputKernel.from_diagonal(np.ones(6)))
+    tuned = ovk.tune(kernel, ovk.dataset(np.float32(X), np.float32(Y)), solver=ovk.CG())
+    assert tuned.converged
+    assert tuned.history[0] - tuned.objective < 0.02

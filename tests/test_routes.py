@@ -10,7 +10,7 @@ import ovkjax as ovk
 from ovkjax._base import devices
 from ovkjax._gram.operators import Structure
 from ovkjax._ridge.problem import Problem
-from ovkjax._solvers import policy
+from ovkjax._solvers import plans, policy
 from ovkjax._solvers.options import Options
 from ovkjax._solvers.sizes import Sizes
 
@@ -307,3 +307,24 @@ def test_a_result_names_its_route():
     assert either(True).info.route == "cg" != either(False).info.route
     with pytest.raises(ValueError, match="return the result from jit"):
         jax.jit(lambda: fit(None).info.route)()
+
+
+BANDS = Structure(independent=True, terms=3)
+
+
+@pytest.mark.parametrize(
+    ("problem", "inputs", "parameters", "expected"),
+    [
+        (sizes(2000, 2, missing=1400, observed=2600), 2, 8, "neighbors"),
+        (sizes(256, 13, missing=224, observed=3104), 1, 196, ""),  # an exact step is a few eighs
+        (sizes(400, 13, missing=2600, observed=2600), 1, 196, ""),
+        (sizes(1000, 100, structure=BANDS), 3, 400, "neighbors"),
+        (sizes(1000, 100, structure=BANDS), 2500, 400, ""),
+    ],
+)
+def test_neighbours_rehearse_an_exact_tuning_only_if_their_steps_are_cheaper(
+    problem, inputs, parameters, expected
+):
+    device = devices.cpu(2**34)
+    assert plans.for_evidence(problem, Options(), device) == "direct"
+    assert plans.rehearsal(problem, "direct", device, inputs, parameters) == expected

@@ -65,8 +65,8 @@ FEW_INPUTS = 3
 REHEARSAL, TERMS, CONDITIONING = 1024, 6144, 30
 # With fewer entries than this to factor, the exact evidence is as fast as that by neighbours.
 REHEARSAL_ENTRIES = 2304
-# Among more inputs, to find neighbours takes longer than the exact steps that they would save.
-REHEARSAL_INPUTS = 256
+# The work of a step by neighbours, and what each parameter of a Newton step and each input add.
+TERMS_WORK, DIRECTION_WORK, INPUT_WORK = 3 * CHEAP_WORK, CHEAP_WORK // 4, CHEAP_WORK // 40
 # A task with fewer entries than this knows its noise to no better than a third.
 FEW_ENTRIES = 20
 # Missing entries border the eigendecomposition, at the cost of their number squared times n. It

@@ -1,5 +1,6 @@
 """The policy's answers for jobs of many solves. Like a route, each follows from sizes alone."""
 
+import math
 from collections.abc import Callable
 
 from .._base.devices import Device, factoring_shortfall, shortfall
@@ -75,20 +76,24 @@ def centers_of_table(sizes: Sizes, inputs: int, device: Device) -> int:
     return centers_of_model(sizes, device, separable=True)
 
 
-def _is_exact_cheap(sizes: Sizes, device: Device) -> bool:
+def _exact_work(sizes: Sizes, device: Device) -> float:
+    """Of a step by the exact evidence."""
     exact = sizes._replace(purpose="inverse")
     try:
         method = method_for(exact, Options(), device)
     except ValueError:  # it does not fit
-        return False
+        return math.inf
     if method.name == "thin":  # linear in n
-        return True
+        return 0
     # The gradient of a Cholesky factor's determinant needs the whole inverse.
-    work = method.work(exact) * (limits.INVERSE_COST if isinstance(method, Dense) else 1)
+    return method.work(exact) * (limits.INVERSE_COST if isinstance(method, Dense) else 1)
+
+
+def _is_exact_cheap(sizes: Sizes, device: Device) -> bool:
     probed = sizes._replace(purpose="entries", solves=limits.PROBES)
     estimating = method_for(probed, Options("cg"), device).work(probed)
     cheap = limits.EIGEN_COST * limits.of(device).evidence_rows ** 3
-    return work <= max(cheap, estimating / 2)
+    return _exact_work(sizes, device) <= max(cheap, estimating / 2)
 
 
 def centers_of_model(sizes: Sizes, device: Device, separable: bool) -> int:
@@ -122,9 +127,9 @@ def solves_directly(sizes: Sizes, evidence: str, device: Device) -> bool:
     return evidence == "direct"
 
 
-def rehearsal(sizes: Sizes, evidence: str, inputs: int) -> str:
+def rehearsal(sizes: Sizes, evidence: str, device: Device, inputs: int, parameters: int) -> str:
     """Whether to tune first by "neighbors", exactly on some "rows", or not at all. Nyström's
-    centers are judged at what neighbours find."""
+    centers are judged at what neighbours find. `parameters` counts those of Newton's steps."""
     if evidence in ("neighbors", "nystrom"):
         return "neighbors"
     if sizes.structure.features:  # all the rows are cheap
@@ -132,7 +137,9 @@ def rehearsal(sizes: Sizes, evidence: str, inputs: int) -> str:
     # One decomposition sees every pair of tasks, but few rows misjudge the bulk of dense data.
     if sizes.complete and (sizes.tasks > limits.FEW_TASKS or sizes.rows < limits.NEIGHBOR_ROWS):
         return "rows" * (3 * limits.REHEARSAL <= 2 * sizes.rows)
-    if evidence == "direct" and inputs > limits.REHEARSAL_INPUTS:
+    directions = parameters * informs(sizes, parameters, device, sampled=True)
+    work = limits.TERMS_WORK + directions * limits.DIRECTION_WORK + inputs * limits.INPUT_WORK
+    if evidence == "direct" and _exact_work(sizes, device) <= work:
         return ""
     seen = limits.TERMS >= limits.FEW_ENTRIES * sizes.tasks
     return "neighbors" * (sizes.observed >= limits.REHEARSAL_ENTRIES and seen)

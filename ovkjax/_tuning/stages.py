@@ -41,6 +41,7 @@ class Stage(NamedTuple):
         form: the class of its search, which is `curved` if it takes Newton's steps.
         where: what a rehearsal adds to the progress bar's label. The search itself adds nothing.
         rows: on how many it runs, or zero for all.
+        refloored: whether it sets λ's floor by the last stage's noise, and starts clear of that.
     """
 
     criterion: Criterion
@@ -49,6 +50,7 @@ class Stage(NamedTuple):
     curved: bool
     where: str = ""
     rows: int = 0
+    refloored: bool = True
 
     def of(self, search: Search) -> Search:
         search = assemble(self.form, vars(search))
@@ -84,10 +86,11 @@ def plan(
     count = sum(free_size(*pair) for pair in free.values())
     own = sum(value.size for name, (_, value) in free.items() if is_per_task(name, value))
     device, evidence = devices.current(data), schedule.method.ours and search.criterion.logarithmic
-    rehearsal = plans.rehearsal(sizes, kind, data.X.shape[1]) if evidence else ""
+    newton = newton and evidence and search.penalty is None
+    rehearsal = plans.rehearsal(sizes, kind, device, data.X.shape[1], count * newton) * evidence
 
     def stage(criterion: Criterion, *more: Any) -> Stage:
-        informed = newton and evidence and criterion.informed and search.penalty is None
+        informed = newton and criterion.informed
         exact, sampled = isinstance(criterion, Evidence), isinstance(criterion, NeighborEvidence)
         by_task = informed and exact and plans.informs_by_task(sizes, own, count - own, device)
         curved = by_task or (informed and plans.informs(sizes, count, device, sampled))
@@ -114,6 +117,8 @@ def plan(
         rehearsals = [stage(NeighborEvidence(), ", from neighbours")]
     if rehearsals and kind in ("cg", "neighbors") and lam.dtype.itemsize == 4:
         search = search._replace(noise=jnp.zeros((), lam.dtype))
+        if kind == "cg":  # the floor may move the optimum far, which cheap steps can follow
+            return search, [*rehearsals * 2, stage(search.criterion)._replace(refloored=False)]
     return search, [*rehearsals, stage(search.criterion)]
 
 
@@ -133,7 +138,7 @@ def descend(
         with loop.offering_best(search, run):
             if i:
                 alike = stage.curved == stages[i - 1].curved
-                search, run = _go_on(search, run, stage.schedule, alike)
+                search, run = _go_on(search, run, stage.schedule, alike, stage.refloored)
             staged = stage.of(search)
             if staged.holds_input or isinstance(stage.criterion, NeighborEvidence):
                 staged = staged._replace(criterion=_prepared(staged, run.trial))
@@ -172,13 +177,13 @@ def _on_part(search: Search, rows: int) -> Search:
     return search._replace(case=Case(kernel, part, lam, settings._replace(solver=Solver())))
 
 
-@partial(light, static_argnames="alike")
+@partial(light, static_argnames=("alike", "refloored"))
 def _go_on(
-    search: Search, run: loop.Run, schedule: loop.Schedule, alike: bool
+    search: Search, run: loop.Run, schedule: loop.Schedule, alike: bool, refloored: bool
 ) -> tuple[Search, loop.Run]:
     """From the best of the last stage. If the optimisers are `alike`, curvature carries over."""
     params = run.best
-    if search.has_floor:
+    if search.has_floor and refloored:
         search, params = retries.above_floor(search, run, noisy=search.noise is not None)
     fresh = loop.start(params, run.at.extra, schedule, search.case.lam.dtype)
     if alike:
