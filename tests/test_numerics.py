@@ -200,3 +200,18 @@ def test_an_inverse_by_halves_gives_the_residuals_of_rows_left_out(n, dtype, tol
     data = ovk.dataset(X.astype(dtype), y.astype(dtype), task=task)
     found = ovk.objectives.loo(kernel, data, lam, intercept=True)
     np.testing.assert_allclose(found, np.mean(expected**2), tolerance)
+
+
+@pytest.mark.parametrize("m", [1, 2])
+def test_an_intercept_does_not_break_the_float32_preconditioner_of_a_long_kernel(m):
+    """The constant is K's largest direction, and the shift is a millionth of that."""
+    rng = np.random.default_rng(0)
+    X = ovk.cartesian(*(np.linspace(0, 4, size, dtype=np.float32) for size in (12, 40, 50)))
+    truth = 8 * np.sin(np.asarray(X)[:, :m]) + np.cos(np.asarray(X)[:, 2:])
+    Y = np.float32(truth + 0.3 * rng.normal(size=truth.shape))
+    data = ovk.dataset(X, Y, mask=rng.random(Y.shape) < 0.85)
+    kernel = ovk.Separable(ovk.RBF(1.15), ovk.OutputKernel.identity(m))
+    solver = ovk.CG(max_iter=30, rank=1024)
+    model = ovk.fit(kernel, data, 0.005 / len(X), solver=solver, intercept=True)
+    assert model.info.converged
+    assert np.std(model.predict(X) - truth) < 0.04

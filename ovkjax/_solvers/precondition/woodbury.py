@@ -144,19 +144,26 @@ class LowRank(Factor):
         K, weights = system.gram.parts()[0], system.weights
         matrix = K.diagonal(), partial(K.submatrix, None), weights.rows
         F, filled, rest = pivoted_cholesky(*matrix, system.hardest, rank, K.shards, key)
+        shares = divide(weights.rows, weights.rows.sum())
+        constant: Array | int = 0
+        if system.intercept.per_task:
+            # F's mean is projected out later too, but by then its rounding has drowned the rest.
+            mean = mm(F, jnp.sqrt(shares))
+            F = K.shards.place(F - jnp.outer(mean, jnp.sqrt(shares)), 1)
+            constant = jnp.sum(mean**2)
 
-        def moments(entries: Array | None) -> tuple[Array, Array]:
-            masked = F if entries is None else F * jnp.sqrt(entries)[None]
+        def moments(entries: Array) -> tuple[Array, Array]:
+            masked, own = F * jnp.sqrt(entries)[None], shares * entries
             inner = inner_products(masked, filled)
-            total = jnp.trace(inner)
+            total = jnp.trace(inner) + constant * own.sum()
             if system.intercept.per_task:
-                w = weights.rows if entries is None else weights.rows * entries
-                along = mm(masked, jnp.sqrt(divide(w, w.sum())))
+                along = mm(masked, jnp.sqrt(divide(own, own.sum())))
                 inner -= jnp.outer(along, along)
             return inner, total
 
         if (entries := weights.entries) is None:
-            inner, total = moments(None)
+            inner = inner_products(F, filled)
+            total = jnp.trace(inner) + constant
             return cls(F, *_capacitance(inner[None], total[None], filled, rest))
         shape = entries.shape[1], len(F), len(F)
         require_room("The preconditioner", shape, F.dtype, 3, LOWER_RANK)
