@@ -247,6 +247,19 @@ def test_an_input_far_from_all_training_rows_is_reported(model):
         model.predict(TABLE.assign(size=-9999.0))
 
 
+@pytest.mark.parametrize("by_task", [False, True])
+def test_a_code_among_the_targets_is_not_scored(by_task):
+    table, Y = pd.DataFrame({"size": SIZE}), np.c_[y, -y]
+    if by_task:
+        table["site"] = np.arange(N) % 2
+    ridge = OVKRidgeCV(task_column="site" if by_task else None).fit(table, Y)
+    few, coded = slice(5), np.eye(5, 2, -1, dtype=bool)
+    with pytest.warns(UserWarning, match="y holds -9999"):
+        score = ridge.score(table[few], np.where(coded, -9999, Y[few]))
+    assert score == ridge.score(table[few], np.where(coded, np.nan, Y[few]))
+    assert score != ridge.score(table[few], Y[few])
+
+
 def test_a_wild_cell_is_a_missing_one():
     first = np.arange(N) == 0
     with pytest.warns(UserWarning, match="holds -9999") as told:

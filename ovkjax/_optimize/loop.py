@@ -190,7 +190,8 @@ def warn_unless_converged(result: Any, schedule: Schedule, what: str, hint: str 
     if not np.isfinite(result.objective):
         cause = (
             f"the objective is not finite at the start, or its gradient is not. {hint}If a solve "
-            "failed, start from a larger lam; otherwise Y is constant, or too little is observed"
+            "failed, use float64 or start from a larger lam; otherwise Y is constant, or too "
+            "little is observed"
         )
     elif result.steps >= schedule.max_steps:
         cause = f"it took all {schedule.max_steps} steps. Raise max_steps or tol"

@@ -149,13 +149,19 @@ class Regressor(MultiOutputMixin, RegressorMixin, Estimator):
                 values[unseen, 0] = np.sqrt(np.mean(within**2, 1) + between)
         return values.astype(self.model_.X.dtype)
 
+    def _without_codes(self, Y: np.ndarray, task: np.ndarray | None) -> np.ndarray:
+        """Targets to score, with NaN for what `fit` would read as missing."""
+        return Y
+
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """R² on each output's observed entries, averaged over the outputs that have two or more.
 
         With `task_column`, a target has one R² over all rows.
         """
-        predicted = self._values(X)
-        Y, weights = self._aligned(y, len(predicted)), read_weights(sample_weight, len(predicted))
+        X, task = self._located(X)
+        predicted = self._unstacked(self._means(X, task))
+        weights = read_weights(sample_weight, len(predicted))
+        Y = self._without_codes(self._aligned(y, len(predicted)), task)
         used = ~np.isnan(Y) & (weights > 0)[:, None]
         scores = [
             r2_score(Y[rows, t], predicted[rows, t], sample_weight=weights[rows])

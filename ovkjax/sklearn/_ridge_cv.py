@@ -97,6 +97,15 @@ class OVKRidgeCV(SelfTuning, Regressor):
         names = ["y" if self._flat else f"Column {name} of y" for name in columns]
         return tamed_targets(rows, names, self.tasks_.tolist())
 
+    def _without_codes(self, Y: np.ndarray, task: np.ndarray | None) -> np.ndarray:
+        if "given" not in getattr(self, "_training", ()):  # an older release fitted it
+            return Y
+        old = self._given()
+        targets = Y.reshape(-1, old.Y.shape[1])
+        new = Rows(np.empty((len(targets), 0)), targets, task, np.ones(len(targets)), old.num_tasks)
+        both = self._tamed(old._replace(X=old.X[:, :0]).joined(new))
+        return both.Y[old.size :].reshape(Y.shape)
+
     def _given(self) -> Rows:
         """Of release 0.2.0's there are only those that it had cleaned."""
         if "given" in self._training:
