@@ -95,7 +95,7 @@ __all__ = [
     "tune",
     "unconstrain",
 ]
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 _install_pickling()
 

@@ -21,7 +21,7 @@ from fixtures.pickled import (
     RELEASES,
     UNFITTED,
     UNRELEASED,
-    UNRELEASED_CLASSES,
+    UNRELEASED_TAGS,
     record,
     training,
     unpickle,
@@ -29,10 +29,12 @@ from fixtures.pickled import (
 from sklearn.base import clone
 
 import ovkjax as ovk
+from ovkjax._io.registry import PICKLED
 
 ESTIMATORS = [name for name in FITTED if name.startswith("estimator")] + list(UNFITTED)
 PINNED = [(file.stem, release) for release in RELEASES for file in (FOLDER / release).glob("*.pkl")]
 PINNED.sort()
+FILES = [pair for pair in PINNED if pair[0] in FITTED and pair[1] != RELEASES[0]]
 PYTREES = [pair for pair in PINNED if pair[0] not in (*ESTIMATORS, *OTHERS)]
 
 
@@ -76,10 +78,10 @@ def test_it_is_a_pytree(name, release):
         assert_as_recorded(name, copy, recorded)
 
 
-@pytest.mark.parametrize("name", [name for name in FITTED if name not in UNRELEASED])
-def test_the_last_releases_file_holds_what_its_pickle_does(name):
-    file = FOLDER / RELEASES[-1] / f"{name}.ovk"
-    assert_as_recorded(name, load(name, file), unpickle(name)[1])
+@pytest.mark.parametrize(("name", "release"), FILES)
+def test_a_releases_file_holds_what_its_pickle_does(name, release):
+    file = FOLDER / release / f"{name}.ovk"
+    assert_as_recorded(name, load(name, file), unpickle(name, release)[1])
 
 
 @pytest.mark.parametrize(("name", "release"), [pair for pair in PINNED if pair[0] in FITTED])
@@ -96,18 +98,23 @@ def test_it_can_be_saved(name, release):
         pytest.param(
             name,
             marks=[pytest.mark.slow]
-            * bool(re.search("_cv|learned|class|spread|table|calib", name)),
+            * bool(re.search("_cv|learned|class|spread|table|calib|average", name)),
         )
         for name in ESTIMATORS
     ],
 )
 def test_an_estimator_can_be_cloned_and_fitted(name):
-    estimator, _ = unpickle(name)
     # Against a new one, since a later release may search or stop otherwise.
     expected = RECIPES[name]()
     expected = expected.fit(*training(name)) if name in UNFITTED else expected
-    for refitted in clone(estimator), estimator:
-        assert_equal(predict(name, refitted.fit(*training(name))), predict(name, expected), name)
+    for estimator, _ in (unpickle(*pair) for pair in PINNED if pair[0] == name):
+        for refitted in clone(estimator), estimator:
+            refitted.fit(*training(name))
+            assert_equal(predict(name, refitted), predict(name, expected), name)
+
+
+def test_a_pinned_estimator_is_an_average():
+    assert unpickle("estimator_average")[0]._others
 
 
 @pytest.mark.slow
@@ -117,10 +124,12 @@ def test_a_penalty_learns(name):
         data = ovk.dataset(X, Y)
         return ovk.learn_output_kernel(KERNEL, data, 1e-2, penalty=penalty, progress=False).model
 
-    assert_equal(learn(unpickle(name)[0]).predict(NEW), learn(RECIPES[name]()).predict(NEW), name)
+    expected = learn(RECIPES[name]()).predict(NEW)
+    for penalty, _ in (unpickle(*pair) for pair in PINNED if pair[0] == name):
+        assert_equal(learn(penalty).predict(NEW), expected, name)
 
 
-def test_every_public_class_is_in_some_pickle():
+def test_every_public_class_and_every_tag_is_in_some_pickle():
     held = set()
 
     class Census(pickle.Pickler):
@@ -130,9 +139,10 @@ def test_every_public_class_is_in_some_pickle():
 
     Census(io.BytesIO()).dump([unpickle(name)[0] for name in set(RECIPES) - UNRELEASED])
     names = re.findall(r"^ovkjax(?:\.[a-z]+)?\.[A-Z]\w*", PUBLIC, re.MULTILINE)
-    classes = set(map(pkgutil.resolve_name, set(names) - UNRELEASED_CLASSES))
+    classes = set(filter(inspect.isclass, map(pkgutil.resolve_name, names)))
+    classes |= {entry.cls for entry in PICKLED.values()}
     assert ovk.Model in classes
-    assert set(filter(inspect.isclass, classes)) <= held
+    assert classes - held == {PICKLED[tag].cls for tag in UNRELEASED_TAGS}
 
 
 @pytest.mark.parametrize("name", sorted({name for name, _ in PYTREES}))
