@@ -287,6 +287,7 @@ def test_every_job_gives_what_plain_rows_do(job):
     assert_close(*(JOBS[job](kernel_of(name), data) for data in both), 1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", [(90,), (12, 9), (3, 4, 3, 3)])
 def test_products_by_fft_are_exact_where_the_circulant_is_indefinite(shape):
     axes = [np.linspace(1, -1, side) + 5 for side in shape]
@@ -415,6 +416,7 @@ def test_a_saved_posterior_keeps_its_grid():
         )
 
 
+@pytest.mark.slow
 def test_a_million_cells_take_no_matrix_of_rows():
     X = ovk.cartesian(*[np.arange(100.0)] * 3)
     data = ovk.dataset(X, np.where(np.arange(10**6) % 9, 1.0, np.nan))

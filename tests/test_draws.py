@@ -53,6 +53,7 @@ def test_every_form_draws_from_its_covariance_and_has_its_slope(layout, k, coupl
     assert_close(jax.jacfwd(draw)(0.0), (draw(1e-5) - draw(-1e-5)) / 2e-5, 1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("k", [ovk.RBF(3.0), ovk.Linear()])
 def test_many_outputs_need_no_matrix_between_them_all(k):
     X = np.random.default_rng(0).normal(size=(40, 3))

@@ -48,6 +48,7 @@ def assert_moments(values, mean, covariance):
     np.testing.assert_allclose(np.mean(values**2, 0), np.diag(covariance), rtol=0.12)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", KERNELS)
 def test_draws_have_the_posteriors_moments_under_each_kernel(name):
     k = KERNELS[name]
@@ -59,6 +60,7 @@ def test_draws_have_the_posteriors_moments_under_each_kernel(name):
     assert_moments(values, case.predict(), amplitude * covariance)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("layout", "intercept", "lam", "solver"),
     [
@@ -76,6 +78,7 @@ def test_draws_have_the_posteriors_moments_in_each_layout(layout, intercept, lam
     assert_moments(values, post.model.predict(case.new), post.covariance(case.new))
 
 
+@pytest.mark.slow
 def test_under_nystrom_with_enough_centers():
     case = make("complete", n=200, d=1)
     post = ovk.posterior(case.kernel(), case.data(), 1e-3, solver=ovk.Nystrom(12), intercept=True)
@@ -85,6 +88,7 @@ def test_under_nystrom_with_enough_centers():
         pickle.loads(pickle.dumps(post)).draw(KEY)
 
 
+@pytest.mark.slow
 def test_each_draw_is_about_as_rough_as_it_should_be_between_precise_data():
     """Its variance there is 3e-5 of the prior's, and lies in frequencies that are as rare."""
     X = np.linspace(0, 4, 101)
@@ -125,6 +129,7 @@ def test_it_passes_through_jit_vmap_scan_and_grad(drawn):
     assert_close(slope[:, 0], difference, 1e-6)
 
 
+@pytest.mark.slow
 def test_a_draw_has_a_derivative_in_the_kernel_the_data_and_lam():
     case = make("masked")
 
@@ -159,6 +164,7 @@ def test_draws_of_a_feature_map_load_with_a_template():
     assert_close(ovk.load(file, template=kernel)(case.new), f(case.new), 1e-12)
 
 
+@pytest.mark.slow
 def test_dates_in_float32_and_a_task_that_was_never_seen():
     hours = np.arange(40.0)
     Y = np.c_[np.sin(hours / 5), hours * np.nan].astype(np.float32)

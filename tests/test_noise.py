@@ -105,6 +105,7 @@ def test_the_fit_its_posterior_and_its_gaps_equal_dense(layout, intercept):
     assert_close(post.variance(case.new, task=1), variance[:, 1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("solver", [None, ovk.CG(tol=1e-11), ovk.Direct()], ids=repr)
 @pytest.mark.parametrize("k", [rbf, linear])
 @pytest.mark.parametrize("layout", ["complete", "masked"])
@@ -118,6 +119,7 @@ def test_every_solver_and_a_linear_kernel(layout, k, solver):
     assert_close(post.model.rkhs_norm**2, coef @ case.between(case.X, np) @ coef)
 
 
+@pytest.mark.slow
 def test_nystrom_on_all_the_rows_is_exact():
     case = noisy("complete", lengthscale=0.6)
     given = case.kernel(), case.data(), LAM
@@ -139,6 +141,7 @@ def test_a_tasks_weight_divides_its_variance(layout):
     assert_close(model.impute(data), expected["imputed"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lam", [LAM, 1e-2 * np.eye(3)], ids=["full", "repeated"])
 @pytest.mark.parametrize("intercept", [False, True])
 @pytest.mark.parametrize("layout", ["complete", "masked"])
@@ -167,14 +170,15 @@ OBJECTIVES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", OBJECTIVES)
 @pytest.mark.parametrize(
     ("layout", "intercept"),
     [
         ("complete", True),
         ("masked", True),
-        pytest.param("complete", "shared", marks=pytest.mark.slow),
-        pytest.param("few-missing", False, marks=pytest.mark.slow),
+        ("complete", "shared"),
+        ("few-missing", False),
     ],
 )
 def test_objectives_and_their_gradients_equal_dense(layout, intercept, name):
@@ -183,6 +187,7 @@ def test_objectives_and_their_gradients_equal_dense(layout, intercept, name):
     assert_close(found, gradients(lambda c: theirs(c, intercept), case))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("layout", "intercept"), [("complete", True), ("masked", True)])
 def test_gradients_of_a_variance_equal_dense(layout, intercept):
     def ours(case):
@@ -206,6 +211,7 @@ def test_the_likelihood_is_scipys(layout, lam):
     assert_close(found, normal.logpdf(case.Y.ravel()[used]))
 
 
+@pytest.mark.slow
 def test_the_likelihood_has_second_derivatives_and_takes_zeros():
     case = noisy("masked")
 
@@ -221,6 +227,7 @@ def test_the_likelihood_has_second_derivatives_and_takes_zeros():
     assert_close(ours(x, 0 * case.Y), theirs(x, 0 * case.Y))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["complete", "masked"])
 def test_the_estimated_likelihood_and_its_gradient_are_near(layout):
     def value(x, **options):
@@ -241,6 +248,7 @@ def test_a_complete_table_is_solved_as_a_kronecker_product():
     assert model.info.route == "eigen"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("layout", "dtype"), [("complete", float), ("masked", float), ("masked", np.float32)]
 )
@@ -268,6 +276,7 @@ def test_variances_between_sampled_outputs():
     assert_close(post.variance(case.new, grid=places), post.variance(case.new), 1e-6)
 
 
+@pytest.mark.slow
 def test_a_grid_a_sum_and_a_start():
     X = ovk.cartesian(np.linspace(0, 3, 9), np.linspace(0, 2, 7))
     case = make("complete", n=63, weighted=False).but(X=np.asarray(X), lam=LAM)
@@ -309,12 +318,13 @@ def most_likely(X, Y):
     return *map(correlation, matrices(best.x).values()), best.fun
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("hidden", "dtype", "traced"),
     [
         (0, np.float64, False),
-        pytest.param(0.25, np.float32, False, marks=pytest.mark.slow),
-        pytest.param(0, np.float32, True, marks=pytest.mark.slow),
+        (0.25, np.float32, False),
+        (0, np.float32, True),
     ],
 )
 def test_tune_recovers_opposite_correlations_as_maximum_likelihood_does(hidden, dtype, traced):

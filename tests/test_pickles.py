@@ -70,6 +70,7 @@ def test_it_holds_and_computes_the_same(name, release):
     assert_as_recorded(name, pickle.loads(pickle.dumps(thing)), recorded)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "release"), PYTREES)
 def test_it_is_a_pytree(name, release):
     thing, recorded = unpickle(name, release)

@@ -131,6 +131,7 @@ def test_only_what_looks_like_a_code_is_missing(others, odd, is_code):
     assert np.isnan(tamed[:, 0]).tolist() == [is_code] + [False] * (len(X) - 1)
 
 
+@pytest.mark.slow
 def test_a_column_of_numbers_that_is_empty_at_predict_is_named(model):
     with pytest.warns(UserWarning, match="'size' of X is mostly empty"):
         model.predict(TABLE.assign(size=np.nan))
@@ -247,6 +248,7 @@ def test_an_input_far_from_all_training_rows_is_reported(model):
         model.predict(TABLE.assign(size=-9999.0))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("by_task", [False, True])
 def test_a_code_among_the_targets_is_not_scored(by_task):
     table, Y = pd.DataFrame({"size": SIZE}), np.c_[y, -y]
