@@ -43,7 +43,7 @@ def plot(rows: list[Row], device: str, file: Path) -> None:
     axes["ratio"].bar_label(
         axes["ratio"].barh(labels, ratios - 1, left=1), [f" {r:.3g}× " for r in ratios]
     )
-    axes["ratio"].set(xscale="log", xlim=(0.005, 5000), xlabel="their time over ours", title=device)
+    axes["ratio"].set(xscale="log", xlim=(1e-4, 1e4), xlabel="their time over ours", title=device)
     axes["ratio"].axvline(1, color="black", linewidth=0.8)
     found = {row["workload"]: row for row in rows if "steady" in row}
     for axis, sizes in SCALING.items():
