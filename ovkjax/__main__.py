@@ -34,10 +34,10 @@ def main() -> None:
             kernel, data, lam, penalty=ovk.penalties.TraceInverse(), tol=1e-2, intercept=True
         ).model
 
-    held_out, scores = np.arange(len(X)) < VALIDATION_ROWS, []
+    held_out, scores, lams = np.arange(len(X)) < VALIDATION_ROWS, [], LAMS
     for name in ("independent", "learned"):
-        trials = np.array([fit(name, lam, ~held_out).predict(upper) for lam in LAMS])[:, : len(X)]
-        lam = LAMS[np.nanmean((Y - trials)[:, held_out] ** 2, (1, 2)).argmin()]
+        trials = np.array([fit(name, lam, ~held_out).predict(upper) for lam in lams])[:, : len(X)]
+        lam = lams[np.nanmean((Y - trials)[:, held_out] ** 2, (1, 2)).argmin()]
         model = fit(name, lam, np.ones(len(X), bool))
         predicted = np.asarray(model.predict(upper))[len(X) :]
         scores.append(r2_score(lower[len(X) :], predicted, multioutput="variance_weighted"))
@@ -46,6 +46,7 @@ def main() -> None:
             f"{model.info.residual:.0e}, after {time.perf_counter() - start:.1f} s",
             flush=True,
         )
+        lams = lams[lams >= lam]  # a learned coupling wants no smaller a λ
     print(f"Learning A changes the test R² by {scores[1] - scores[0]:+.3f}.")
 
 

@@ -52,8 +52,9 @@ def assert_as_recorded(name, thing, recorded):
     found = record(name, thing)
     if name == "batch":  # release 0.1.0 recorded the size of the batch
         recorded = recorded | {".held.kernel.output.num_tasks": 2}
+    single = name in ("masked_float32", "version_3")
     for path, expected in recorded.items():
-        assert_equal(found[path], expected, path, 1e-5 if "32" in name else 1e-8)
+        assert_equal(found[path], expected, path, 1e-5 if single else 1e-8)
     assert repr(thing)
 
 
