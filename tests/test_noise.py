@@ -87,6 +87,7 @@ def data_of(case):
     return ovk.dataset(case.X, case.Y, mask=mask, weights=case.w)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("intercept", INTERCEPTS)
 @pytest.mark.parametrize("layout", GAPS)
 def test_the_fit_its_posterior_and_its_gaps_equal_dense(layout, intercept):
